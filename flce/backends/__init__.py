@@ -1,0 +1,1 @@
+"""Chunk plans and launch order. Tensors here are flat, checked and outside autograd."""

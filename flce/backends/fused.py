@@ -1,0 +1,150 @@
+"""The fused route: three Triton products, with the softmax inside the first one's epilogue."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from flce.backends.plan import Block
+from flce.integers import ceil_div, round_up
+from flce.kernels.fused.chunk import Chunk, order_tokens
+from flce.kernels.fused.column_sums import column_sums
+from flce.kernels.fused.exp_product import TileStatistics, exp_product
+from flce.kernels.fused.finish_inputs import RowScales, finish_inputs
+from flce.kernels.fused.finish_rows import RowGradient, finish_rows
+from flce.kernels.fused.gather import ChunkRows, gather_rows
+from flce.kernels.fused.gradient_product import FACTORS_A_ROW, gradient_product, row_factors
+from flce.kernels.fused.input_product import InputPieces, input_product, piece_rows
+from flce.kernels.fused.tiles import TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+from flce.kernels.fused.weight_product import SmoothingTerm, weight_product
+from flce.kernels.launch import processor_count
+from flce.operands import Gradients, Problem, TokenResults
+
+
+class FusedSchedules:
+    def __init__(self, problem: Problem) -> None:
+        self.head, self.criterion = problem.head, problem.criterion
+        self.transform = problem.transform
+        self.vocab, self.hidden = problem.head.weight.shape
+
+    def forward(
+        self, block: Block, results: TokenResults, upstream: Tensor | None, out: Gradients
+    ) -> None:
+        weight, transform, criterion = self.head.weight, self.transform, self.criterion
+        rows = round_up(block.tokens, TILE_ROWS)
+        gathered = self._empty_rows(rows)
+        pieces = None if out.input is None else self._empty_pieces(rows, self.vocab)
+        statistics = self._empty_statistics(rows, results, pieces)
+        gradient = exps = weight_sum = None
+        if upstream is not None:
+            exps = self._empty_logits(rows, self.vocab)
+            uniform = None if criterion.smoothing is None else self._empty_floats(rows)
+            gradient = RowGradient(upstream, exps, self._empty_floats(rows), uniform)
+        if criterion.smoothing is not None and out.input is not None:
+            weight_sum = column_sums(weight, criterion.class_weight)
+
+        for chunk in self._gathered_chunks(block.tokens, gathered):
+            exp_product(chunk, gathered, weight, transform, criterion, statistics, exps)
+            finish_rows(
+                chunk, gathered, statistics, self.vocab, transform, criterion, results, gradient
+            )
+            if gradient is not None:
+                self._add_gradients(chunk, gathered.inputs, gradient, pieces, weight_sum, out)
+
+    def _add_gradients(
+        self,
+        chunk: Chunk,
+        inputs: Tensor,
+        gradient: RowGradient,
+        pieces: InputPieces | None,
+        weight_sum: Tensor | None,
+        out: Gradients,
+    ) -> None:
+        _, exps, row_scale, uniform = gradient
+        class_weight = self.criterion.class_weight
+        if out.bias is not None:
+            out.bias.add_(column_sums(exps[: chunk.size], row_scale))
+            if uniform is not None:
+                total = uniform[: chunk.size].sum()
+                out.bias.sub_(total if class_weight is None else total * class_weight)
+        smoothing = None
+        if uniform is not None and out.weight is not None:
+            smoothing = SmoothingTerm(class_weight, column_sums(inputs[: chunk.size], uniform))
+        if pieces is not None:
+            input_product(chunk, exps, self.head.weight, pieces, add=False)
+        scales = RowScales(row_scale, uniform, weight_sum, None if out.weight is None else inputs)
+        finish_inputs(chunk, self.hidden, pieces, out.input, scales)
+        if out.weight is not None:
+            weight_product(chunk, exps, inputs, out.weight, smoothing)
+
+    def backward(self, block: Block, softmax: Tensor, upstream: Tensor, out: Gradients) -> None:
+        weight, transform, criterion = self.head.weight, self.transform, self.criterion
+        rows = round_up(block.tokens, TILE_ROWS)
+        gathered, factors = self._empty_rows(rows), self._empty_floats(rows, FACTORS_A_ROW)
+        scratch = self._empty_logits(rows, block.classes)
+        pieces = None if out.input is None else self._empty_pieces(rows, block.classes)
+
+        for chunk in self._gathered_chunks(block.tokens, gathered):
+            row_factors(chunk, softmax, upstream, transform, criterion, factors)
+            if out.bias is not None:
+                places = torch.arange(chunk.start, chunk.start + chunk.size, device=weight.device)
+                live = (places < chunk.order.counted).float()
+            for first in range(0, self.vocab, block.classes):
+                classes = slice(first, first + block.classes)
+                gradient = scratch[:, : self.vocab - first]
+                gradient_product(
+                    chunk, gathered, factors, weight, first, transform, criterion, gradient
+                )
+                if pieces is not None:
+                    input_product(chunk, gradient, weight[classes], pieces, add=first > 0)
+                if out.weight is not None:
+                    weight_product(chunk, gradient, gathered.inputs, out.weight[classes])
+                if out.bias is not None:
+                    out.bias[classes] += column_sums(gradient[: chunk.size], live)
+            if pieces is not None:
+                finish_inputs(chunk, self.hidden, pieces, out.input, None)
+
+    def _gathered_chunks(self, tokens: int, gathered: ChunkRows) -> Iterator[Chunk]:
+        """Yield each chunk once `gathered` holds it. The host never learns which are empty."""
+        order, total = order_tokens(self.criterion, self.vocab), self.head.input.shape[0]
+        for start in range(0, total, tokens):
+            chunk = Chunk(order, start, min(tokens, total - start))
+            gather_rows(chunk, self.head, self.criterion.target, self.transform, gathered)
+            yield chunk
+
+    def _empty_floats(self, *shape: int) -> Tensor:
+        return self.head.weight.new_empty(shape, dtype=torch.float32)
+
+    def _empty_logits(self, rows: int, classes: int) -> Tensor:
+        return self.head.weight.new_empty(rows, round_up(classes, TILE_DEPTH))[:, :classes]
+
+    def _empty_rows(self, rows: int) -> ChunkRows:
+        new = self.head.weight.new_empty
+        return ChunkRows(
+            new((rows, self.hidden)), new(rows, dtype=torch.int32), self._empty_floats(rows)
+        )
+
+    def _empty_pieces(self, rows: int, classes: int) -> InputPieces:
+        weight = self.head.weight
+        capacity = piece_rows(rows, self.hidden, classes, processor_count(weight.device))
+        return InputPieces(
+            self._empty_floats(capacity, self.hidden), weight.new_empty((), dtype=torch.int32)
+        )
+
+    def _empty_statistics(
+        self, rows: int, results: TokenResults, pieces: InputPieces | None
+    ) -> TileStatistics:
+        shape = (4, ceil_div(self.vocab, TILE_COLUMNS), rows)
+        size = shape[0] * shape[1] * rows
+        # `finish_rows` is done with the statistics before product 2 writes its pieces.
+        if pieces is not None and pieces.sums.numel() >= size:
+            floats = pieces.sums.view(-1)[:size].view(shape)
+        else:
+            floats = self._empty_floats(*shape)
+        peak, exp_sum, logit_sum, argmax = floats
+        return TileStatistics(
+            peak,
+            exp_sum,
+            None if self.criterion.smoothing is None else logit_sum,
+            None if results.argmax is None else argmax.view(torch.int32),
+        )

@@ -1,0 +1,72 @@
+"""How much of the logits a step covers. Every size follows from shapes and options alone."""
+
+from typing import NamedTuple
+
+import torch
+
+from flce.backends.routes import Route
+from flce.integers import ceil_div, next_power_of_two, round_up
+from flce.operands import GradientDtypes, Problem
+from flce.options import Options
+
+# Each chunk rounds a 16-bit dW once more. Eight keep the error under 5e-3.
+MOST_NARROW_CHUNKS = 8
+
+_SCRATCH_LOGITS = 2**28
+_LEAN_SCRATCH_LOGITS = 2**26
+_PORTABLE_TOKENS = 1024  # its steps hold a few float32 copies of the chunk
+_SWEEP_TOKENS = 8192
+_SWEEP_CLASSES = 8192
+_HOPPER_PROCESSORS = 132
+
+
+class Block(NamedTuple):
+    tokens: int
+    classes: int
+
+
+def forward_block(problem: Problem, route: Route, wanted: GradientDtypes) -> Block:
+    """Plan the forward pass: chunks of tokens, each against the whole vocabulary."""
+    vocab, hidden = problem.head.weight.shape
+    if route in ("torch", "compile"):
+        tokens = _PORTABLE_TOKENS
+    else:
+        # Every chunk reads W twice and rewrites dW; a narrow head has less work to hide that.
+        least = 2048 if hidden >= 2048 else 4096
+        tokens = max(least, min(_SCRATCH_LOGITS // vocab // 2048 * 2048, 16384))
+        if wanted.weight is not None:
+            fewer_chunks = round_up(ceil_div(problem.head.input.shape[0], MOST_NARROW_CHUNKS), 1024)
+            # Larger chunks are quicker than a float32 dW, and up to here leaner too.
+            if tokens < fewer_chunks <= tokens + 2 * hidden:
+                tokens = fewer_chunks
+    holds_logits = route != "fused" or wanted.input is not None
+    if problem.options.recompute and holds_logits:
+        tokens = min(tokens, max(128, _LEAN_SCRATCH_LOGITS // vocab // 128 * 128))
+    return Block(_tokens_a_chunk(problem, tokens), vocab)
+
+
+def sweep_block(problem: Problem) -> Block:
+    """Plan a recomputing backward pass: long chunks of tokens against slices of the vocabulary."""
+    vocab, hidden = problem.head.weight.shape
+    fewer_chunks = round_up(ceil_div(problem.head.input.shape[0], MOST_NARROW_CHUNKS), 1024)
+    # A slice of dW should be a whole number of waves of 128 x 256 tiles.
+    classes_a_wave = _HOPPER_PROCESSORS * 128 / ceil_div(hidden, 256)
+    classes = max(1, round(_SWEEP_CLASSES / classes_a_wave)) * classes_a_wave
+    return Block(
+        _tokens_a_chunk(problem, max(_SWEEP_TOKENS, fewer_chunks)),
+        min(vocab, max(256, int(classes) // 256 * 256)),
+    )
+
+
+def weight_sum_dtype(dtype: torch.dtype, chunks: int, options: Options) -> torch.dtype:
+    """Return the dtype in which to add up a dW that is wanted in `dtype`."""
+    if options.accum_dtype is not None:
+        return options.accum_dtype
+    return dtype if chunks <= MOST_NARROW_CHUNKS else options.loss_dtype
+
+
+def _tokens_a_chunk(problem: Problem, default: int) -> int:
+    tokens, (vocab, hidden) = problem.head.input.shape[0], problem.head.weight.shape
+    if problem.options.least_memory:
+        return min(tokens, next_power_of_two(ceil_div(tokens, ceil_div(vocab, hidden))))
+    return min(tokens, problem.options.chunk_size or default)

@@ -1,0 +1,164 @@
+"""The row steps in plain PyTorch. `kernels.token_terms` holds the same formulas for Triton."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flce.backends.compiled import call_compiled
+from flce.operands import Criterion, TokenResults, Transform
+
+
+class PortableSteps:
+    def __init__(self, compiled: bool) -> None:
+        self.compiled = compiled
+
+    def statistics(
+        self,
+        logits: Tensor,
+        first_token: int,
+        transform: Transform,
+        criterion: Criterion,
+        results: TokenResults,
+    ) -> None:
+        tokens = slice(first_token, first_token + logits.shape[0])
+        target, token_weights, rest = _split_criterion(criterion, tokens)
+        in_range = (target >= 0) & (target < logits.shape[1])
+        torch._assert_async(
+            (in_range | (target == criterion.ignore_index)).all(),
+            "flce: a target is neither a class nor ignore_index",
+        )
+        by_row = (logits, target, token_weights)
+        values = self._call(_statistics, by_row, (transform, rest, results.argmax is not None))
+        for out, value in zip(results, values, strict=True):
+            if out is not None:
+                out[tokens] = value
+
+    def gradient(
+        self,
+        logits: Tensor,
+        out: Tensor,
+        corner: tuple[int, int],
+        vocab: int,
+        softmax: Tensor,
+        upstream: Tensor,
+        transform: Transform,
+        criterion: Criterion,
+    ) -> None:
+        (rows, width), (first_token, first_class) = logits.shape, corner
+        tokens = slice(first_token, first_token + rows)
+        target, token_weights, rest = _split_criterion(criterion, tokens)
+        classes = torch.arange(first_class, first_class + width, device=logits.device)
+        upstream = upstream.expand(softmax.shape[0])[tokens]
+        separate_out = None if out is logits else out
+        by_row = (logits, separate_out, target, token_weights, softmax[tokens], upstream)
+        self._call(_gradient, by_row, (classes, vocab, transform, rest))
+
+    def _call(
+        self, step: Callable[..., Any], by_row: tuple[Tensor | None, ...], shared: tuple[Any, ...]
+    ) -> Any:
+        return call_compiled(step, by_row, shared) if self.compiled else step(*by_row, *shared)
+
+
+def _split_criterion(
+    criterion: Criterion, tokens: slice
+) -> tuple[Tensor, Tensor | None, Criterion]:
+    """Return a chunk's targets and token weights, and the criterion with nothing of size N."""
+    target, token_weights = criterion.target, criterion.token_weights
+    rest = criterion._replace(target=target.new_empty(0), token_weights=None)
+    return target[tokens], None if token_weights is None else token_weights[tokens], rest
+
+
+def _transformed(logits: Tensor, classes: Tensor, transform: Transform) -> Tensor:
+    """Return a wide copy, which the caller may overwrite."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
+    if transform.bias is not None:
+        logits += transform.bias[classes]
+    if transform.scale is not None:
+        logits *= transform.scale
+    if transform.softcap is not None:
+        logits.div_(transform.softcap).tanh_().mul_(transform.softcap)
+    return logits
+
+
+def _target_share(labels: Tensor, criterion: Criterion) -> Tensor | float:
+    share = 1.0 - (criterion.smoothing or 0.0)
+    return share if criterion.class_weight is None else share * criterion.class_weight[labels]
+
+
+def _mean_class_weight(criterion: Criterion) -> Tensor | float:
+    return 1.0 if criterion.mean_class_weight is None else criterion.mean_class_weight
+
+
+def _statistics(
+    logits: Tensor,
+    target: Tensor,
+    token_weights: Tensor | None,
+    transform: Transform,
+    criterion: Criterion,
+    with_argmax: bool,
+) -> TokenResults:
+    counted = target != criterion.ignore_index
+    labels = target.where(counted, 0)
+    classes = torch.arange(logits.shape[1], device=logits.device)
+    logits = _transformed(logits, classes, transform)
+    argmax = logits.argmax(1).where(counted, -1) if with_argmax else None
+
+    peak = logits.amax(1)
+    logits -= peak[:, None]
+    gap = -logits.gather(1, labels[:, None])[:, 0]
+    if criterion.smoothing is not None:
+        weight = criterion.class_weight
+        mean_logit = (logits if weight is None else logits * weight).mean(1)
+    # The target is left out of the sum, so that 1 - p[target] keeps its digits.
+    rest = logits.exp_().masked_fill_(classes == labels[:, None], 0).sum(1)
+    log_total = torch.where(gap == 0, rest.log1p(), (rest + (-gap).exp()).log())
+    nll = gap + log_total
+
+    loss = _target_share(labels, criterion) * nll
+    if criterion.smoothing is not None:
+        loss = loss + criterion.smoothing * (_mean_class_weight(criterion) * log_total - mean_logit)
+    if criterion.z_loss is not None:
+        loss = loss + criterion.z_loss * (peak + log_total).square()
+    if token_weights is not None:
+        loss = loss * token_weights
+    softmax = torch.stack([peak, log_total, nll], 1)
+    return TokenResults(loss.where(counted, 0), softmax.where(counted[:, None], 0), argmax)
+
+
+def _gradient(
+    products: Tensor,
+    out: Tensor | None,  # None overwrites `products`
+    target: Tensor,
+    token_weights: Tensor | None,
+    softmax: Tensor,
+    upstream: Tensor,
+    classes: Tensor,
+    vocab: int,
+    transform: Transform,
+    criterion: Criterion,
+) -> None:
+    counted = (target != criterion.ignore_index)[:, None]
+    labels = target[:, None].where(counted, 0)
+    shift, log_total, nll = softmax.split(1, 1)
+    scale = upstream if token_weights is None else upstream * token_weights
+    scale = scale[:, None] * (transform.scale or 1.0)
+    on_target = _target_share(labels, criterion)
+    everywhere = (criterion.smoothing or 0.0) * _mean_class_weight(criterion)
+    if criterion.z_loss is not None:
+        everywhere = everywhere + 2 * criterion.z_loss * (shift + log_total)
+    at_target = everywhere * (-nll).exp() + on_target * (-nll).expm1()
+
+    logits = _transformed(products, classes, transform)
+    slope = None
+    if transform.softcap is not None:
+        slope = (logits / transform.softcap).square_().neg_().add_(1)
+    gradient = logits.sub_(shift).sub_(log_total).exp_().mul_(on_target + everywhere)
+    gradient = torch.where(classes == labels, at_target, gradient)
+    if criterion.smoothing is not None:
+        weight = 1.0 if criterion.class_weight is None else criterion.class_weight[classes]
+        gradient -= criterion.smoothing / vocab * weight
+    if slope is not None:
+        gradient *= slope
+    (products if out is None else out).copy_(gradient.mul_(scale).masked_fill_(~counted, 0))

@@ -1,0 +1,45 @@
+"""Gradients that forward makes and stores, for backward to scale by the upstream gradient."""
+
+import torch
+from torch import Tensor
+
+from flce.backends.routes import uses_triton
+from flce.operands import Criterion
+from flce.options import Options
+
+_FLOAT16_MAX = torch.finfo(torch.float16).max
+
+
+def stored_dtype(dtype: torch.dtype, options: Options) -> torch.dtype:
+    """In float16 no one scale is safe for a sum before the loss scale is known."""
+    return torch.float32 if options.compute_dtype == torch.float16 else dtype
+
+
+def float16_upstream(criterion: Criterion, options: Options) -> Tensor:
+    """Return the upstream value that lifts the logit gradient high in float16's range.
+
+    Made with 1/N instead, most of that gradient would underflow before the loss scale arrives.
+    """
+    counted = criterion.target != criterion.ignore_index
+    bound = counted.new_ones((), dtype=torch.float32)
+    if criterion.class_weight is not None:
+        bound = criterion.class_weight.abs().max()
+    if options.z_loss:
+        bound = bound + 2 * options.z_loss * _FLOAT16_MAX * max(1.0, options.logit_scale)
+    if criterion.token_weights is not None and counted.numel():
+        bound = bound * criterion.token_weights.abs().where(counted, 0).max()
+    return _FLOAT16_MAX / 4 / (bound * options.logit_scale).clamp_min(1e-20)
+
+
+def scale_stored(stored: Tensor, factor: Tensor, dtype: torch.dtype, options: Options) -> Tensor:
+    """Return `stored * factor` as `dtype`, in the memory of `stored` if the dtype allows."""
+    in_place = stored.dtype == dtype
+    if in_place and not factor.ndim and stored.numel() and uses_triton(stored.device, options):
+        from flce.kernels.scale import scale_in_place
+
+        with torch.cuda.device_of(stored):
+            scale_in_place(stored, factor)
+        return stored
+    # PyTorch would round a factor without dimensions to the 16 bits of the other operand.
+    out = stored if in_place else torch.empty_like(stored, dtype=dtype)
+    return torch.mul(stored, torch.atleast_1d(factor), out=out)

@@ -1,0 +1,70 @@
+"""Elementwise functions that the kernels share, accurate to a few float32 roundings."""
+
+import triton
+import triton.language as tl
+
+from flce.kernels.interpreter import narrow, widen
+from flce.operands import Transform
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+INFINITY = tl.constexpr(float("inf"))
+# A shift never goes below this, so that a masked logit gives exp(-inf), not exp(-inf + inf).
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit
+def exp(values: tl.tensor) -> tl.tensor:
+    return tl.exp2(values * LOG2_E)
+
+
+@triton.jit
+def log1p(values: tl.tensor) -> tl.tensor:
+    rounded = 1.0 + values
+    return tl.where(rounded == 1.0, values, tl.log(rounded) * (values / (rounded - 1.0)))
+
+
+@triton.jit
+def one_minus_exp(values: tl.tensor) -> tl.tensor:
+    series = 1.0 + values * (1 / 2 + values * (1 / 6 + values * (1 / 24 + values * (1 / 120))))
+    return tl.where(values > -0.125, -values * series, 1.0 - exp(values))
+
+
+@triton.jit
+def tanh(values: tl.tensor) -> tl.tensor:
+    # The hardware's tanh has 11 bits: times a cap of 30, that is an error of 0.015 in a logit.
+    square = values * values
+    near_zero = values + values * square * (square * (2 / 15) - 1 / 3)
+    elsewhere = 1.0 - tl.fdiv(2.0, 1.0 + tl.exp2(values * (2 * LOG2_E)))
+    return tl.where(square < 1 / 64, near_zero, elsewhere)
+
+
+@triton.jit
+def transform_logits(
+    logits: tl.tensor, classes: tl.tensor, valid: tl.tensor, transform: Transform
+) -> tl.tensor:
+    if transform.bias is not None:
+        logits += widen(tl.load(transform.bias + classes, mask=valid, other=0.0))
+    if transform.scale is not None:
+        logits *= transform.scale
+    if transform.softcap is not None:
+        logits = transform.softcap * tanh(logits * (1.0 / transform.softcap))
+    return logits
+
+
+@triton.jit
+def through_softcap(gradient: tl.tensor, logits: tl.tensor, transform: Transform) -> tl.tensor:
+    """Multiply by the softcap's slope at the capped `logits`."""
+    if transform.softcap is not None:
+        ratio = logits * (1.0 / transform.softcap)
+        gradient *= 1.0 - ratio * ratio
+    return gradient
+
+
+@triton.jit
+def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return widen(tl.load(pointers, mask=mask, other=0.0))
+
+
+@triton.jit
+def store_narrow(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, narrow(values, pointers.dtype.element_ty), mask=mask)

@@ -1,0 +1,119 @@
+"""Product 1: E = exp(logits - shift) straight from the accumulators, and each tile's row sums.
+
+A row's shift is its target logit, so its tiles agree without meeting. Only a tile that would come
+near overflow takes its own peak, and `finish_rows` repairs the row. The target is left out of E.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from flce.kernels.elementwise import INFINITY, LOWEST, exp, through_softcap, transform_logits
+from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
+from flce.kernels.fused.gather import ChunkRows
+from flce.kernels.fused.tiles import (
+    COLUMNS,
+    ROWS,
+    TILE_COLUMNS,
+    TILE_DEPTH,
+    TILE_ROWS,
+    WARPS,
+    logit_tile,
+    tile_at,
+    tiled,
+    tiled_output,
+    write_tile,
+)
+from flce.kernels.launch import processor_count
+from flce.kernels.token_terms import times_class_weight
+from flce.operands import Criterion, Transform
+
+# exp(32) = 2^46 leaves most of the exponent range to the sums and scales that follow.
+_HEADROOM = tl.constexpr(32.0)
+TUNE = dict(group=16, stages=3, strip=65536)
+
+
+class TileStatistics(NamedTuple):
+    """For each tile of classes and each row: (class tiles, rows)."""
+
+    peak: Tensor
+    exp_sum: Tensor
+    logit_sum: Tensor | None  # with class weights, for label smoothing
+    argmax: Tensor | None  # int32
+
+
+@triton.jit
+def tile_shift(peak: tl.tensor, target_logit: tl.tensor) -> tl.tensor:
+    usual = tl.maximum(target_logit, LOWEST)
+    return tl.where(peak - usual > _HEADROOM, peak, usual)
+
+
+@triton.jit(do_not_specialize=CHUNK_BOUNDS)
+def _exp_product(
+    order: TokenOrder,
+    start: tl.tensor,
+    size: tl.tensor,
+    inputs: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    out: "tl.tensor_descriptor | None",
+    gathered: ChunkRows,
+    statistics: TileStatistics,
+    statistics_stride: tl.tensor,
+    vocab: tl.tensor,
+    hidden: tl.tensor,
+    transform: Transform,
+    criterion: Criterion,
+    RAGGED: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    row_tiles, class_tiles = tl.cdiv(live_rows(order, start, size), ROWS), tl.cdiv(vocab, COLUMNS)
+    programs = tl.num_programs(0)
+    finished = tl.program_id(0) - programs  # the epilogue's own counter lets the loops fuse
+    for tile in tl.range(tl.program_id(0), row_tiles * class_tiles, programs, flatten=True):
+        i, j = tile_at(tile, row_tiles, class_tiles, GROUP)
+        logits = logit_tile(inputs, weight, i * ROWS, j * COLUMNS, hidden)
+
+        finished += programs
+        i, j = tile_at(finished, row_tiles, class_tiles, GROUP)
+        rows, columns = i * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+        target_logit = tl.load(gathered.target_logit + rows)
+        target_column = tl.load(gathered.labels + rows) - j * COLUMNS
+        classes, at = j * COLUMNS + columns, j.to(tl.int64) * statistics_stride + rows
+        valid = (columns < vocab - j * COLUMNS)[None, :] if RAGGED else True
+        logits = transform_logits(logits, classes, classes < vocab, transform)
+        if statistics.logit_sum is not None:
+            weighted = times_class_weight(tl.where(valid, logits, 0.0), classes, criterion, vocab)
+            tl.store(statistics.logit_sum + at, tl.sum(weighted, 1))
+        if RAGGED:
+            logits = tl.where(valid, logits, -INFINITY)
+        peak = tl.max(logits, 1)
+        if statistics.argmax is not None:
+            first = tl.min(tl.where(logits == peak[:, None], columns[None, :], COLUMNS), 1)
+            tl.store(statistics.argmax + at, j * COLUMNS + first)
+        terms = exp(logits - tile_shift(peak, target_logit)[:, None])
+        terms = tl.where(columns[None, :] == target_column[:, None], 0.0, terms)
+        exp_sum = tl.sum(terms, 1)
+        if out is not None:
+            write_tile(out, i * ROWS, j * COLUMNS, through_softcap(terms, logits, transform), False)
+        tl.store(statistics.peak + at, peak)
+        tl.store(statistics.exp_sum + at, exp_sum)
+
+
+def exp_product(
+    chunk: Chunk,
+    gathered: ChunkRows,
+    weight: Tensor,
+    transform: Transform,
+    criterion: Criterion,
+    statistics: TileStatistics,
+    out: Tensor | None,  # (rows, V); None stores nothing
+) -> None:
+    vocab, hidden = weight.shape
+    _exp_product[(processor_count(weight.device),)](
+        *chunk, tiled(gathered.inputs, TILE_ROWS, TILE_DEPTH),
+        tiled(weight, TILE_COLUMNS, TILE_DEPTH), None if out is None else tiled_output(out, TUNE["strip"]),
+        gathered, statistics, statistics.peak.stride(0), vocab, hidden, transform, criterion,
+        RAGGED=vocab % TILE_COLUMNS != 0, GROUP=TUNE["group"], num_warps=WARPS, num_stages=TUNE["stages"],
+    )  # fmt: skip

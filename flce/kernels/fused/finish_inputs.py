@@ -1,0 +1,80 @@
+"""The row scales, applied on the small side: to the rows of dX, and to X ahead of product 3."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from flce.integers import ceil_div
+from flce.kernels.elementwise import load_wide, store_narrow
+from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
+from flce.kernels.fused.input_product import InputPieces
+from flce.kernels.fused.tiles import ROWS
+from flce.kernels.interpreter import INTERPRETED
+
+_BLOCK_ROWS = 64 if INTERPRETED else 8
+_BLOCK_COLUMNS = 256
+
+
+class RowScales(NamedTuple):
+    """dX = row_scale * (sum of pieces) - uniform * weight_sum."""
+
+    row_scale: Tensor  # (rows,)
+    uniform: Tensor | None  # (rows,)
+    weight_sum: Tensor | None  # (H,), under label smoothing
+    inputs: Tensor | None  # (rows, H), scaled in place
+
+
+@triton.jit(do_not_specialize=CHUNK_BOUNDS)
+def _finish_inputs(
+    order: TokenOrder,
+    start: tl.tensor,
+    size: tl.tensor,
+    pieces: "InputPieces | None",
+    out: "tl.tensor | None",
+    scales: "RowScales | None",
+    hidden: tl.tensor,
+    SCALED: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    column_blocks = tl.cdiv(hidden, BLOCK_COLUMNS)
+    first_row = (tl.program_id(0) // column_blocks).to(tl.int64) * BLOCK_ROWS
+    rows = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+    columns = (
+        tl.program_id(0) % column_blocks * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    )
+    live = live_rows(order, start, size)
+    counted, valid = rows < live, columns < hidden
+    if SCALED:
+        row_scale = load_wide(scales.row_scale + rows, counted)
+        if scales.inputs is not None:
+            at = scales.inputs + rows * hidden + columns
+            store_narrow(at, load_wide(at, counted & valid) * row_scale, counted & valid)
+    if out is not None:
+        total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+        for split in range(tl.load(pieces.splits)):
+            piece_rows = split * tl.cdiv(live, ROWS) * ROWS + rows
+            total += load_wide(pieces.sums + piece_rows * hidden + columns, counted & valid)
+        if SCALED:
+            total *= row_scale
+            if scales.weight_sum is not None:
+                weight_sum = load_wide(scales.weight_sum + columns, valid)
+                total -= load_wide(scales.uniform + rows, counted) * weight_sum
+        tokens = tl.load(order.tokens + start + rows, mask=rows < size, other=0)
+        total = tl.where(counted, total, 0.0)
+        store_narrow(out + tokens * hidden + columns, total, (rows < size) & valid)
+
+
+def finish_inputs(
+    chunk: Chunk,
+    hidden: int,
+    pieces: InputPieces | None,
+    out: Tensor | None,  # dX; the chunk's ignored tokens get zeros
+    scales: RowScales | None,
+) -> None:
+    _finish_inputs[(ceil_div(chunk.size, _BLOCK_ROWS) * ceil_div(hidden, _BLOCK_COLUMNS),)](
+        *chunk, pieces, out, scales, hidden,
+        SCALED=scales is not None, BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS,
+    )  # fmt: skip

@@ -1,0 +1,68 @@
+"""Copy a chunk's counted inputs into a dense buffer, and take their target logits."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from flce.integers import round_up
+from flce.kernels.elementwise import load_wide, transform_logits
+from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
+from flce.kernels.fused.tiles import ROWS, TILE_ROWS
+from flce.kernels.interpreter import INTERPRETED, widen
+from flce.operands import Head, Transform
+
+_BLOCK_ROWS = 64 if INTERPRETED else 2
+_BLOCK_COLUMNS = 1024
+
+
+class ChunkRows(NamedTuple):
+    """Rows past the counted ones are zero up to the end of their tile, and unwritten after it."""
+
+    inputs: Tensor  # (rows, H)
+    labels: Tensor  # (rows,) int32
+    target_logit: Tensor  # (rows,), transformed
+
+
+@triton.jit(do_not_specialize=CHUNK_BOUNDS)
+def _gather_rows(
+    order: TokenOrder,
+    start: tl.tensor,
+    size: tl.tensor,
+    head: Head,
+    input_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    hidden: tl.tensor,
+    target: tl.tensor,
+    transform: Transform,
+    out: ChunkRows,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    live = live_rows(order, start, size)
+    if tl.program_id(0) * BLOCK_ROWS < tl.cdiv(live, ROWS) * ROWS:
+        rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+        counted = rows < live
+        tokens = tl.load(order.tokens + start + rows, mask=counted, other=0)
+        labels = tl.load(target + tokens, mask=counted, other=0)
+        products = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+        for first in range(0, hidden, BLOCK_COLUMNS):
+            columns = first + tl.arange(0, BLOCK_COLUMNS)[None, :]
+            mask = counted[:, None] & (columns < hidden)
+            inputs = tl.load(head.input + tokens[:, None] * input_stride + columns, mask, 0.0)
+            weights = load_wide(head.weight + labels[:, None] * weight_stride + columns, mask)
+            tl.store(out.inputs + rows[:, None] * hidden + columns, inputs, mask=columns < hidden)
+            products += widen(inputs) * weights
+        target_logit = transform_logits(tl.sum(products, 1), labels, counted, transform)
+        tl.store(out.target_logit + rows, target_logit)
+        tl.store(out.labels + rows, labels)
+
+
+def gather_rows(
+    chunk: Chunk, head: Head, target: Tensor, transform: Transform, out: ChunkRows
+) -> None:
+    _gather_rows[(round_up(chunk.size, TILE_ROWS) // _BLOCK_ROWS,)](
+        *chunk, head, head.input.stride(0), head.weight.stride(0), head.weight.shape[1], target,
+        transform, out, BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS, num_warps=4,
+    )  # fmt: skip

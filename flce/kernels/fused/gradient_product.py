@@ -1,0 +1,132 @@
+"""Product 1 of the recompute schedule: a slice of the logit gradient, from a known softmax."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from flce.kernels.elementwise import INFINITY, transform_logits
+from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
+from flce.kernels.fused.gather import ChunkRows
+from flce.kernels.fused.tiles import (
+    COLUMNS,
+    ROWS,
+    TILE_COLUMNS,
+    TILE_DEPTH,
+    TILE_ROWS,
+    WARPS,
+    logit_tile,
+    tile_at,
+    tiled,
+    tiled_output,
+    write_tile,
+)
+from flce.integers import ceil_div
+from flce.kernels.launch import processor_count, token_stride
+from flce.kernels.token_terms import gradient_factors, gradient_scale, load_softmax, logit_gradient
+from flce.operands import Criterion, Transform
+
+FACTORS_A_ROW = 5
+_FACTORS = tl.constexpr(FACTORS_A_ROW)
+TUNE = dict(group=16, stages=3, strip=65536)
+
+
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "upstream_stride"])
+def _row_factors(
+    order: TokenOrder,
+    start: tl.tensor,
+    size: tl.tensor,
+    softmax: tl.tensor,
+    upstream: tl.tensor,
+    upstream_stride: tl.tensor,
+    transform: Transform,
+    criterion: Criterion,
+    out: tl.tensor,
+) -> None:
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    counted = rows < live_rows(order, start, size)
+    tokens = tl.load(order.tokens + start + rows, mask=counted, other=0)
+    labels = tl.load(criterion.target + tokens, mask=counted, other=0)
+    shift, log_total, nll = load_softmax(softmax, tokens, counted)
+    upstream += tokens * upstream_stride
+    scale = gradient_scale(upstream, tokens, counted, criterion, transform)
+    of_probability, at_target = gradient_factors(
+        scale, labels, counted, shift + log_total, nll, criterion
+    )
+    out += rows * _FACTORS
+    tl.store(out, tl.where(counted, shift, INFINITY))  # a large bias must not overflow a spare row
+    tl.store(out + 1, log_total)
+    tl.store(out + 2, scale)
+    tl.store(out + 3, of_probability)
+    tl.store(out + 4, at_target)
+
+
+def row_factors(
+    chunk: Chunk,
+    softmax: Tensor,
+    upstream: Tensor,
+    transform: Transform,
+    criterion: Criterion,
+    out: Tensor,  # (rows, FACTORS_A_ROW)
+) -> None:
+    """Work out once for a chunk what every tile of `gradient_product` needs of its rows."""
+    _row_factors[(ceil_div(chunk.size, TILE_ROWS),)](
+        *chunk, softmax, upstream, token_stride(upstream), transform, criterion, out
+    )
+
+
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "width"])
+def _gradient_product(
+    order: TokenOrder,
+    start: tl.tensor,
+    size: tl.tensor,
+    inputs: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    labels: tl.tensor,
+    factors: tl.tensor,
+    first_class: tl.tensor,
+    width: tl.tensor,
+    vocab: tl.tensor,
+    hidden: tl.tensor,
+    transform: Transform,
+    criterion: Criterion,
+    GROUP: tl.constexpr,
+) -> None:
+    row_tiles, class_tiles = tl.cdiv(live_rows(order, start, size), ROWS), tl.cdiv(width, COLUMNS)
+    programs = tl.num_programs(0)
+    finished = tl.program_id(0) - programs
+    for tile in tl.range(tl.program_id(0), row_tiles * class_tiles, programs, flatten=True):
+        i, j = tile_at(tile, row_tiles, class_tiles, GROUP)
+        logits = logit_tile(inputs, weight, i * ROWS, first_class + j * COLUMNS, hidden)
+
+        finished += programs
+        i, j = tile_at(finished, row_tiles, class_tiles, GROUP)
+        rows = i * ROWS + tl.arange(0, ROWS)
+        classes = first_class + j * COLUMNS + tl.arange(0, COLUMNS)
+        of_row = factors + rows * _FACTORS
+        logits = transform_logits(logits, classes, classes < vocab, transform)
+        gradient = logit_gradient(
+            logits, classes, tl.load(labels + rows), tl.load(of_row), tl.load(of_row + 1),
+            tl.load(of_row + 2), tl.load(of_row + 3), tl.load(of_row + 4), criterion, transform,
+            vocab,
+        )  # fmt: skip
+        write_tile(out, i * ROWS, j * COLUMNS, gradient, False)
+
+
+def gradient_product(
+    chunk: Chunk,
+    gathered: ChunkRows,
+    factors: Tensor,
+    weight: Tensor,
+    first_class: int,
+    transform: Transform,
+    criterion: Criterion,
+    out: Tensor,  # (rows, classes of the slice)
+) -> None:
+    vocab, hidden = weight.shape
+    _gradient_product[(processor_count(weight.device),)](
+        *chunk, tiled(gathered.inputs, TILE_ROWS, TILE_DEPTH),
+        tiled(weight, TILE_COLUMNS, TILE_DEPTH), tiled_output(out, TUNE["strip"]), gathered.labels, factors,
+        first_class, out.shape[1], vocab, hidden, transform, criterion,
+        GROUP=TUNE["group"], num_warps=WARPS, num_stages=TUNE["stages"],
+    )  # fmt: skip

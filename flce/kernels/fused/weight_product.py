@@ -1,0 +1,88 @@
+"""Product 3: dW (+)= (logit gradient)ᵀ @ X, over a chunk's counted rows."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from flce.kernels.elementwise import load_wide
+from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
+from flce.kernels.fused.tiles import (
+    COLUMNS,
+    DEPTH,
+    ROWS,
+    STRIP_BYTES,
+    TILE_COLUMNS,
+    TILE_DEPTH,
+    TILE_ROWS,
+    WARPS,
+    tile_at,
+    tiled,
+    tiled_output,
+    write_tile,
+)
+from flce.kernels.interpreter import dot
+from flce.kernels.launch import processor_count
+
+TUNE = dict(group=8, stages=3, strip=65536)
+
+
+class SmoothingTerm(NamedTuple):
+    """Label smoothing takes the outer product of these from dW."""
+
+    class_weight: Tensor | None  # (V,); None is all ones
+    input_sum: Tensor  # (H,)
+
+
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "classes"])
+def _weight_product(
+    order: TokenOrder,
+    start: tl.tensor,
+    size: tl.tensor,
+    gradient: tl.tensor_descriptor,
+    inputs: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    smoothing: "SmoothingTerm | None",
+    classes: tl.tensor,
+    hidden: tl.tensor,
+    SMOOTHED: tl.constexpr,
+    ADD: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    steps = tl.cdiv(live_rows(order, start, size), DEPTH)
+    class_tiles, column_tiles = tl.cdiv(classes, ROWS), tl.cdiv(hidden, COLUMNS)
+    tiles, programs = class_tiles * column_tiles, tl.num_programs(0)
+    if ADD:
+        tiles = tl.where(steps > 0, tiles, 0)
+    finished = tl.program_id(0) - programs
+    for tile in tl.range(tl.program_id(0), tiles, programs, flatten=True):
+        i, j = tile_at(tile, class_tiles, column_tiles, GROUP)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for step in range(steps):
+            left = gradient.load([step * DEPTH, i * ROWS]).T
+            total = dot(left, inputs.load([step * DEPTH, j * COLUMNS]), total)
+
+        finished += programs
+        i, j = tile_at(finished, class_tiles, column_tiles, GROUP)
+        if SMOOTHED:
+            rows, columns = i * ROWS + tl.arange(0, ROWS), j * COLUMNS + tl.arange(0, COLUMNS)
+            term = load_wide(smoothing.input_sum + columns, columns < hidden)[None, :]
+            if smoothing.class_weight is not None:
+                term *= load_wide(smoothing.class_weight + rows, rows < classes)[:, None]
+            total -= term
+        write_tile(out, i * ROWS, j * COLUMNS, total, ADD)
+
+
+def weight_product(
+    chunk: Chunk,
+    gradient: Tensor,  # (rows, classes)
+    inputs: Tensor,  # (rows, H)
+    out: Tensor,  # (classes, H); the first chunk overwrites it
+    smoothing: SmoothingTerm | None = None,
+) -> None:
+    _weight_product[(processor_count(out.device),)](
+        *chunk, tiled(gradient, TILE_DEPTH, TILE_ROWS), tiled(inputs, TILE_DEPTH, TILE_COLUMNS),
+        tiled_output(out, TUNE["strip"]), smoothing, *out.shape, SMOOTHED=smoothing is not None,
+        ADD=chunk.start > 0, GROUP=TUNE["group"], num_warps=WARPS, num_stages=TUNE["stages"],
+    )  # fmt: skip

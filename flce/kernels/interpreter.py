@@ -1,0 +1,41 @@
+"""Operations that Triton's CPU interpreter gets wrong or lacks. On a GPU each is the plain one."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+
+@triton.jit
+def widen(values: tl.tensor) -> tl.tensor:
+    if INTERPRETED and values.dtype == tl.bfloat16:
+        bits = values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        values = bits.to(tl.float32, bitcast=True)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 to the nearest `dtype`. The interpreter would truncate to bfloat16."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = values.to(tl.uint32, bitcast=True)
+        bits = tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        values = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return values.to(dtype)
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        left, right = widen(left), widen(right)
+    return tl.dot(left, right, total)
+
+
+@triton.jit
+def add_block(
+    out: tl.tensor_descriptor, row: tl.tensor, column: tl.tensor, block: tl.tensor
+) -> None:
+    if INTERPRETED:
+        out.store([row, column], narrow(widen(out.load([row, column])) + widen(block), out.dtype))
+    else:
+        out.atomic_add([row, column], block)

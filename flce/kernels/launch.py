@@ -1,0 +1,22 @@
+"""What the launchers share."""
+
+import functools
+
+import torch
+
+# Triton drops device asserts without `debug`, which would also check every integer operation.
+WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
+
+_INTERPRETER_PROCESSORS = 4  # few, so that small tests loop and split as large problems do
+
+
+@functools.cache
+def processor_count(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _INTERPRETER_PROCESSORS
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def token_stride(upstream: torch.Tensor) -> int:
+    """Return the step between tokens in an upstream gradient, which may be one scalar."""
+    return upstream.stride(0) if upstream.ndim else 0

@@ -1,0 +1,79 @@
+"""Backward of cross-entropy on logits in memory: one read and one write, in place if asked."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from flce.integers import ceil_div, next_power_of_two
+from flce.kernels.elementwise import load_wide, store_narrow, transform_logits
+from flce.kernels.launch import token_stride
+from flce.kernels.token_terms import gradient_factors, gradient_scale, load_softmax, logit_gradient
+from flce.operands import Criterion, Transform
+
+_BLOCK_ELEMENTS = 4096
+
+
+@triton.jit(do_not_specialize=["first_token", "row_count", "upstream_stride"])
+def _row_gradient(
+    source: tl.tensor,
+    source_stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    first_token: tl.tensor,
+    row_count: tl.tensor,
+    first_class: tl.tensor,
+    width: tl.tensor,
+    vocab: tl.tensor,
+    softmax: tl.tensor,
+    upstream: tl.tensor,
+    upstream_stride: tl.tensor,
+    transform: Transform,
+    criterion: Criterion,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    column_blocks = tl.cdiv(width, COLUMNS)
+    rows = (tl.program_id(0) // column_blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(0) % column_blocks * COLUMNS + tl.arange(0, COLUMNS)
+    tokens, classes = first_token + rows, first_class + columns
+    present, valid = rows < row_count, (columns < width)[None, :]
+    inside = present[:, None] & valid
+    logits = load_wide(source + rows[:, None] * source_stride + columns[None, :], inside)
+    logits = transform_logits(logits, classes, columns < width, transform)
+
+    labels = tl.load(criterion.target + tokens, mask=present, other=criterion.ignore_index)
+    counted = labels != criterion.ignore_index
+    shift, log_total, nll = load_softmax(softmax, tokens, present)
+    scale = gradient_scale(
+        upstream + tokens * upstream_stride, tokens, present, criterion, transform
+    )
+    of_probability, at_target = gradient_factors(
+        scale, labels, counted, shift + log_total, nll, criterion
+    )
+    gradient = logit_gradient(
+        logits, classes, labels.to(tl.int32), shift, log_total, scale, of_probability, at_target,
+        criterion, transform, vocab,
+    )  # fmt: skip
+    gradient = tl.where(counted[:, None], gradient, 0.0)
+    store_narrow(out + rows[:, None] * out_stride + columns[None, :], gradient, inside)
+
+
+def row_gradient(
+    logits: Tensor,  # (rows, width), unit stride along the classes
+    out: Tensor,  # likewise; may be `logits`
+    corner: tuple[int, int],  # the token and the class of logits[0, 0]
+    vocab: int,
+    softmax: Tensor,
+    upstream: Tensor,
+    transform: Transform,
+    criterion: Criterion,
+) -> None:
+    """Write the gradient of a block of logits."""
+    (row_count, width), (first_token, first_class) = logits.shape, corner
+    columns = min(next_power_of_two(vocab), _BLOCK_ELEMENTS)
+    rows = min(_BLOCK_ELEMENTS // columns, 64)
+    _row_gradient[(ceil_div(row_count, rows) * ceil_div(width, columns),)](
+        logits, logits.stride(0), out, out.stride(0), first_token, row_count, first_class, width,
+        vocab, softmax, upstream, token_stride(upstream), transform, criterion,
+        ROWS=rows, COLUMNS=columns, num_warps=4,
+    )  # fmt: skip

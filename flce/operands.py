@@ -1,0 +1,114 @@
+"""The bundles of tensors that pass between ops, backends and kernels.
+
+N is the number of tokens, H the hidden size and V the vocabulary. They are named tuples because
+Triton kernels take those whole, and compile away the members that are None.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flce.options import Options
+
+
+class Head(NamedTuple):
+    input: Tensor  # (N, H)
+    weight: Tensor  # (V, H)
+    bias: Tensor | None  # (V,), dense
+
+
+class Transform(NamedTuple):
+    """What happens to the bare product before the softmax, in this order."""
+
+    bias: Tensor | None
+    scale: float | None
+    softcap: float | None
+
+    @classmethod
+    def of(cls, bias: Tensor | None, options: Options) -> "Transform":
+        return cls(bias, None if options.logit_scale == 1 else options.logit_scale, options.softcap)
+
+
+class Criterion(NamedTuple):
+    """What turns a token's softmax into its loss. Every tensor is dense."""
+
+    target: Tensor  # (N,) int64
+    ignore_index: int
+    class_weight: Tensor | None  # (V,)
+    token_weights: Tensor | None  # (N,)
+    smoothing: float | None
+    mean_class_weight: Tensor | None  # a scalar, given smoothing and class weights
+    z_loss: float | None
+
+    @classmethod
+    def of(
+        cls,
+        target: Tensor,
+        class_weight: Tensor | None,
+        token_weights: Tensor | None,
+        options: Options,
+    ) -> "Criterion":
+        mean_class_weight = None
+        if class_weight is not None:
+            class_weight = class_weight.to(options.loss_dtype).contiguous()
+            if options.label_smoothing:
+                mean_class_weight = class_weight.mean()
+        if token_weights is not None:
+            token_weights = token_weights.to(options.loss_dtype).contiguous()
+        return cls(
+            target.long().contiguous(),
+            options.ignore_index,
+            class_weight,
+            token_weights,
+            options.label_smoothing or None,
+            mean_class_weight,
+            options.z_loss or None,
+        )
+
+
+class TokenResults(NamedTuple):
+    """Each token's forward results. An ignored token has zeros, and an argmax of -1."""
+
+    loss: Tensor  # (N,)
+    # (N, 3): shift, log(sum(exp(logits - shift))), and -log(p[target]). The first two add up to
+    # lse; kept apart, they lose no digits to a large offset or to a confident target.
+    softmax: Tensor
+    argmax: Tensor | None  # (N,) int64
+
+    @classmethod
+    def empty(cls, target: Tensor, options: Options) -> "TokenResults":
+        tokens = target.shape[0]
+        return cls(
+            target.new_empty(tokens, dtype=options.loss_dtype),
+            target.new_empty((tokens, 3), dtype=options.loss_dtype),
+            target.new_empty(tokens, dtype=torch.int64) if options.return_stats else None,
+        )
+
+
+class GradientDtypes(NamedTuple):
+    """The gradients to make, by their dtypes. None is not wanted."""
+
+    input: torch.dtype | None = None
+    weight: torch.dtype | None = None
+    bias: torch.dtype | None = None
+
+
+class Gradients(NamedTuple):
+    """A head's gradients, dense. None is not wanted."""
+
+    input: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class Problem(NamedTuple):
+    """One call of the linear loss, with the head already in the compute dtype."""
+
+    head: Head
+    criterion: Criterion
+    options: Options
+
+    @property
+    def transform(self) -> Transform:
+        return Transform.of(self.head.bias, self.options)

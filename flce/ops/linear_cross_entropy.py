@@ -1,0 +1,116 @@
+"""The loss of an LM head, without its logits."""
+
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from flce.operands import Head
+from flce.ops import checks
+from flce.ops.linear_operators import gradients_to_store, linear_forward
+from flce.ops.reduction import LossStats, loss_scale, loss_stats
+from flce.ops.schema import option_values
+from flce.options import Backend, ChunkSize, Options, Reduction
+
+
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    return_stats: Literal[False] = False,
+    **options: Any,
+) -> Tensor: ...
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    return_stats: Literal[True],
+    **options: Any,
+) -> LossStats: ...
+def linear_cross_entropy(  # type: ignore[misc]
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: Reduction = "mean",
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    token_weights: Tensor | None = None,
+    divisor: float | Tensor | None = None,
+    return_stats: bool = False,
+    chunk_size: ChunkSize = None,
+    accum_dtype: torch.dtype | None = None,
+    recompute: bool = False,
+    backend: Backend = "auto",
+) -> Tensor | LossStats:
+    """Compute `cross_entropy(linear(input, linear_weight, linear_bias), target)`, chunk by chunk.
+
+    Args:
+        input: Hidden states, `(..., H)`.
+        linear_weight: The head, `(V, H)`.
+        target: Class indices, `(...)`.
+        linear_bias: `(V,)`.
+        weight: Class weights, `(V,)`, as in `F.cross_entropy`.
+        reduction: `"mean"`, `"sum"` or `"none"`. A mean over no tokens is 0.
+        ignore_index: The target of tokens that do not count. None means -100.
+        label_smoothing: As in `F.cross_entropy`.
+        logit_scale: Multiplies the logits, after the bias.
+        softcap: Turns the scaled logits into `softcap * tanh(logits / softcap)`.
+        z_loss: Adds `z_loss * lse**2` to each counted token's loss.
+        token_weights: Multiplies each token's loss, `(...)`. The mean's divisor stays.
+        divisor: Replaces the mean's divisor, for gradient accumulation.
+        return_stats: Return a `LossStats` instead of the loss alone.
+        chunk_size: Tokens a chunk. None is tuned for speed, `"auto"` for the least scratch.
+        accum_dtype: The dtype in which the chunks of the weight gradient are added up.
+        recompute: Make the logits again in backward: slower, with almost no scratch.
+        backend: `"triton"`, `"torch"`, `"compile"`, or `"auto"`: Triton wherever it can serve.
+
+    Returns:
+        The loss in float32, or in float64 for float64 input.
+    """
+    least_memory = isinstance(chunk_size, str) and chunk_size == "auto"
+    options = Options(
+        compute_dtype=checks.check_head(input, linear_weight, linear_bias),
+        reduction=reduction,
+        ignore_index=-100 if ignore_index is None else ignore_index,
+        label_smoothing=label_smoothing,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        z_loss=z_loss,
+        return_stats=return_stats,
+        chunk_size=None if least_memory else chunk_size,  # type: ignore[arg-type]
+        least_memory=least_memory,
+        accum_dtype=accum_dtype,
+        recompute=recompute,
+        backend=backend,
+    )
+    checks.check_options(options)
+    checks.check_criterion(input, linear_weight.shape[0], target, weight, token_weights)
+    checks.check_divisor(divisor, reduction, input.device)
+
+    target = target.long()
+    head = Head(input.reshape(-1, input.shape[-1]), linear_weight, linear_bias)
+    scale = loss_scale(target, weight, divisor, options)
+    loss, softmax, argmax, *_ = linear_forward(
+        *head,
+        target.reshape(-1),
+        weight,
+        None if token_weights is None else token_weights.reshape(-1),
+        scale,
+        gradients_to_store(head, options),
+        *option_values(options),
+    )
+    if reduction == "none":
+        loss = loss.view(target.shape)
+    if return_stats:
+        return loss_stats(loss, softmax, argmax, target, token_weights, scale, options)
+    return loss

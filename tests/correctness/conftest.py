@@ -1,0 +1,60 @@
+import dataclasses
+import os
+
+import pytest
+import torch
+from harness import DEVICE, FAST_ROUTES
+
+from flce.backends import linear, routes
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_interpreter():
+    """Spare the interpreter two chores that take most of its time and change no result."""
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        return
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    # It redoes each integer operation in 64 bits, for an assert that is switched off.
+    interpreter_builder.options = dataclasses.replace(
+        interpreter_builder.options, sanitize_overflow=False
+    )
+
+    # It patches triton.language anew on every nested call.
+    patch_and_call, patched = InterpretedFunction.__call__, set()
+
+    def call(function, *args, **kwargs):
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*args, **kwargs)
+        patched.add(function.fn.__module__)
+        return patch_and_call(function, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=FAST_ROUTES, ids=str)
+def route(request, monkeypatch):
+    """Each way to compute the loss. Choose others with `harness.on_routes`."""
+    route = request.param
+    if route.name == "rowwise":
+        monkeypatch.setattr(routes, "_has_fused_kernels", lambda device: False)
+    if route.name == "fused" and not routes._has_fused_kernels(torch.device(DEVICE)):
+        pytest.skip("the fused route needs a Hopper GPU or the interpreter")
+    return route
+
+
+@pytest.fixture
+def routes_taken(monkeypatch):
+    taken, choose = [], linear.choose_route
+
+    def record(*args):
+        taken.append(choose(*args))
+        return taken[-1]
+
+    monkeypatch.setattr(linear, "choose_route", record)
+    return taken
