@@ -33,13 +33,12 @@ def float16_upstream(criterion: Criterion, options: Options) -> Tensor:
 
 def scale_stored(stored: Tensor, factor: Tensor, dtype: torch.dtype, options: Options) -> Tensor:
     """Return `stored * factor` as `dtype`, in the memory of `stored` if the dtype allows."""
-    in_place = stored.dtype == dtype
-    if in_place and not factor.ndim and stored.numel() and uses_triton(stored.device, options):
-        from flce.kernels.scale import scale_in_place
+    out = stored if stored.dtype == dtype else torch.empty_like(stored, dtype=dtype)
+    if not factor.ndim and stored.numel() and uses_triton(stored.device, options):
+        from flce.kernels.scale import scale
 
-        with torch.cuda.device_of(stored):
-            scale_in_place(stored, factor)
-        return stored
+        with torch.cuda.device(stored.get_device()):
+            scale(stored, factor, out)
+        return out
     # PyTorch would round a factor without dimensions to the 16 bits of the other operand.
-    out = stored if in_place else torch.empty_like(stored, dtype=dtype)
     return torch.mul(stored, torch.atleast_1d(factor), out=out)

@@ -32,7 +32,6 @@ from flce.operands import Criterion, Transform
 
 # exp(32) = 2^46 leaves most of the exponent range to the sums and scales that follow.
 _HEADROOM = tl.constexpr(32.0)
-TUNE = dict(group=16, stages=3, strip=65536)
 
 
 class TileStatistics(NamedTuple):
@@ -113,7 +112,7 @@ def exp_product(
     vocab, hidden = weight.shape
     _exp_product[(processor_count(weight.device),)](
         *chunk, tiled(gathered.inputs, TILE_ROWS, TILE_DEPTH),
-        tiled(weight, TILE_COLUMNS, TILE_DEPTH), None if out is None else tiled_output(out, TUNE["strip"]),
+        tiled(weight, TILE_COLUMNS, TILE_DEPTH), None if out is None else tiled_output(out),
         gathered, statistics, statistics.peak.stride(0), vocab, hidden, transform, criterion,
-        RAGGED=vocab % TILE_COLUMNS != 0, GROUP=TUNE["group"], num_warps=WARPS, num_stages=TUNE["stages"],
+        RAGGED=vocab % TILE_COLUMNS != 0, GROUP=16, num_warps=WARPS, num_stages=3,
     )  # fmt: skip

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from flce.integers import ceil_div
 from flce.kernels.elementwise import INFINITY, transform_logits
 from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.fused.gather import ChunkRows
@@ -20,14 +21,12 @@ from flce.kernels.fused.tiles import (
     tiled_output,
     write_tile,
 )
-from flce.integers import ceil_div
 from flce.kernels.launch import processor_count, token_stride
 from flce.kernels.token_terms import gradient_factors, gradient_scale, load_softmax, logit_gradient
 from flce.operands import Criterion, Transform
 
 FACTORS_A_ROW = 5
 _FACTORS = tl.constexpr(FACTORS_A_ROW)
-TUNE = dict(group=16, stages=3, strip=65536)
 
 
 @triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "upstream_stride"])
@@ -126,7 +125,7 @@ def gradient_product(
     vocab, hidden = weight.shape
     _gradient_product[(processor_count(weight.device),)](
         *chunk, tiled(gathered.inputs, TILE_ROWS, TILE_DEPTH),
-        tiled(weight, TILE_COLUMNS, TILE_DEPTH), tiled_output(out, TUNE["strip"]), gathered.labels, factors,
+        tiled(weight, TILE_COLUMNS, TILE_DEPTH), tiled_output(out), gathered.labels, factors,
         first_class, out.shape[1], vocab, hidden, transform, criterion,
-        GROUP=TUNE["group"], num_warps=WARPS, num_stages=TUNE["stages"],
+        GROUP=16, num_warps=WARPS, num_stages=3,
     )  # fmt: skip

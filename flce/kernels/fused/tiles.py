@@ -13,15 +13,13 @@ COLUMNS = tl.constexpr(TILE_COLUMNS)
 DEPTH = tl.constexpr(TILE_DEPTH)
 WARPS = 8
 
-# A tile leaves in strips of this size: one strip and four stages of operands fill shared memory.
-STRIP_BYTES = 32768
-
 
 def tiled(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
     return TensorDescriptor(matrix, list(matrix.shape), [matrix.stride(0), 1], [rows, columns])
 
 
-def tiled_output(matrix: Tensor, strip_bytes: int) -> TensorDescriptor:
+def tiled_output(matrix: Tensor, strip_bytes: int = 65536) -> TensorDescriptor:
+    """A tile leaves in strips, which share shared memory with three stages of operands."""
     return tiled(matrix, TILE_ROWS, min(TILE_COLUMNS, strip_bytes // (TILE_ROWS * matrix.itemsize)))
 
 
@@ -58,7 +56,7 @@ def write_tile(
 ) -> None:
     """Store or add a float32 tile. One program owns it, so adding is deterministic."""
     WIDTH: tl.constexpr = tile.shape[1]
-    if WIDTH > out.block_shape[1]:
+    if out.block_shape[1] < WIDTH:
         left, right = tile.reshape(ROWS, 2, WIDTH // 2).permute(0, 2, 1).split()
         write_tile(out, row, column, left, ADD)
         write_tile(out, row, column + WIDTH // 2, right, ADD)

@@ -12,7 +12,6 @@ from flce.kernels.fused.tiles import (
     COLUMNS,
     DEPTH,
     ROWS,
-    STRIP_BYTES,
     TILE_COLUMNS,
     TILE_DEPTH,
     TILE_ROWS,
@@ -24,8 +23,6 @@ from flce.kernels.fused.tiles import (
 )
 from flce.kernels.interpreter import dot
 from flce.kernels.launch import processor_count
-
-TUNE = dict(group=8, stages=3, strip=65536)
 
 
 class SmoothingTerm(NamedTuple):
@@ -83,6 +80,6 @@ def weight_product(
 ) -> None:
     _weight_product[(processor_count(out.device),)](
         *chunk, tiled(gradient, TILE_DEPTH, TILE_ROWS), tiled(inputs, TILE_DEPTH, TILE_COLUMNS),
-        tiled_output(out, TUNE["strip"]), smoothing, *out.shape, SMOOTHED=smoothing is not None,
-        ADD=chunk.start > 0, GROUP=TUNE["group"], num_warps=WARPS, num_stages=TUNE["stages"],
+        tiled_output(out), smoothing, *out.shape, SMOOTHED=smoothing is not None,
+        ADD=chunk.start > 0, GROUP=8, num_warps=WARPS, num_stages=3,
     )  # fmt: skip
