@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+pytest_plugins = ["flce.bench.gate.plugin", "pytester"]
+
 HAS_GPU = torch.cuda.is_available()
 
 if not HAS_GPU:

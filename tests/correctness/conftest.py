@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+from filelock import FileLock
 from harness import DEVICE, FAST_ROUTES
 
 from flce.backends import linear, routes
@@ -46,6 +47,14 @@ def route(request, monkeypatch):
     if route.name == "fused" and not routes._has_fused_kernels(torch.device(DEVICE)):
         pytest.skip("the fused route needs a Hopper GPU or the interpreter")
     return route
+
+
+@pytest.fixture
+def _most_of_the_memory(tmp_path_factory):
+    """Let one large GPU test run at a time, whatever the number of xdist workers."""
+    with FileLock(tmp_path_factory.getbasetemp().parent / "large-gpu-test.lock"):
+        yield
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

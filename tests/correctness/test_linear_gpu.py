@@ -27,14 +27,7 @@ import flce
 
 pytestmark = pytest.mark.gpu
 
-# One worker takes all of these, so that they never ask for their memory at the same time.
-large = pytest.mark.xdist_group("large")
-
-
-@pytest.fixture(autouse=True)
-def _give_memory_back():
-    yield
-    torch.cuda.empty_cache()
+large = pytest.mark.usefixtures("_most_of_the_memory")
 
 
 def reference_in_slices(batch, dtype):

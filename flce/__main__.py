@@ -1,0 +1,3 @@
+from flce.bench.cli import main
+
+raise SystemExit(main())

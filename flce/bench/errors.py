@@ -1,0 +1,2 @@
+class BenchError(Exception):
+    """Something the user can put right. The command line and the gate show it as one line."""

@@ -1,0 +1,160 @@
+"""The LM head and its cross-entropy."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import flce
+from flce.bench.errors import BenchError
+from flce.bench.measure import Step
+from flce.bench.peers import compiled
+from flce.bench.workloads import (
+    Inputs,
+    LossFunction,
+    Mode,
+    Operation,
+    Workload,
+    along,
+    random_labels,
+    random_matrix,
+    token_counts,
+)
+from flce.integers import ceil_div, round_up
+
+_LARGE_CHUNK = 4096
+_CHUNK_COUNTS = (4, 8, 16, 32, 64)
+
+
+def make_inputs(workload: Workload, device: torch.device) -> Inputs:
+    """Return hidden states, a head that gives them logits of unit variance, and labels."""
+    generator = torch.Generator(device).manual_seed(0)
+    input = random_matrix(workload.tokens, workload.hidden, workload.dtype, generator)
+    head = random_matrix(workload.vocab, workload.hidden, workload.dtype, generator)
+    head *= workload.hidden**-0.5
+    return input.requires_grad_(), head.requires_grad_(), random_labels(workload, generator)
+
+
+def floor(inputs: Inputs, mode: Mode) -> Step:
+    """Return the bare matrix products, with an odd vocabulary padded off cuBLAS's slow kernels."""
+    input, head = inputs[0].detach(), inputs[1].detach()
+    if padding := round_up(len(head), 64) - len(head):
+        head = F.pad(head, (0, 0, 0, padding))
+    logits: list[Tensor] = []
+
+    def forward() -> None:
+        logits.append(input @ head.T)
+
+    def backward() -> tuple[Tensor, Tensor]:
+        gradient = logits.pop()
+        return gradient @ head, gradient.T @ input
+
+    def full() -> None:
+        forward()
+        backward()
+
+    if mode == "backward":
+        return Step(backward, prepare=forward)
+    return Step(full if mode == "full" else lambda: input @ head.T)
+
+
+def _teraflop(workload: Workload, mode: Mode) -> float | None:
+    # Providers move products between forward and backward, so neither alone has a rate.
+    products = {"full": 3, "no-grad-forward": 1}.get(mode)
+    return products and products * 2 * workload.tokens * workload.hidden * workload.vocab / 1e12
+
+
+def eager(input: Tensor, head: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(input, head), target)
+
+
+def _flce(**options: object) -> Callable[[Workload], LossFunction]:
+    return lambda _: functools.partial(flce.linear_cross_entropy, **options)
+
+
+def _auto_chunker(chunks: int, _: Workload) -> LossFunction:
+    from torch._inductor import metrics
+
+    options = {"auto_chunker.enable": True, "auto_chunker.num_chunk": chunks}
+    function, confirmed = compiled(eager, **options), False
+
+    def loss(*inputs: Tensor) -> Tensor:
+        nonlocal confirmed
+        if confirmed:
+            return function(*inputs)
+        before = metrics.num_auto_chunking
+        # A graph from the cache would not say whether it was chunked.
+        with torch._functorch.config.patch(enable_autograd_cache=False):
+            result = function(*inputs)
+        if metrics.num_auto_chunking == before:
+            raise BenchError("declines to chunk this shape")
+        confirmed = True
+        return result
+
+    return loss
+
+
+def _liger(_: Workload) -> LossFunction:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+    return liger_fused_linear_cross_entropy
+
+
+def _liger_large_chunks(workload: Workload) -> LossFunction:
+    # Liger's chunk is next_pow2(N / ceil(V / (budget * H))): take the least budget that is large.
+    chunks = ceil_div(workload.tokens, _LARGE_CHUNK)
+    budget = ceil_div(workload.vocab, chunks * workload.hidden)
+    return functools.partial(_liger(workload), chunk_mem_const=budget)
+
+
+def _torch_chunked(_: Workload) -> LossFunction:
+    if not hasattr(F, "linear_cross_entropy"):
+        raise ImportError("F.linear_cross_entropy needs PyTorch 2.13")
+    return functools.partial(F.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions())
+
+
+def _cut_cross_entropy(_: Workload) -> LossFunction:
+    from cut_cross_entropy import linear_cross_entropy
+
+    return linear_cross_entropy
+
+
+def _quack(_: Workload) -> LossFunction:
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+    return chunked_linear_cross_entropy
+
+
+LINEAR_CROSS_ENTROPY = Operation(
+    name="fused_linear_cross_entropy",
+    make_inputs=make_inputs,
+    per_token=(0, 2),
+    providers={
+        "flce": _flce(),
+        "flce-recompute": _flce(recompute=True),
+        **{f"flce-{backend}": _flce(backend=backend) for backend in ("triton", "torch", "compile")},
+        "eager": lambda _: eager,
+        "compile": lambda _: compiled(eager),
+        **{f"auto-chunker-{n}": functools.partial(_auto_chunker, n) for n in _CHUNK_COUNTS},
+        "liger": _liger,
+        "liger-large-chunks": _liger_large_chunks,
+        "torch-chunked": _torch_chunked,
+        "cut-cross-entropy": _cut_cross_entropy,
+        "quack": _quack,
+    },
+    opt_in=frozenset(
+        {"flce-triton", "flce-torch", "flce-compile"}
+        | {f"auto-chunker-{n}" for n in _CHUNK_COUNTS if n != 8}
+    ),
+    floor=floor,
+    throughput_unit="TFLOP/s",
+    work=_teraflop,
+    sweeps={
+        "N": along("tokens", token_counts()),
+        "H": along("hidden", [576, 768, 1024, 2048, 3584, 4096, 8192]),
+        "V": along("vocab", [32000, 50257, 100352, 128256, 152064, 256000, 262144]),
+    },
+    default=Workload(16384, 4096, 128256),
+)

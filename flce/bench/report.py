@@ -1,0 +1,99 @@
+"""A workload's results as a table for people, and as rows for the CSV."""
+
+import json
+from datetime import datetime
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from flce.bench.measure import MIB, installed_version
+from flce.bench.results import STATUS, Row
+from flce.bench.sweep import FLOOR, Result, Spread
+from flce.bench.workloads import Operation, Workload
+
+AXES = {"N": "tokens", "H": "hidden", "V": "vocab"}
+_AXIS_LABELS = {"N": "tokens", "H": "hidden size", "V": "vocabulary size"}
+
+
+def _sizes(operation: Operation, workload: Workload) -> dict[str, int]:
+    axes = [axis for axis in AXES if axis != "H" or operation.uses_hidden]
+    return {axis: getattr(workload, AXES[axis]) for axis in axes}
+
+
+def describe(operation: Operation, workload: Workload) -> str:
+    sizes = " ".join(f"{axis}={size}" for axis, size in _sizes(operation, workload).items())
+    ignored = f", {workload.ignored:.0%} ignored" if workload.ignored else ""
+    return f"{sizes} {str(workload.dtype).removeprefix('torch.')}{ignored}"
+
+
+def _metrics(
+    operation: Operation, workload: Workload, result: Result
+) -> dict[str, tuple[str, Spread]]:
+    """Return each metric's unit and values. Liger's data says MB for 2^20 bytes."""
+    metrics = {
+        "speed": ("ms", Spread.of([1e3 * seconds for seconds in result.seconds])),
+        "memory": ("MB", Spread.of([peak / MIB for peak in result.peak_bytes])),
+    }
+    if work := operation.work(workload, result.mode):
+        rates = Spread.of([work / seconds for seconds in result.seconds])
+        metrics["throughput"] = (operation.throughput_unit, rates)
+    return metrics
+
+
+def table(operation: Operation, workload: Workload, results: list[Result], device: str) -> Table:
+    title = f"{operation.name}, {results[0].mode}: {describe(operation, workload)}, on {device}"
+    grid = Table(
+        title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True
+    )
+    grid.add_column("provider", no_wrap=True)
+    for heading in ("ms", "20%-80%", "/ floor", operation.throughput_unit, "peak MiB", "error"):
+        grid.add_column(heading, justify="right", no_wrap=True)
+    measured = {r.provider: _metrics(operation, workload, r) for r in results if not r.failure}
+    floor = measured[FLOOR]["speed"][1].median if FLOOR in measured else None
+    for result in results:
+        if result.failure:
+            grid.add_row(result.provider, "-", style="dim")
+            continue
+        metrics = {name: spread for name, (_, spread) in measured[result.provider].items()}
+        speed = metrics["speed"]
+        grid.add_row(
+            result.provider,
+            f"{speed.median:.4g}",
+            f"{speed.low:.4g}-{speed.high:.4g}",
+            f"{speed.median / floor:.3f}" if floor else "",
+            f"{metrics['throughput'].median:.4g}" if "throughput" in metrics else "",
+            f"{metrics['memory'].median:.0f}",
+            "" if result.error is None else f"{result.error:.1e}",
+        )
+    failures = "\n".join(f"{r.provider}: {r.failure}" for r in results if r.failure)
+    grid.caption, grid.caption_justify = Text(failures) if failures else None, "left"
+    return grid
+
+
+def csv_rows(
+    operation: Operation, workload: Workload, axis: str, results: list[Result], device: str
+) -> list[Row]:
+    config: dict[str, object] = {**_sizes(operation, workload), "dtype": str(workload.dtype)}
+    if workload.ignored:
+        config["ignored"] = workload.ignored
+    shared = {
+        "kernel_name": operation.name,
+        "x_name": axis,
+        "x_label": _AXIS_LABELS[axis],
+        "x_value": str(config.pop(axis)),
+        "extra_benchmark_config_str": json.dumps(config),
+        "gpu_name": device,
+        "timestamp": datetime.now().strftime("%Y-%m-%d %H:%M:%S"),
+        "liger_version": installed_version("liger-kernel"),
+    }
+    rows = []
+    for result in results:
+        row = {**shared, "kernel_provider": result.provider, "kernel_operation_mode": result.mode}
+        if result.failure:
+            rows.append({**row, "metric_name": STATUS, "metric_unit": result.failure})
+            continue
+        for name, (unit, spread) in _metrics(operation, workload, result).items():
+            values = zip(("y_value_50", "y_value_20", "y_value_80"), map(repr, spread), strict=True)
+            rows.append({**row, "metric_name": name, "metric_unit": unit, **dict(values)})
+    return rows

@@ -1,0 +1,127 @@
+"""Measure every provider on one workload, in turn, so that all meet the same card."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from flce.bench import traces
+from flce.bench.errors import BenchError
+from flce.bench.measure import Meter, Step
+from flce.bench.verify import eager_results, verify
+from flce.bench.workloads import Inputs, LossFunction, Mode, Operation, Workload, loss_step
+
+FLOOR = "floor"
+
+
+@dataclass(frozen=True)
+class Settings:
+    providers: Sequence[str]
+    modes: Sequence[Mode]
+    window: float  # seconds
+    rounds: int
+    trace_folder: Path | None = None
+    snapshot_folder: Path | None = None
+
+
+class Spread(NamedTuple):
+    median: float
+    low: float  # the 20th percentile
+    high: float  # the 80th
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> "Spread":
+        if len(samples) == 1:
+            return cls(*[samples[0]] * 3)
+        low, *_, high = statistics.quantiles(samples, n=5, method="inclusive")
+        return cls(statistics.median(samples), low, high)
+
+
+@dataclass
+class Result:
+    provider: str
+    mode: Mode
+    error: float | None = None  # against eager; the floor computes no loss
+    failure: str | None = None  # why there are no figures
+    seconds: list[float] = field(default_factory=list)
+    peak_bytes: list[int] = field(default_factory=list)
+
+
+@contextlib.contextmanager
+def _noting_failure(result: Result) -> Iterator[None]:
+    """A provider may fail in any way; its row says how, and the sweep goes on."""
+    try:
+        yield
+    except ImportError as error:
+        result.failure = f"not installed: {error}"
+    except torch.OutOfMemoryError:
+        result.failure = "out of memory"
+    except BenchError as error:
+        result.failure = str(error)
+    except Exception as error:
+        first_line = next(iter(str(error).strip().splitlines()), "")
+        result.failure = f"failed: {type(error).__name__}: {first_line}"[:200]
+
+
+def measure_workload(
+    operation: Operation, workload: Workload, settings: Settings, meter: Meter
+) -> Iterator[list[Result]]:
+    """Yield every provider's result, one mode at a time."""
+    functions: dict[str, LossFunction] = {}
+    checks = {provider: Result(provider, "full") for provider in settings.providers}
+    set_up = Result("", "full")
+    with _noting_failure(set_up):
+        inputs = operation.make_inputs(workload, meter.device)
+        functions = _verified(operation, workload, inputs, checks)
+
+    for mode in settings.modes:
+        results = [
+            Result(name, mode, check.error, set_up.failure or check.failure)
+            for name, check in checks.items()
+        ]
+        steps: dict[str, Step] = {}
+        for result in _working(results):
+            with _noting_failure(result):
+                name = result.provider
+                steps[name] = (
+                    operation.floor(inputs, mode)
+                    if name == FLOOR
+                    else loss_step(functions[name], inputs, mode)
+                )
+                steps[name]()
+        for _ in range(settings.rounds):
+            for result in _working(results):
+                with _noting_failure(result):
+                    result.peak_bytes.append(meter.peak_bytes(steps[result.provider]))
+                    result.seconds += meter.window([steps[result.provider]], settings.window)[0]
+        yield results
+        for result in _working(results):
+            sizes = f"{workload.tokens}x{workload.hidden}x{workload.vocab}"
+            stem, step = (
+                f"{operation.name}-{result.provider}-{mode}-{sizes}",
+                steps[result.provider],
+            )
+            if settings.trace_folder is not None:
+                traces.write_chrome_trace(step, settings.trace_folder / f"{stem}.json")
+            if settings.snapshot_folder is not None:
+                traces.write_memory_snapshot(step, settings.snapshot_folder / f"{stem}.pickle")
+
+
+def _working(results: list[Result]) -> list[Result]:
+    return [result for result in results if result.failure is None]
+
+
+def _verified(
+    operation: Operation, workload: Workload, inputs: Inputs, checks: dict[str, Result]
+) -> dict[str, LossFunction]:
+    expected, functions = eager_results(operation, workload, inputs), {}
+    for name, check in checks.items():
+        if name != FLOOR:
+            with _noting_failure(check):
+                functions[name] = operation.providers[name](workload)
+                check.error = verify(functions[name], inputs, expected)
+    return functions

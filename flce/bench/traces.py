@@ -1,0 +1,26 @@
+"""Recordings of one step, to open in Perfetto or at pytorch.org/memory_viz."""
+
+from pathlib import Path
+
+import torch
+
+from flce.bench.measure import Step
+
+
+def write_chrome_trace(step: Step, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        step()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    profile.export_chrome_trace(str(path))
+
+
+def write_memory_snapshot(step: Step, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    torch.cuda.memory._record_memory_history(stacks="python")
+    try:
+        step()
+        torch.cuda.memory._dump_snapshot(str(path))
+    finally:
+        torch.cuda.memory._record_memory_history(enabled=None)

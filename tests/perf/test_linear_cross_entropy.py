@@ -1,0 +1,68 @@
+"""Time and peak memory of linear_cross_entropy, beside the bare matrix products of each shape."""
+
+import functools
+
+import pytest
+import torch
+
+import flce
+from flce.bench.operations.linear_cross_entropy import eager, floor, make_inputs
+from flce.bench.workloads import Workload, loss_step
+
+CUDA = torch.device("cuda")
+LLAMA_HEAD = (4096, 128256)
+SHAPES = [
+    (16384, *LLAMA_HEAD),
+    (4096, *LLAMA_HEAD),
+    (16384, 3584, 256000),
+    (32768, 768, 128256),
+    (16384, 768, 50257),
+]
+
+
+def beside_the_floor(inputs, mode="full", **options):
+    function = functools.partial(flce.linear_cross_entropy, **options)
+    return loss_step(function, inputs, mode), floor(inputs, mode)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "x".join(map(str, shape)))
+def test_default(gate, shape):
+    gate(*beside_the_floor(make_inputs(Workload(*shape), CUDA)))
+
+
+def test_forward_only(gate):
+    gate(*beside_the_floor(make_inputs(Workload(*SHAPES[0]), CUDA), "no-grad-forward"))
+
+
+def test_half_ignored(gate):
+    gate(*beside_the_floor(make_inputs(Workload(*SHAPES[0], ignored=0.5), CUDA)))
+
+
+def test_frozen_head(gate):
+    input, head, target = make_inputs(Workload(*SHAPES[1]), CUDA)
+    gate(*beside_the_floor((input, head.detach(), target)))
+
+
+def test_recompute(gate):
+    gate(*beside_the_floor(make_inputs(Workload(*SHAPES[0]), CUDA), recompute=True))
+
+
+def test_softcap_with_bias(gate):
+    input, head, target = make_inputs(Workload(*SHAPES[1]), CUDA)
+    inputs = (input, head, torch.randn_like(head[:, 0]).requires_grad_(), target)
+
+    def capped(input, head, bias, target):
+        return flce.linear_cross_entropy(input, head, target, linear_bias=bias, softcap=30.0)
+
+    gate(loss_step(capped, inputs, "full"), floor(inputs, "full"))
+
+
+def test_float16(gate):
+    gate(*beside_the_floor(make_inputs(Workload(*SHAPES[1], torch.float16), CUDA)))
+
+
+def test_launch_bound(gate):
+    """The host sets the pace here, so the calibration is host-bound too, and hosts differ more."""
+    inputs = make_inputs(Workload(256, 256, 4096), CUDA)
+    step, calibration = (loss_step(f, inputs, "full") for f in (flce.linear_cross_entropy, eager))
+    gate(step, calibration, time_limit=0.3)
