@@ -1,9 +1,21 @@
 """Fused loss kernels for language-model training."""
 
-from flce.nn import LinearCrossEntropyLoss
+from flce.nn import CrossEntropyLoss, JSDLoss, LinearCrossEntropyLoss, LinearJSDLoss
+from flce.ops.cross_entropy import cross_entropy
+from flce.ops.jsd import jsd, linear_jsd
 from flce.ops.linear_cross_entropy import linear_cross_entropy
 from flce.ops.reduction import LossStats
 
 __version__ = "0.1.0"
 
-__all__ = ["LinearCrossEntropyLoss", "LossStats", "linear_cross_entropy"]
+__all__ = [
+    "CrossEntropyLoss",
+    "JSDLoss",
+    "LinearCrossEntropyLoss",
+    "LinearJSDLoss",
+    "LossStats",
+    "cross_entropy",
+    "jsd",
+    "linear_cross_entropy",
+    "linear_jsd",
+]

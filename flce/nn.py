@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flce.ops.cross_entropy import cross_entropy
+from flce.ops.jsd import jsd, linear_jsd
 from flce.ops.linear_cross_entropy import linear_cross_entropy
 from flce.ops.reduction import LossStats
 from flce.options import Backend, ChunkSize, Reduction
@@ -13,17 +15,20 @@ from flce.options import Backend, ChunkSize, Reduction
 class _Loss(torch.nn.Module):
     """Keeps each option as an attribute of its own name, which may be changed between calls."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """Take the `locals()` of a constructor that has only its arguments."""
         super().__init__()
-        self._option_names = tuple(options)
-        for name, value in options.items():
-            setattr(self, name, value)
+        self._option_names = tuple(name for name in arguments if name not in ("self", "__class__"))
+        for name in self._option_names:
+            # Class weights are a buffer, so that they move with the module.
+            (self.register_buffer if name == "weight" else self.__setattr__)(name, arguments[name])
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._option_names}
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self._options().items())
+        shown = {name: value for name, value in self._options().items() if name != "weight"}
+        return ", ".join(f"{name}={value!r}" for name, value in shown.items())
 
 
 class LinearCrossEntropyLoss(_Loss):
@@ -47,20 +52,7 @@ class LinearCrossEntropyLoss(_Loss):
         recompute: bool = False,
         backend: Backend = "auto",
     ) -> None:
-        super().__init__(
-            reduction=reduction,
-            ignore_index=ignore_index,
-            label_smoothing=label_smoothing,
-            logit_scale=logit_scale,
-            softcap=softcap,
-            z_loss=z_loss,
-            return_stats=return_stats,
-            chunk_size=chunk_size,
-            accum_dtype=accum_dtype,
-            recompute=recompute,
-            backend=backend,
-        )
-        self.register_buffer("weight", weight)
+        super().__init__(locals())
 
     def forward(
         self,
@@ -77,8 +69,100 @@ class LinearCrossEntropyLoss(_Loss):
             linear_weight,
             target,
             linear_bias=linear_bias,
-            weight=self.weight,
             token_weights=token_weights,
             divisor=divisor,
+            **self._options(),
+        )
+
+
+class CrossEntropyLoss(_Loss):
+    """`cross_entropy` with fixed options."""
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        *,
+        weight: Tensor | None = None,
+        reduction: Reduction = "mean",
+        ignore_index: int | None = -100,
+        label_smoothing: float = 0.0,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        return_stats: bool = False,
+        inplace_backward: bool = False,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__(locals())
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor,
+        *,
+        token_weights: Tensor | None = None,
+        divisor: float | Tensor | None = None,
+    ) -> Tensor | LossStats:
+        return cross_entropy(
+            input, target, token_weights=token_weights, divisor=divisor, **self._options()
+        )
+
+
+class JSDLoss(_Loss):
+    """`jsd` with fixed options."""
+
+    def __init__(
+        self,
+        *,
+        beta: float = 0.5,
+        ignore_index: int = -100,
+        reduction: Reduction = "mean",
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__(locals())
+
+    def forward(self, log_q: Tensor, log_p: Tensor, target: Tensor | None = None) -> Tensor:
+        return jsd(log_q, log_p, target, **self._options())
+
+
+class LinearJSDLoss(_Loss):
+    """`linear_jsd` with fixed options. The heads stay in your models: pass them in."""
+
+    def __init__(
+        self,
+        *,
+        beta: float = 0.5,
+        temperature: float = 1.0,
+        ignore_index: int = -100,
+        reduction: Reduction = "mean",
+        student_logit_scale: float = 1.0,
+        student_softcap: float | None = None,
+        teacher_logit_scale: float = 1.0,
+        teacher_softcap: float | None = None,
+        chunk_size: ChunkSize = None,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__(locals())
+
+    def forward(
+        self,
+        student_input: Tensor,
+        student_weight: Tensor,
+        teacher_input: Tensor,
+        teacher_weight: Tensor,
+        target: Tensor | None = None,
+        *,
+        student_bias: Tensor | None = None,
+        teacher_bias: Tensor | None = None,
+    ) -> Tensor:
+        return linear_jsd(
+            student_input,
+            student_weight,
+            teacher_input,
+            teacher_weight,
+            target,
+            student_bias=student_bias,
+            teacher_bias=teacher_bias,
             **self._options(),
         )

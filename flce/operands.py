@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flce.options import Options
+from flce.options import DivergenceOptions, Options
 
 
 class Head(NamedTuple):
@@ -26,8 +26,8 @@ class Transform(NamedTuple):
     softcap: float | None
 
     @classmethod
-    def of(cls, bias: Tensor | None, options: Options) -> "Transform":
-        return cls(bias, None if options.logit_scale == 1 else options.logit_scale, options.softcap)
+    def of(cls, bias: Tensor | None, scale: float, softcap: float | None) -> "Transform":
+        return cls(bias, None if scale == 1 else float(scale), softcap and float(softcap))
 
 
 class Criterion(NamedTuple):
@@ -61,10 +61,35 @@ class Criterion(NamedTuple):
             options.ignore_index,
             class_weight,
             token_weights,
-            options.label_smoothing or None,
+            float(options.label_smoothing) or None,
             mean_class_weight,
-            options.z_loss or None,
+            float(options.z_loss) or None,
         )
+
+
+class Mixture(NamedTuple):
+    """What turns two distributions of a token into its divergence."""
+
+    target: Tensor | None  # (N,) int64, dense; None counts every token
+    ignore_index: int
+    # Their shares of the mixture. A share of 0 is None: the divergence is then a plain KL.
+    teacher_share: float | None
+    student_share: float | None
+
+    @classmethod
+    def of(cls, target: Tensor | None, options: DivergenceOptions) -> "Mixture":
+        beta = float(options.beta)
+        dense = None if target is None else target.long().contiguous()
+        return cls(dense, options.ignore_index, beta or None, 1 - beta or None)
+
+
+class Distillation(NamedTuple):
+    """What turns the bare products of a student and a teacher into their divergence."""
+
+    student: Transform
+    teacher: Transform
+    inverse_temperature: float
+    mixture: Mixture
 
 
 class TokenResults(NamedTuple):
@@ -111,4 +136,4 @@ class Problem(NamedTuple):
 
     @property
     def transform(self) -> Transform:
-        return Transform.of(self.head.bias, self.options)
+        return Transform.of(self.head.bias, self.options.logit_scale, self.options.softcap)

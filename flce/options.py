@@ -1,7 +1,7 @@
 """The options of a loss call, after they were checked."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -11,23 +11,50 @@ ChunkSize = int | Literal["auto"] | None
 
 
 @dataclass(frozen=True)
-class Options:
-    """Everything about a call that is not a tensor."""
+class BaseOptions:
+    """Everything about a call that is not a tensor: the part that all losses have."""
 
     compute_dtype: torch.dtype
     reduction: str = "mean"
     ignore_index: int = -100
-    label_smoothing: float = 0.0
-    logit_scale: float = 1.0
-    softcap: float | None = None
-    z_loss: float = 0.0
-    return_stats: bool = False
     chunk_size: int | None = None
     least_memory: bool = False  # chunk_size="auto"
-    accum_dtype: torch.dtype | None = None
-    recompute: bool = False
     backend: str = "auto"
 
     @property
     def loss_dtype(self) -> torch.dtype:
         return torch.float64 if self.compute_dtype == torch.float64 else torch.float32
+
+
+@dataclass(frozen=True)
+class Options(BaseOptions):
+    """Of the cross-entropies."""
+
+    label_smoothing: float = 0.0
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    z_loss: float = 0.0
+    return_stats: bool = False
+    accum_dtype: torch.dtype | None = None
+    recompute: bool = False
+    inplace_backward: bool = False
+
+
+@dataclass(frozen=True)
+class DivergenceOptions(BaseOptions):
+    """Of the Jensen-Shannon divergences. `compute_dtype` is the student's."""
+
+    beta: float = 0.5
+    temperature: float = 1.0
+    student_logit_scale: float = 1.0
+    student_softcap: float | None = None
+    teacher_logit_scale: float = 1.0
+    teacher_softcap: float | None = None
+    teacher_dtype: torch.dtype = torch.float32
+
+
+def chunking(chunk_size: ChunkSize) -> dict[str, Any]:
+    """Return the options that stand for the public `chunk_size`."""
+    if isinstance(chunk_size, str) and chunk_size == "auto":
+        return {"least_memory": True}
+    return {"chunk_size": chunk_size}

@@ -3,6 +3,7 @@
 These hold all the logits and check nothing. They compute in the dtype they are given.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -57,3 +58,54 @@ def linear_cross_entropy(
     **options: Any,
 ) -> Tensor:
     return cross_entropy(F.linear(input, linear_weight, linear_bias), target, **options)
+
+
+def jsd(
+    log_q: Tensor,
+    log_p: Tensor,
+    target: Tensor | None = None,
+    *,
+    beta: float = 0.5,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    counted = log_q.new_ones(log_q.shape[:-1], dtype=torch.bool)
+    if target is not None:
+        counted = target != ignore_index
+    # The clamp makes 0 * log(0) come out as 0.
+    log_q, log_p = log_q[counted].clamp_min(-1e30), log_p[counted].detach().clamp_min(-1e30)
+
+    def kl(log_a: Tensor, log_b: Tensor) -> Tensor:
+        return (log_a.exp() * (log_a - log_b)).sum(-1)
+
+    if beta in (0, 1):
+        losses = kl(log_q, log_p) if beta else kl(log_p, log_q)
+    else:
+        log_m = torch.logaddexp(log_p + math.log(beta), log_q + math.log1p(-beta))
+        losses = beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
+    if reduction == "none":
+        return losses.new_zeros(counted.shape).masked_scatter(counted, losses)
+    return losses.sum() / (max(1, len(losses)) if reduction == "mean" else 1)
+
+
+def linear_jsd(
+    student_input: Tensor,
+    student_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    target: Tensor | None = None,
+    *,
+    temperature: float = 1.0,
+    student_bias: Tensor | None = None,
+    student_logit_scale: float = 1.0,
+    student_softcap: float | None = None,
+    teacher_bias: Tensor | None = None,
+    teacher_logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+    **options: Any,
+) -> Tensor:
+    student = F.linear(student_input, student_weight, student_bias)
+    teacher = F.linear(teacher_input, teacher_weight, teacher_bias)
+    student = transform_logits(student, student_logit_scale, student_softcap) / temperature
+    teacher = transform_logits(teacher, teacher_logit_scale, teacher_softcap) / temperature
+    return jsd(student.log_softmax(-1), teacher.log_softmax(-1), target, **options)

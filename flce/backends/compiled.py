@@ -1,4 +1,4 @@
-"""Run a portable step under `torch.compile`, so that no number of rows compiles it again."""
+"""Run a portable step plainly, or compiled so that no number of rows compiles it again."""
 
 import functools
 from collections.abc import Callable
@@ -7,21 +7,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flce.backends.routes import RowRoute
+
 # Each combination of options, dtype and vocabulary is one variant of a step.
 _MOST_VARIANTS = 1024
 
+Step = Callable[..., Any]
+ByRow = tuple[Tensor | None, ...]
+# Runs `step(*by_row, *shared)`. The tensors of `by_row` have one row a token, as has each tensor
+# of the tuple that the step may return. The last argument says which of them the step writes to.
+Caller = Callable[[Step, ByRow, tuple[Any, ...], int | None], Any]
+
+
+def caller_for(route: RowRoute) -> Caller:
+    return _call_compiled if route == "compile" else _call_plainly
+
+
+def _call_plainly(step: Step, by_row: ByRow, shared: tuple[Any, ...], _: int | None) -> Any:
+    return step(*by_row, *shared)
+
 
 @functools.cache
-def _compiled(step: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(step: Step) -> Step:
     return torch.compile(step, fullgraph=True, dynamic=False)
 
 
-def call_compiled(
-    step: Callable[..., Any], by_row: tuple[Tensor | None, ...], shared: tuple[Any, ...]
-) -> Any:
-    """Call `step(*by_row, *shared)`, where the tensors of `by_row` have one row a token."""
+def _call_compiled(step: Step, by_row: ByRow, shared: tuple[Any, ...], written: int | None) -> Any:
     if any(tensor is not None and tensor.shape[0] == 1 for tensor in by_row):
-        return _call_on_one_row(step, by_row, shared)
+        return _call_on_one_row(step, by_row, shared, written)
     limits = {"recompile_limit": _MOST_VARIANTS, "accumulated_recompile_limit": _MOST_VARIANTS}
     with torch.no_grad(), torch._dynamo.config.patch(limits):
         return _compiled(step)(*map(_with_free_rows, by_row), *shared)
@@ -37,17 +50,15 @@ def _with_free_rows(tensor: Tensor | None) -> Tensor | None:
 
 
 def _call_on_one_row(
-    step: Callable[..., Any], by_row: tuple[Tensor | None, ...], shared: tuple[Any, ...]
+    step: Step, by_row: ByRow, shared: tuple[Any, ...], written: int | None
 ) -> Any:
     """The compiler treats a size of 1 as a constant, so give it the row twice."""
     doubled = tuple(None if tensor is None else _doubled(tensor) for tensor in by_row)
-    values = call_compiled(step, doubled, shared)
-    if values is not None:
-        return [None if value is None else value[:1] for value in values]
-    for tensor, copy in zip(by_row[:2], doubled, strict=False):  # the step's possible outputs
-        if tensor is not None and copy is not None:
+    values = _call_compiled(step, doubled, shared, written)
+    for at, (tensor, copy) in enumerate(zip(by_row, doubled, strict=True)):
+        if at == written and tensor is not None and copy is not None:
             tensor.copy_(copy[:1])
-    return None
+    return values and [None if value is None else value[:1] for value in values]
 
 
 def _doubled(row: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from flce.backends.plan import Block
+from flce.backends.products import empty_logits
 from flce.integers import ceil_div, round_up
 from flce.kernels.fused.chunk import Chunk, order_tokens
 from flce.kernels.fused.column_sums import column_sums
@@ -15,7 +16,7 @@ from flce.kernels.fused.finish_rows import RowGradient, finish_rows
 from flce.kernels.fused.gather import ChunkRows, gather_rows
 from flce.kernels.fused.gradient_product import FACTORS_A_ROW, gradient_product, row_factors
 from flce.kernels.fused.input_product import InputPieces, input_product, piece_rows
-from flce.kernels.fused.tiles import TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+from flce.kernels.fused.tiles import TILE_COLUMNS, TILE_ROWS
 from flce.kernels.fused.weight_product import SmoothingTerm, weight_product
 from flce.kernels.launch import processor_count
 from flce.operands import Gradients, Problem, TokenResults
@@ -116,7 +117,7 @@ class FusedSchedules:
         return self.head.weight.new_empty(shape, dtype=torch.float32)
 
     def _empty_logits(self, rows: int, classes: int) -> Tensor:
-        return self.head.weight.new_empty(rows, round_up(classes, TILE_DEPTH))[:, :classes]
+        return empty_logits(self.head.weight, rows, classes, torch.bfloat16)
 
     def _empty_rows(self, rows: int) -> ChunkRows:
         new = self.head.weight.new_empty

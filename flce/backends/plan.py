@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from flce.backends.routes import Route
 from flce.integers import ceil_div, next_power_of_two, round_up
-from flce.operands import GradientDtypes, Problem
-from flce.options import Options
+from flce.operands import GradientDtypes, Head, Problem
+from flce.options import BaseOptions
 
 # Each chunk rounds a 16-bit dW once more. Eight keep the error under 5e-3.
 MOST_NARROW_CHUNKS = 8
@@ -42,7 +43,7 @@ def forward_block(problem: Problem, route: Route, wanted: GradientDtypes) -> Blo
     holds_logits = route != "fused" or wanted.input is not None
     if problem.options.recompute and holds_logits:
         tokens = min(tokens, max(128, _LEAN_SCRATCH_LOGITS // vocab // 128 * 128))
-    return Block(_tokens_a_chunk(problem, tokens), vocab)
+    return Block(_tokens_a_chunk(problem.head, problem.options, tokens), vocab)
 
 
 def sweep_block(problem: Problem) -> Block:
@@ -53,20 +54,34 @@ def sweep_block(problem: Problem) -> Block:
     classes_a_wave = _HOPPER_PROCESSORS * 128 / ceil_div(hidden, 256)
     classes = max(1, round(_SWEEP_CLASSES / classes_a_wave)) * classes_a_wave
     return Block(
-        _tokens_a_chunk(problem, max(_SWEEP_TOKENS, fewer_chunks)),
+        _tokens_a_chunk(problem.head, problem.options, max(_SWEEP_TOKENS, fewer_chunks)),
         min(vocab, max(256, int(classes) // 256 * 256)),
     )
 
 
-def weight_sum_dtype(dtype: torch.dtype, chunks: int, options: Options) -> torch.dtype:
+def distillation_tokens(student: Head, route: Route, options: BaseOptions) -> int:
+    """Plan the chunks of `linear_jsd`, which holds two float32 blocks of logits."""
+    logits = _SCRATCH_LOGITS // 2 if route == "rowwise" else _LEAN_SCRATCH_LOGITS // 2
+    tokens = max(128, logits // student.weight.shape[0] // 128 * 128)
+    return _tokens_a_chunk(student, options, min(tokens, _SWEEP_TOKENS))
+
+
+def row_chunks(matrix: Tensor, route: Route) -> list[tuple[int, Tensor]]:
+    """Cut rows that are already in memory, so that a portable step's copies stay small."""
+    tokens, vocab = matrix.shape
+    if route == "rowwise":
+        return [(0, matrix)] if tokens else []
+    step = max(1, _LEAN_SCRATCH_LOGITS // 2 // vocab)
+    return [(start, matrix[start : start + step]) for start in range(0, tokens, step)]
+
+
+def weight_sum_dtype(dtype: torch.dtype, chunks: int) -> torch.dtype:
     """Return the dtype in which to add up a dW that is wanted in `dtype`."""
-    if options.accum_dtype is not None:
-        return options.accum_dtype
-    return dtype if chunks <= MOST_NARROW_CHUNKS else options.loss_dtype
+    return dtype if chunks <= MOST_NARROW_CHUNKS else torch.promote_types(dtype, torch.float32)
 
 
-def _tokens_a_chunk(problem: Problem, default: int) -> int:
-    tokens, (vocab, hidden) = problem.head.input.shape[0], problem.head.weight.shape
-    if problem.options.least_memory:
+def _tokens_a_chunk(head: Head, options: BaseOptions, default: int) -> int:
+    tokens, (vocab, hidden) = head.input.shape[0], head.weight.shape
+    if options.least_memory:
         return min(tokens, next_power_of_two(ceil_div(tokens, ceil_div(vocab, hidden))))
-    return min(tokens, problem.options.chunk_size or default)
+    return min(tokens, options.chunk_size or default)

@@ -1,18 +1,15 @@
 """The row steps in plain PyTorch. `kernels.token_terms` holds the same formulas for Triton."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from flce.backends.compiled import call_compiled
+from flce.backends.compiled import Caller
 from flce.operands import Criterion, TokenResults, Transform
 
 
 class PortableSteps:
-    def __init__(self, compiled: bool) -> None:
-        self.compiled = compiled
+    def __init__(self, call: Caller) -> None:
+        self._call = call
 
     def statistics(
         self,
@@ -30,7 +27,9 @@ class PortableSteps:
             "flce: a target is neither a class nor ignore_index",
         )
         by_row = (logits, target, token_weights)
-        values = self._call(_statistics, by_row, (transform, rest, results.argmax is not None))
+        values = self._call(
+            _statistics, by_row, (transform, rest, results.argmax is not None), None
+        )
         for out, value in zip(results, values, strict=True):
             if out is not None:
                 out[tokens] = value
@@ -53,12 +52,7 @@ class PortableSteps:
         upstream = upstream.expand(softmax.shape[0])[tokens]
         separate_out = None if out is logits else out
         by_row = (logits, separate_out, target, token_weights, softmax[tokens], upstream)
-        self._call(_gradient, by_row, (classes, vocab, transform, rest))
-
-    def _call(
-        self, step: Callable[..., Any], by_row: tuple[Tensor | None, ...], shared: tuple[Any, ...]
-    ) -> Any:
-        return call_compiled(step, by_row, shared) if self.compiled else step(*by_row, *shared)
+        self._call(_gradient, by_row, (classes, vocab, transform, rest), 0 if out is logits else 1)
 
 
 def _split_criterion(
@@ -70,7 +64,7 @@ def _split_criterion(
     return target[tokens], None if token_weights is None else token_weights[tokens], rest
 
 
-def _transformed(logits: Tensor, classes: Tensor, transform: Transform) -> Tensor:
+def transformed(logits: Tensor, classes: Tensor, transform: Transform) -> Tensor:
     """Return a wide copy, which the caller may overwrite."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
     if transform.bias is not None:
@@ -78,8 +72,15 @@ def _transformed(logits: Tensor, classes: Tensor, transform: Transform) -> Tenso
     if transform.scale is not None:
         logits *= transform.scale
     if transform.softcap is not None:
+        logits.masked_fill_(logits.isposinf(), torch.nan)  # the cap must not hide an overflow
         logits.div_(transform.softcap).tanh_().mul_(transform.softcap)
     return logits
+
+
+def softcap_slope(capped: Tensor, transform: Transform) -> Tensor | None:
+    if transform.softcap is None:
+        return None
+    return (capped / transform.softcap).square_().neg_().add_(1)
 
 
 def _target_share(labels: Tensor, criterion: Criterion) -> Tensor | float:
@@ -102,7 +103,7 @@ def _statistics(
     counted = target != criterion.ignore_index
     labels = target.where(counted, 0)
     classes = torch.arange(logits.shape[1], device=logits.device)
-    logits = _transformed(logits, classes, transform)
+    logits = transformed(logits, classes, transform)
     argmax = logits.argmax(1).where(counted, -1) if with_argmax else None
 
     peak = logits.amax(1)
@@ -150,10 +151,8 @@ def _gradient(
         everywhere = everywhere + 2 * criterion.z_loss * (shift + log_total)
     at_target = everywhere * (-nll).exp() + on_target * (-nll).expm1()
 
-    logits = _transformed(products, classes, transform)
-    slope = None
-    if transform.softcap is not None:
-        slope = (logits / transform.softcap).square_().neg_().add_(1)
+    logits = transformed(products, classes, transform)
+    slope = softcap_slope(logits, transform)
     gradient = logits.sub_(shift).sub_(log_total).exp_().mul_(on_target + everywhere)
     gradient = torch.where(classes == labels, at_target, gradient)
     if criterion.smoothing is not None:

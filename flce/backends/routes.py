@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from flce.options import Options
+from flce.options import BaseOptions, Options
 
 RowRoute = Literal["rowwise", "torch", "compile"]
 Route = Literal["fused"] | RowRoute
@@ -27,7 +27,7 @@ def _interpreted() -> bool:
     return bool(INTERPRETED)
 
 
-def uses_triton(device: torch.device, options: Options) -> bool:
+def uses_triton(device: torch.device, options: BaseOptions) -> bool:
     """Resolve `options.backend`. Raise if it names Triton and Triton cannot serve."""
     wide = options.compute_dtype == torch.float64
     if options.backend == "auto":
@@ -46,7 +46,7 @@ def uses_triton(device: torch.device, options: Options) -> bool:
     return True
 
 
-def choose_row_route(device: torch.device, options: Options) -> RowRoute:
+def choose_row_route(device: torch.device, options: BaseOptions) -> RowRoute:
     if uses_triton(device, options):
         return "rowwise"
     return "compile" if options.backend == "compile" else "torch"

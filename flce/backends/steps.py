@@ -1,11 +1,13 @@
 """The two steps of cross-entropy on logits in memory, by route."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
 from flce.backends import portable
+from flce.backends.compiled import caller_for
 from flce.backends.routes import RowRoute
 from flce.operands import Criterion, TokenResults, Transform
 
@@ -20,11 +22,12 @@ class RowSteps(NamedTuple):
     wide_logits: bool  # whether 16-bit products should reach the steps unrounded
 
 
+@functools.cache
 def row_steps(route: RowRoute) -> RowSteps:
     if route == "rowwise":
         from flce.kernels.row_gradient import row_gradient
         from flce.kernels.row_statistics import row_statistics
 
         return RowSteps(row_statistics, row_gradient, wide_logits=False)
-    steps = portable.PortableSteps(compiled=route == "compile")
+    steps = portable.PortableSteps(caller_for(route))
     return RowSteps(steps.statistics, steps.gradient, wide_logits=True)

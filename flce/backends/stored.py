@@ -5,12 +5,12 @@ from torch import Tensor
 
 from flce.backends.routes import uses_triton
 from flce.operands import Criterion
-from flce.options import Options
+from flce.options import BaseOptions, Options
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
-def stored_dtype(dtype: torch.dtype, options: Options) -> torch.dtype:
+def stored_dtype(dtype: torch.dtype, options: BaseOptions) -> torch.dtype:
     """In float16 no one scale is safe for a sum before the loss scale is known."""
     return torch.float32 if options.compute_dtype == torch.float16 else dtype
 
@@ -31,7 +31,9 @@ def float16_upstream(criterion: Criterion, options: Options) -> Tensor:
     return _FLOAT16_MAX / 4 / (bound * options.logit_scale).clamp_min(1e-20)
 
 
-def scale_stored(stored: Tensor, factor: Tensor, dtype: torch.dtype, options: Options) -> Tensor:
+def scale_stored(
+    stored: Tensor, factor: Tensor, dtype: torch.dtype, options: BaseOptions
+) -> Tensor:
     """Return `stored * factor` as `dtype`, in the memory of `stored` if the dtype allows."""
     out = stored if stored.dtype == dtype else torch.empty_like(stored, dtype=dtype)
     if not factor.ndim and stored.numel() and uses_triton(stored.device, options):

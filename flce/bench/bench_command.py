@@ -17,7 +17,7 @@ from flce.bench.sweep import FLOOR, Settings, measure_workload
 from flce.bench.workloads import MODELS, Operation, Workload, along
 
 # What a CPU gets through in seconds.
-_CPU_SIZES: dict[str, Any] = {"tokens": 4096, "hidden": 128, "vocab": 16000, "dtype": torch.float32}
+_CPU_SIZES: dict[str, Any] = {"tokens": 4096, "hidden": 64, "vocab": 16000, "dtype": torch.float32}
 
 
 def run(arguments: argparse.Namespace) -> int:

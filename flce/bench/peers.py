@@ -1,11 +1,27 @@
 """What the operations' providers share."""
 
+import functools
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from flce.bench.workloads import LossFunction
+from flce.bench.workloads import LossFunction, Workload
+
+FLCE_BACKENDS = frozenset({"flce-triton", "flce-torch", "flce-compile"})
+
+
+def flce_providers(
+    function: LossFunction, **options: Any
+) -> dict[str, Callable[[Workload], LossFunction]]:
+    """Return "flce", which leaves the backend to flce, and a provider for each named backend."""
+
+    def provider(name: str) -> Callable[[Workload], LossFunction]:
+        backend = name.partition("-")[2] or "auto"
+        return lambda _: functools.partial(function, backend=backend, **options)
+
+    return {name: provider(name) for name in ("flce", *sorted(FLCE_BACKENDS))}
 
 
 def compiled(function: LossFunction, **options: Any) -> LossFunction:

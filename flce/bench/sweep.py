@@ -13,7 +13,7 @@ from flce.bench import traces
 from flce.bench.errors import BenchError
 from flce.bench.measure import Meter, Step
 from flce.bench.verify import eager_results, verify
-from flce.bench.workloads import Inputs, LossFunction, Mode, Operation, Workload, loss_step
+from flce.bench.workloads import Inputs, LossFunction, Mode, Operation, Workload, copy_of, loss_step
 
 FLOOR = "floor"
 
@@ -87,11 +87,11 @@ def measure_workload(
         for result in _working(results):
             with _noting_failure(result):
                 name = result.provider
-                steps[name] = (
-                    operation.floor(inputs, mode)
-                    if name == FLOOR
-                    else loss_step(functions[name], inputs, mode)
-                )
+                if name == FLOOR:
+                    steps[name] = operation.floor(inputs, mode)
+                else:
+                    own = copy_of(inputs) if name in operation.overwrite_inputs else inputs
+                    steps[name] = loss_step(functions[name], own, mode)
                 steps[name]()
         for _ in range(settings.rounds):
             for result in _working(results):

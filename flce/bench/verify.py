@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from flce.bench.errors import BenchError
-from flce.bench.workloads import Inputs, LossFunction, Operation, Workload
+from flce.bench.workloads import Inputs, LossFunction, Operation, Workload, copy_of
 
 # Wide enough for peers that round or approximate, and far too tight for a wrong gradient.
 LARGEST_ERROR = 0.05
@@ -13,7 +13,7 @@ _LOGITS_A_SLICE = 2**28
 
 def results_of(function: LossFunction, inputs: Inputs) -> list[Tensor]:
     """Return the loss and its gradients. The inputs are copied, as some peers overwrite them."""
-    inputs = tuple(x.detach().clone().requires_grad_(x.requires_grad) for x in inputs)
+    inputs = copy_of(inputs)
     loss = function(*inputs)
     leaves = [tensor for tensor in inputs if tensor.requires_grad]
     return [loss.detach(), *torch.autograd.grad(loss, leaves, torch.ones_like(loss))]

@@ -3,7 +3,7 @@
 import functools
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -52,7 +52,8 @@ class Operation:
     sweeps: Mapping[str, Callable[[Workload], list[Workload]]]  # by axis; the first is the default
     default: Workload
     uses_hidden: bool = True
-    opt_in: frozenset[str] = field(default_factory=frozenset)  # providers left out by default
+    opt_in: frozenset[str] = frozenset()  # providers left out by default
+    overwrite_inputs: frozenset[str] = frozenset()  # providers that must run on a copy
 
 
 def random_labels(workload: Workload, generator: torch.Generator) -> Tensor:
@@ -79,6 +80,10 @@ def token_counts() -> list[int]:
     while counts[-1] < 32768:
         counts += [draw.randrange(counts[-1] + 1, 2 * counts[-1], 2), 2 * counts[-1]]
     return counts
+
+
+def copy_of(inputs: Inputs) -> Inputs:
+    return tuple(tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs)
 
 
 def loss_step(function: LossFunction, inputs: Inputs, mode: Mode) -> Step:

@@ -52,6 +52,17 @@ def transform_logits(
 
 
 @triton.jit
+def transform_stored_logits(
+    logits: tl.tensor, classes: tl.tensor, valid: tl.tensor, transform: Transform
+) -> tl.tensor:
+    """Like `transform_logits`, but a softcap does not hide a logit that overflowed."""
+    transformed = transform_logits(logits, classes, valid, transform)
+    if transform.softcap is not None:
+        transformed = tl.where(logits == INFINITY, logits - logits, transformed)
+    return transformed
+
+
+@triton.jit
 def through_softcap(gradient: tl.tensor, logits: tl.tensor, transform: Transform) -> tl.tensor:
     """Multiply by the softcap's slope at the capped `logits`."""
     if transform.softcap is not None:

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
@@ -22,6 +23,15 @@ def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         bits = tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         values = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     return values.to(dtype)
+
+
+@triton.jit
+def fast_log(values: tl.tensor) -> tl.tensor:
+    """The hardware's logarithm: near 1 its error is 1e-7 absolute, not relative."""
+    if INTERPRETED:
+        return tl.log(values)
+    else:
+        return libdevice.fast_logf(values)
 
 
 @triton.jit

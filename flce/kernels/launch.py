@@ -4,6 +4,8 @@ import functools
 
 import torch
 
+from flce.integers import next_power_of_two
+
 # Triton drops device asserts without `debug`, which would also check every integer operation.
 WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
 
@@ -17,6 +19,13 @@ def processor_count(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def token_stride(upstream: torch.Tensor) -> int:
+@functools.cache
+def row_block(vocab: int, elements: int) -> tuple[int, int]:
+    """Return the rows and columns that a program takes at once: several narrow rows."""
+    columns = min(next_power_of_two(vocab), elements)
+    return min(elements // columns, 64), columns
+
+
+def token_stride(upstream: torch.Tensor | None) -> int:
     """Return the step between tokens in an upstream gradient, which may be one scalar."""
-    return upstream.stride(0) if upstream.ndim else 0
+    return upstream.stride(0) if upstream is not None and upstream.ndim else 0

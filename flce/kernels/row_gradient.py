@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flce.integers import ceil_div, next_power_of_two
+from flce.integers import ceil_div
 from flce.kernels.elementwise import load_wide, store_narrow, transform_logits
-from flce.kernels.launch import token_stride
+from flce.kernels.launch import row_block, token_stride
 from flce.kernels.token_terms import gradient_factors, gradient_scale, load_softmax, logit_gradient
 from flce.operands import Criterion, Transform
 
-_BLOCK_ELEMENTS = 4096
+TUNE = dict(block=4096, warps=4)
 
 
 @triton.jit(do_not_specialize=["first_token", "row_count", "upstream_stride"])
@@ -70,10 +70,9 @@ def row_gradient(
 ) -> None:
     """Write the gradient of a block of logits."""
     (row_count, width), (first_token, first_class) = logits.shape, corner
-    columns = min(next_power_of_two(vocab), _BLOCK_ELEMENTS)
-    rows = min(_BLOCK_ELEMENTS // columns, 64)
+    rows, columns = row_block(vocab, TUNE["block"])
     _row_gradient[(ceil_div(row_count, rows) * ceil_div(width, columns),)](
         logits, logits.stride(0), out, out.stride(0), first_token, row_count, first_class, width,
         vocab, softmax, upstream, token_stride(upstream), transform, criterion,
-        ROWS=rows, COLUMNS=columns, num_warps=4,
+        ROWS=rows, COLUMNS=columns, num_warps=TUNE["warps"],
     )  # fmt: skip

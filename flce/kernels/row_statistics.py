@@ -4,13 +4,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flce.integers import ceil_div, next_power_of_two
-from flce.kernels.elementwise import INFINITY, LOWEST, exp, load_wide, log1p, transform_logits
-from flce.kernels.launch import WITH_ASSERTS
+from flce.integers import ceil_div
+from flce.kernels.elementwise import (
+    INFINITY,
+    LOWEST,
+    exp,
+    load_wide,
+    log1p,
+    transform_stored_logits,
+)
+from flce.kernels.launch import WITH_ASSERTS, row_block
 from flce.kernels.token_terms import check_labels, store_results, times_class_weight, token_loss
 from flce.operands import Criterion, TokenResults, Transform
 
-_BLOCK_ELEMENTS = 4096
+TUNE = dict(block=4096, warps=4, stages=1)
 
 
 @triton.jit(do_not_specialize=["first_token", "row_count"])
@@ -25,23 +32,25 @@ def _row_statistics(
     results: TokenResults,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     tokens, present = first_token + rows, rows < row_count
     labels = tl.load(criterion.target + tokens, mask=present, other=criterion.ignore_index)
     counted = check_labels(labels, criterion, vocab)
     source += rows * row_stride
-    target_logit = transform_logits(load_wide(source + labels, counted), labels, counted, transform)
+    target_logit = load_wide(source + labels, counted)
+    target_logit = transform_stored_logits(target_logit, labels, counted, transform)
 
     peak = tl.full((ROWS,), LOWEST, tl.float32)
     rest = tl.zeros((ROWS,), tl.float32)  # leaves the target out, so 1 - p[target] keeps its digits
     logit_sum = tl.zeros((ROWS,), tl.float32)
     argmax = tl.zeros((ROWS,), tl.int32)
-    for start in range(0, vocab, COLUMNS):
+    for start in tl.range(0, vocab, COLUMNS, num_stages=STAGES):
         classes = start + tl.arange(0, COLUMNS)
         valid = (classes < vocab)[None, :]
         logits = load_wide(source[:, None] + classes[None, :], counted[:, None] & valid)
-        logits = transform_logits(logits, classes, classes < vocab, transform)
+        logits = transform_stored_logits(logits, classes, classes < vocab, transform)
         if criterion.smoothing is not None:
             weighted = times_class_weight(tl.where(valid, logits, 0.0), classes, criterion, vocab)
             logit_sum += tl.sum(weighted, 1)
@@ -71,9 +80,8 @@ def row_statistics(
 ) -> None:
     """Fill `results` for the tokens that the rows of `logits` belong to."""
     row_count, vocab = logits.shape
-    columns = min(next_power_of_two(vocab), _BLOCK_ELEMENTS)
-    rows = min(_BLOCK_ELEMENTS // columns, 64)
+    rows, columns = row_block(vocab, TUNE["block"])
     _row_statistics[(ceil_div(row_count, rows),)](
         logits, logits.stride(0), first_token, row_count, vocab, transform, criterion, results,
-        ROWS=rows, COLUMNS=columns, num_warps=4, **WITH_ASSERTS,
+        ROWS=rows, COLUMNS=columns, STAGES=TUNE["stages"], num_warps=TUNE["warps"], **WITH_ASSERTS,
     )  # fmt: skip

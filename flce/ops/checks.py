@@ -6,7 +6,8 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from flce.options import Backend, Options, Reduction
+from flce.operands import Head
+from flce.options import Backend, BaseOptions, DivergenceOptions, Options, Reduction
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -33,29 +34,45 @@ def check_tensor(
         raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(value.shape)}")
 
 
-def check_head(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> torch.dtype:
+def check_head(
+    head: Head,
+    names: tuple[str, str, str] = ("input", "linear_weight", "linear_bias"),
+    device: torch.device | None = None,
+) -> torch.dtype:
     """Return the dtype of the matrix products: what `F.linear` would compute in."""
-    check_tensor("input", input, FLOATS)
-    check_tensor("linear_weight", linear_weight, FLOATS, input.device)
-    if linear_weight.ndim != 2 or linear_weight.numel() == 0:
+    (input, weight, bias), (input_name, weight_name, bias_name) = head, names
+    check_tensor(input_name, input, FLOATS, device)
+    check_tensor(weight_name, weight, FLOATS, input.device)
+    if weight.ndim != 2 or weight.numel() == 0:
         raise ValueError(
-            "linear_weight must have shape (vocabulary, hidden) and not be empty, "
-            f"got {tuple(linear_weight.shape)}"
+            f"{weight_name} must have shape (vocabulary, hidden) and not be empty, "
+            f"got {tuple(weight.shape)}"
         )
-    if input.ndim == 0 or input.shape[-1] != linear_weight.shape[1]:
+    if input.ndim == 0 or input.shape[-1] != weight.shape[1]:
         raise ValueError(
-            f"input must have shape (..., {linear_weight.shape[1]}) to match linear_weight's "
-            f"{tuple(linear_weight.shape)}, got {tuple(input.shape)}"
+            f"{input_name} must have shape (..., {weight.shape[1]}) to match {weight_name}'s "
+            f"{tuple(weight.shape)}, got {tuple(input.shape)}"
         )
-    if linear_bias is not None:
-        check_tensor("linear_bias", linear_bias, FLOATS, input.device, linear_weight.shape[:1])
+    if bias is not None:
+        check_tensor(bias_name, bias, FLOATS, input.device, weight.shape[:1])
     dtype = _after_autocast(input)
-    for name, tensor in (("linear_weight", linear_weight), ("linear_bias", linear_bias)):
+    for name, tensor in ((weight_name, weight), (bias_name, bias)):
         if tensor is not None and _after_autocast(tensor) != dtype:
             raise TypeError(
-                f"{name} must have the input's dtype, {input.dtype}, got {tensor.dtype}"
+                f"{name} must have the dtype of {input_name}, {input.dtype}, got {tensor.dtype}"
             )
     return dtype
+
+
+def check_classes(name: str, value: Tensor) -> None:
+    """Check a tensor whose last dimension is the classes."""
+    check_tensor(name, value, FLOATS)
+    if value.ndim == 0 or value.shape[-1] == 0:
+        raise ValueError(f"{name} must have shape (..., classes), got {tuple(value.shape)}")
+
+
+def check_target(target: Tensor, input: Tensor) -> None:
+    check_tensor("target", target, _INTEGERS, input.device, input.shape[:-1])
 
 
 def _after_autocast(tensor: Tensor) -> torch.dtype:
@@ -68,7 +85,7 @@ def _after_autocast(tensor: Tensor) -> torch.dtype:
 def check_criterion(
     input: Tensor, vocab: int, target: Tensor, weight: Tensor | None, token_weights: Tensor | None
 ) -> None:
-    check_tensor("target", target, _INTEGERS, input.device, input.shape[:-1])
+    check_target(target, input)
     if weight is not None:
         check_tensor("weight", weight, FLOATS, input.device, (vocab,))
         _check_constant("weight", weight)
@@ -99,7 +116,7 @@ def check_divisor(divisor: float | Tensor | None, reduction: str, device: torch.
 
 def check_labels_on_cpu(target: Tensor, vocab: int, ignore_index: int) -> None:
     """On a GPU this would wait for the device, so the kernels assert instead."""
-    if target.device.type == "cpu":
+    if target.is_cpu:
         bad = target[((target < 0) | (target >= vocab)) & (target != ignore_index)]
         if bad.numel():
             raise IndexError(
@@ -139,21 +156,43 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
 
 
-def check_options(options: Options) -> None:
+def _check_base_options(options: BaseOptions) -> None:
     _check_choice("reduction", options.reduction, _REDUCTIONS)
     _check_choice("backend", options.backend, _BACKENDS)
     if not _is_integer(options.ignore_index):
         raise TypeError(f"ignore_index must be an integer, got {options.ignore_index!r}")
+    _check_chunk_size(options.chunk_size)
+
+
+def _check_transform(prefix: str, logit_scale: float, softcap: float | None) -> None:
+    check_positive(f"{prefix}logit_scale", logit_scale)
+    if softcap is not None:
+        check_positive(f"{prefix}softcap", softcap)
+
+
+def check_divergence_options(options: DivergenceOptions, teacher_name: str) -> None:
+    _check_base_options(options)
+    check_fraction("beta", options.beta)
+    check_positive("temperature", options.temperature)
+    _check_transform("student_", options.student_logit_scale, options.student_softcap)
+    _check_transform("teacher_", options.teacher_logit_scale, options.teacher_softcap)
+    if (options.teacher_dtype == torch.float64) != (options.compute_dtype == torch.float64):
+        raise TypeError(
+            f"{teacher_name} must be float64 exactly when the student is, "
+            f"got {options.teacher_dtype} beside {options.compute_dtype}"
+        )
+
+
+def check_options(options: Options) -> None:
+    _check_base_options(options)
     check_fraction("label_smoothing", options.label_smoothing)
-    check_positive("logit_scale", options.logit_scale)
-    if options.softcap is not None:
-        check_positive("softcap", options.softcap)
+    _check_transform("", options.logit_scale, options.softcap)
     _check_number("z_loss", options.z_loss)
     if not 0 <= options.z_loss < math.inf:
         raise ValueError(f"z_loss must be finite and not negative, got {options.z_loss}")
     check_flag("return_stats", options.return_stats)
     check_flag("recompute", options.recompute)
-    _check_chunk_size(options.chunk_size)
+    check_flag("inplace_backward", options.inplace_backward)
     _check_accum_dtype(options.accum_dtype, options.compute_dtype)
 
 

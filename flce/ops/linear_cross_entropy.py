@@ -5,12 +5,58 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from flce.operands import Head
+from flce.backends import linear
+from flce.backends.stored import float16_upstream
+from flce.operands import Criterion, GradientDtypes, Head, TokenResults
 from flce.ops import checks
-from flce.ops.linear_operators import gradients_to_store, linear_forward
-from flce.ops.reduction import LossStats, loss_scale, loss_stats
-from flce.ops.schema import option_values
-from flce.options import Backend, ChunkSize, Options, Reduction
+from flce.ops.criterion import run_criterion
+from flce.ops.operator import Dtypes, Forward, LossOperator, Tensors, as_rows
+from flce.ops.reduction import LossStats
+from flce.options import Backend, ChunkSize, Options, Reduction, chunking
+
+
+def _operands(tensors: Tensors, options: Options) -> tuple[Head, Criterion]:
+    input, linear_weight, linear_bias, target, weight, token_weights = tensors
+    criterion = Criterion.of(target, weight, token_weights, options)
+    return Head(input, linear_weight, linear_bias), criterion
+
+
+class _LinearCrossEntropy(LossOperator[Options]):
+    def stores(self, needed: list[bool], options: Options) -> bool:
+        # A row of dX belongs to one token, so that token's upstream value can still scale it.
+        only_input = not (needed[1] or needed[2])
+        return only_input or not (options.recompute or options.reduction == "none")
+
+    def forward(
+        self, tensors: Tensors, options: Options, upstream: Tensor | None, wanted: Dtypes
+    ) -> Forward:
+        head, criterion = _operands(tensors, options)
+        checks.check_labels_on_cpu(criterion.target, head.weight.shape[0], options.ignore_index)
+        unit = None
+        if upstream is not None and options.compute_dtype == torch.float16:
+            lifted = float16_upstream(criterion, options)
+            upstream, unit = lifted, upstream / lifted
+        results, stored = linear.forward(
+            head, criterion, options, upstream, GradientDtypes(*wanted)
+        )
+        return Forward(*results, unit, stored)
+
+    def backward(
+        self, tensors: Tensors, options: Options, state: Tensor, upstream: Tensor, wanted: Dtypes
+    ) -> Tensors:
+        head, criterion = _operands(tensors, options)
+        return linear.backward(head, criterion, options, state, upstream, GradientDtypes(*wanted))
+
+    def empty_forward(self, tensors: Tensors, options: Options) -> Forward:
+        return Forward(*TokenResults.empty(tensors[3], options))
+
+
+OPERATOR = _LinearCrossEntropy(
+    "linear_cross_entropy",
+    Options,
+    trained="Tensor input, Tensor linear_weight, Tensor? linear_bias",
+    constant="Tensor target, Tensor? weight, Tensor? token_weights",
+)
 
 
 @overload
@@ -77,9 +123,8 @@ def linear_cross_entropy(  # type: ignore[misc]
     Returns:
         The loss in float32, or in float64 for float64 input.
     """
-    least_memory = isinstance(chunk_size, str) and chunk_size == "auto"
     options = Options(
-        compute_dtype=checks.check_head(input, linear_weight, linear_bias),
+        checks.check_head(Head(input, linear_weight, linear_bias)),
         reduction=reduction,
         ignore_index=-100 if ignore_index is None else ignore_index,
         label_smoothing=label_smoothing,
@@ -87,30 +132,13 @@ def linear_cross_entropy(  # type: ignore[misc]
         softcap=softcap,
         z_loss=z_loss,
         return_stats=return_stats,
-        chunk_size=None if least_memory else chunk_size,  # type: ignore[arg-type]
-        least_memory=least_memory,
         accum_dtype=accum_dtype,
         recompute=recompute,
         backend=backend,
+        **chunking(chunk_size),
     )
     checks.check_options(options)
     checks.check_criterion(input, linear_weight.shape[0], target, weight, token_weights)
     checks.check_divisor(divisor, reduction, input.device)
-
-    target = target.long()
-    head = Head(input.reshape(-1, input.shape[-1]), linear_weight, linear_bias)
-    scale = loss_scale(target, weight, divisor, options)
-    loss, softmax, argmax, *_ = linear_forward(
-        *head,
-        target.reshape(-1),
-        weight,
-        None if token_weights is None else token_weights.reshape(-1),
-        scale,
-        gradients_to_store(head, options),
-        *option_values(options),
-    )
-    if reduction == "none":
-        loss = loss.view(target.shape)
-    if return_stats:
-        return loss_stats(loss, softmax, argmax, target, token_weights, scale, options)
-    return loss
+    head = Head(as_rows(input), linear_weight, linear_bias)
+    return run_criterion(OPERATOR, head, target, weight, token_weights, divisor, options)

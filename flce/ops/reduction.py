@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flce.options import Options
+from flce.options import BaseOptions, Options
 
 
 class LossStats(NamedTuple):
@@ -19,7 +19,7 @@ class LossStats(NamedTuple):
 
 
 def loss_scale(
-    target: Tensor, weight: Tensor | None, divisor: float | Tensor | None, options: Options
+    target: Tensor, weight: Tensor | None, divisor: float | Tensor | None, options: BaseOptions
 ) -> Tensor | None:
     """Return one over the mean's divisor, on the device. None for the other reductions."""
     if options.reduction != "mean":
@@ -39,7 +39,15 @@ def loss_scale(
     return total.where(counted.any(), 1).reciprocal()
 
 
-def reduce(per_token: Tensor, scale: Tensor | None, options: Options) -> Tensor:
+def divergence_scale(rows: Tensor, target: Tensor | None, options: BaseOptions) -> Tensor | None:
+    if target is not None:
+        return loss_scale(target, None, None, options)
+    if options.reduction != "mean":
+        return None
+    return rows.new_full((), rows.shape[0], dtype=options.loss_dtype).clamp_min(1).reciprocal()
+
+
+def reduce(per_token: Tensor, scale: Tensor | None, options: BaseOptions) -> Tensor:
     if options.reduction == "none":
         return per_token
     return per_token.sum() if scale is None else per_token.sum() * scale

@@ -21,28 +21,47 @@ from flce.backends import routes
 VOCAB, HIDDEN = 20001, 128
 
 
-def calls(capability):
-    """Yield (name, dtype, tokens, options). Names that start with "again" differ in N alone."""
-    every_option = dict(
-        linear_bias=True,
-        weight=torch.rand(VOCAB),
-        logit_scale=0.5,
-        z_loss=1e-4,
-        return_stats=True,
+def zeros(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+
+def linear(tokens, dtype=torch.bfloat16, bias=False, **options):
+    return flce.linear_cross_entropy(
+        zeros(tokens, HIDDEN, dtype=dtype), zeros(VOCAB, HIDDEN, dtype=dtype), labels(tokens),
+        linear_bias=zeros(VOCAB, dtype=dtype) if bias else None, backend="triton", **options,
+    )  # fmt: skip
+
+
+def labels(tokens):
+    return torch.zeros(tokens, dtype=torch.int64)
+
+
+def usual_losses(tokens):
+    logits, head = zeros(tokens, VOCAB), (zeros(tokens, HIDDEN), zeros(VOCAB, HIDDEN))
+    yield linear(tokens, chunk_size=128)
+    yield linear(tokens, chunk_size=128, recompute=True)
+    yield flce.cross_entropy(logits, labels(tokens), backend="triton")
+    yield flce.jsd(logits, logits, labels(tokens), backend="triton")
+    yield flce.linear_jsd(*head, *head, chunk_size=128, backend="triton")
+
+
+def rare_losses(capability):
+    options = dict(
+        bias=True, weight=torch.rand(VOCAB), logit_scale=0.5, z_loss=1e-4, return_stats=True
     )
-    plain = dict(chunk_size=128)
-    yield "plain", torch.bfloat16, 300, plain
-    yield "recompute", torch.bfloat16, 300, dict(plain, recompute=True)
-    for tokens in (1, 16, 129, 257, 1024):
-        yield f"again {tokens}", torch.bfloat16, tokens, plain
-        yield f"again {tokens} recompute", torch.bfloat16, tokens, dict(plain, recompute=True)
-    yield "smoothing", torch.bfloat16, 100, dict(every_option, label_smoothing=0.1)
-    yield "softcap", torch.bfloat16, 100, dict(every_option, softcap=30.0)
-    yield "float16", torch.float16, 100, dict(every_option, softcap=30.0, label_smoothing=0.1)
-    yield "float32", torch.float32, 100, {}
+    yield linear(100, torch.float16, softcap=30.0, label_smoothing=0.1, **options).loss
     if capability == 90:
-        yield "wide sums", torch.bfloat16, 300, dict(plain, accum_dtype=torch.float32)
-        yield "softcap sweep", torch.bfloat16, 100, dict(every_option, softcap=30.0, recompute=True)
+        yield linear(100, label_smoothing=0.1, accum_dtype=torch.float32, **options).loss
+        yield linear(100, softcap=30.0, **options).loss
+        yield linear(100, softcap=30.0, recompute=True, **options).loss
+
+
+def calls(capability):
+    """Yield a name, and losses to compute under it. "again" differs from "usual" in N alone."""
+    yield "usual", usual_losses(300)
+    for tokens in (1, 16, 129, 257, 1024):
+        yield "again", usual_losses(tokens)
+    yield "rare", rare_losses(capability)
 
 
 def resources(kernel):
@@ -76,15 +95,9 @@ def compile_all(capability, calls):
         mock.patch.object(routes, "_interpreted", return_value=True),
         mock.patch.object(routes, "_has_fused_kernels", return_value=capability == 90),
     ):
-        for name, dtype, tokens, options in calls:  # noqa: B007  (compile_only reads the name)
-            input = torch.zeros(tokens, HIDDEN, dtype=dtype, requires_grad=True)
-            head = torch.zeros(VOCAB, HIDDEN, dtype=dtype, requires_grad=True)
-            if options.get("linear_bias"):
-                bias = torch.zeros(VOCAB, dtype=dtype, requires_grad=True)
-                options = dict(options, linear_bias=bias)
-            target = torch.zeros(tokens, dtype=torch.int64)
-            out = flce.linear_cross_entropy(input, head, target, backend="triton", **options)
-            (out.loss if isinstance(out, flce.LossStats) else out).backward()
+        for name, losses in calls:  # noqa: B007  (compile_only reads the name)
+            for loss in losses:
+                loss.backward()
     return kernels
 
 

@@ -47,6 +47,7 @@ ALL_DTYPES = [
     Route("rowwise", torch.bfloat16),
     *(Route("torch", dtype) for dtype in (torch.bfloat16, torch.float16, torch.float64)),
 ]
+UNFUSED_DTYPES = ALL_DTYPES[1:]
 
 
 def on_routes(*routes):
@@ -75,6 +76,29 @@ def make_batch(dtype, tokens=70, hidden=48, vocab=300, bias=False, ignored=0.25)
         target.masked_fill(torch.rand(shape, device=DEVICE) < ignored, -100),
         (3 * torch.randn(vocab, device=DEVICE)).to(dtype) if bias else None,
     )
+
+
+def sliced(tensor):
+    return torch.stack([tensor, tensor.flip(0)], -1)[..., 0]
+
+
+def padded(tensor):
+    return torch.cat([tensor, tensor], -1)[..., : tensor.shape[-1]]
+
+
+def misaligned(tensor):
+    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+
+
+def transposed(tensor):
+    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+def expanded(tensor):
+    return tensor[:1].expand_as(tensor)
+
+
+LAYOUTS = [sliced, padded, misaligned, transposed, expanded]
 
 
 @contextlib.contextmanager
@@ -161,6 +185,19 @@ def check(batch, route, upstream=None, **options):
     assert [r.dtype for r in results[1:]] == [t.dtype for t in batch.leaves() if t is not None]
     assert_results(results, batch, route, upstream, **options)
     return results
+
+
+def check_operators(operator, trained, constant, options):
+    """Run `opcheck` on both custom operators of a loss."""
+    values, needed = operator.values(options), [leaf is not None for leaf in trained]
+    store = needed if operator.stores(needed, options) else [False] * len(needed)
+    arguments = (*trained, *constant, None, store, *values)
+    torch.library.opcheck(operator.forward_op, arguments)
+
+    loss, state, *_ = operator.forward_op(*arguments)
+    tensors = [None if leaf is None else leaf.detach() for leaf in trained]
+    arguments = (*tensors, *constant, state, torch.ones_like(loss), needed, *values)
+    torch.library.opcheck(operator.backward_op, arguments)
 
 
 def loss_options(names, target, vocab):

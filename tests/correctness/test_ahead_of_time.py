@@ -9,7 +9,13 @@ from pathlib import Path
 import pytest
 
 SHARED_BYTES = {80: 166912, 90: 232448, 100: 232448}
-ROW_KERNELS = {"_row_statistics", "_row_gradient", "_scale"}
+ROW_KERNELS = {
+    "_row_statistics",
+    "_row_gradient",
+    "_scale",
+    "_divergence_rows",
+    "_distillation_rows",
+}
 PRODUCTS = {"_exp_product", "_gradient_product", "_input_product", "_weight_product"}
 
 
@@ -26,6 +32,6 @@ def test_kernels_compile_fit_and_serve_every_n(capability):
     on_tensor_cores = {kernel["kernel"] for kernel in kernels if kernel["tensor_cores"]}
     assert on_tensor_cores == (PRODUCTS if capability == 90 else set())
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[capability]] == []
-    assert [kernel for kernel in kernels if kernel["call"].startswith("again")] == []
-    usual = [kernel for kernel in kernels if kernel["call"] in ("plain", "recompute")]
+    assert [kernel for kernel in kernels if kernel["call"] == "again"] == []
+    usual = [kernel for kernel in kernels if kernel["call"] == "usual"]
     assert [kernel for kernel in usual if kernel["tensor_cores"] and kernel["spilled"]] == []

@@ -11,13 +11,14 @@ from harness import (
     FAST_ROUTES,
     FUSED,
     GRADIENT_BOUND,
+    LAYOUTS,
     PORTABLE,
     ROWWISE_HALF,
-    Batch,
     Route,
     assert_near,
     assert_results,
     check,
+    expanded,
     loss_and_gradients,
     loss_options,
     make_batch,
@@ -164,27 +165,7 @@ def test_no_gradient_is_made_without_grad_mode(route, mode, monkeypatch):
     assert_near(loss, run_reference(batch, torch.float64)[0], 1e-5)
 
 
-def sliced(tensor):
-    return torch.stack([tensor, tensor.flip(0)], -1)[..., 0]
-
-
-def padded(tensor):
-    return torch.cat([tensor, tensor], -1)[..., : tensor.shape[-1]]
-
-
-def misaligned(tensor):
-    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
-
-
-def transposed(tensor):
-    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
-
-
-def expanded(tensor):
-    return tensor[:1].expand_as(tensor)
-
-
-@pytest.mark.parametrize("layout", [sliced, padded, misaligned, transposed, expanded])
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("part", ["input", "head", "vectors"])
 def test_layouts(route, routes_taken, layout, part):
     batch = make_batch(route.dtype, (4, 12), bias=True)
@@ -197,7 +178,7 @@ def test_layouts(route, routes_taken, layout, part):
         batch = dataclasses.replace(batch, **{part: layout(getattr(batch, part))})
     results = run_flce(batch, route.backend, **options)
     if (part, layout) == ("head", expanded):
-        results[1] = results[1][:0]  # equal rows of W make dX zero, which has no relative error
+        # Equal rows of W make dX zero, which has no relative error.
         exact = run_reference(batch, torch.float64, **options)
         assert_near(results[2], exact[2], GRADIENT_BOUND[route.dtype])
     else:
@@ -275,7 +256,7 @@ def test_under_activation_checkpointing(route):
 @on_routes(PORTABLE)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_gradients_match_finite_differences(route, reduction):
-    batch: Batch = make_batch(torch.float64, 5, 3, 7, bias=True)
+    batch = make_batch(torch.float64, 5, 3, 7, bias=True)
     names = ["weight", "label_smoothing", "logit_scale", "softcap", "z_loss", "token_weights"]
     options = loss_options(names, batch.target, 7)
     assert torch.autograd.gradcheck(

@@ -10,6 +10,7 @@ from harness import (
     ROWWISE_HALF,
     assert_results,
     check,
+    check_operators,
     loss_and_gradients,
     loss_options,
     make_batch,
@@ -18,8 +19,7 @@ from harness import (
 from torch._dynamo.utils import counters
 
 import flce
-from flce.ops.linear_operators import linear_backward, linear_forward
-from flce.ops.schema import option_values
+from flce.ops.linear_cross_entropy import OPERATOR
 from flce.options import Options
 
 
@@ -82,13 +82,7 @@ def test_the_compile_backend_compiles_its_steps_once(route):
 def test_opcheck(route, reduction):
     batch = make_batch(route.dtype, 9, 16, 40, bias=True)
     options = Options(route.dtype, reduction, return_stats=True, backend=route.backend)
-    values, labels = option_values(options), (batch.target, None, None)
-    arguments = (*batch.leaves(), *labels, None, [reduction == "sum"] * 3, *values)
-    torch.library.opcheck(linear_forward, arguments)
-
-    loss, softmax, *_ = linear_forward(*arguments)
-    tensors = (batch.input, batch.head, batch.bias, *labels, softmax, torch.ones_like(loss))
-    torch.library.opcheck(linear_backward, (*tensors, [True, True, False], *values))
+    check_operators(OPERATOR, batch.leaves(), (batch.target, None, None), options)
 
 
 def test_meta_tensors_give_shapes():

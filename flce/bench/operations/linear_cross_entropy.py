@@ -1,7 +1,6 @@
 """The LM head and its cross-entropy."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +9,7 @@ from torch import Tensor
 import flce
 from flce.bench.errors import BenchError
 from flce.bench.measure import Step
-from flce.bench.peers import compiled
+from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers
 from flce.bench.workloads import (
     Inputs,
     LossFunction,
@@ -60,18 +59,15 @@ def floor(inputs: Inputs, mode: Mode) -> Step:
     return Step(full if mode == "full" else lambda: input @ head.T)
 
 
-def _teraflop(workload: Workload, mode: Mode) -> float | None:
+def teraflop(workload: Workload, mode: Mode, other_products: int = 0) -> float | None:
     # Providers move products between forward and backward, so neither alone has a rate.
     products = {"full": 3, "no-grad-forward": 1}.get(mode)
-    return products and products * 2 * workload.tokens * workload.hidden * workload.vocab / 1e12
+    one_product = 2 * workload.tokens * workload.hidden * workload.vocab / 1e12
+    return products and (products + other_products) * one_product
 
 
 def eager(input: Tensor, head: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(input, head), target)
-
-
-def _flce(**options: object) -> Callable[[Workload], LossFunction]:
-    return lambda _: functools.partial(flce.linear_cross_entropy, **options)
 
 
 def _auto_chunker(chunks: int, _: Workload) -> LossFunction:
@@ -132,9 +128,8 @@ LINEAR_CROSS_ENTROPY = Operation(
     make_inputs=make_inputs,
     per_token=(0, 2),
     providers={
-        "flce": _flce(),
-        "flce-recompute": _flce(recompute=True),
-        **{f"flce-{backend}": _flce(backend=backend) for backend in ("triton", "torch", "compile")},
+        **flce_providers(flce.linear_cross_entropy),
+        "flce-recompute": lambda _: functools.partial(flce.linear_cross_entropy, recompute=True),
         "eager": lambda _: eager,
         "compile": lambda _: compiled(eager),
         **{f"auto-chunker-{n}": functools.partial(_auto_chunker, n) for n in _CHUNK_COUNTS},
@@ -144,13 +139,10 @@ LINEAR_CROSS_ENTROPY = Operation(
         "cut-cross-entropy": _cut_cross_entropy,
         "quack": _quack,
     },
-    opt_in=frozenset(
-        {"flce-triton", "flce-torch", "flce-compile"}
-        | {f"auto-chunker-{n}" for n in _CHUNK_COUNTS if n != 8}
-    ),
+    opt_in=FLCE_BACKENDS | {f"auto-chunker-{n}" for n in _CHUNK_COUNTS if n != 8},
     floor=floor,
     throughput_unit="TFLOP/s",
-    work=_teraflop,
+    work=teraflop,
     sweeps={
         "N": along("tokens", token_counts()),
         "H": along("hidden", [576, 768, 1024, 2048, 3584, 4096, 8192]),

@@ -31,9 +31,9 @@ def _finish_inputs(
     order: TokenOrder,
     start: tl.tensor,
     size: tl.tensor,
-    pieces: "InputPieces | None",
+    pieces: InputPieces,  # None when `out` is
     out: "tl.tensor | None",
-    scales: "RowScales | None",
+    scales: RowScales,  # None unless SCALED
     hidden: tl.tensor,
     SCALED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,

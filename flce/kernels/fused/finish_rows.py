@@ -75,7 +75,7 @@ def _finish_rows(
     transform: Transform,
     criterion: Criterion,
     results: TokenResults,
-    gradient: "RowGradient | None",
+    gradient: RowGradient,  # None unless WITH_GRADIENT
     exps_stride: tl.tensor,
     WITH_GRADIENT: tl.constexpr,  # Triton 3.6 cannot compare a tuple that holds None with None
     BLOCK_ROWS: tl.constexpr,

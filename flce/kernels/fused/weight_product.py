@@ -40,7 +40,7 @@ def _weight_product(
     gradient: tl.tensor_descriptor,
     inputs: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
-    smoothing: "SmoothingTerm | None",
+    smoothing: SmoothingTerm,  # None unless SMOOTHED
     classes: tl.tensor,
     hidden: tl.tensor,
     SMOOTHED: tl.constexpr,

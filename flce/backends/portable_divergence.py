@@ -1,0 +1,133 @@
+"""The divergence steps in plain PyTorch, with the arguments of their Triton kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flce.backends.compiled import Caller, Step
+from flce.backends.portable import softcap_slope, transformed
+from flce.operands import Distillation, Mixture
+
+
+def divergence_rows(
+    call: Caller,
+    log_q: Tensor,
+    log_p: Tensor,
+    out: Tensor | None,
+    first_token: int,
+    mixture: Mixture,
+    loss: Tensor,
+    upstream: Tensor | None,
+) -> None:
+    shares = mixture._replace(target=None)
+    _run(call, _divergence, (log_q, log_p, out), first_token, mixture, shares, loss, upstream)
+
+
+def distillation_rows(
+    call: Caller,
+    student: Tensor,
+    teacher: Tensor,
+    out: Tensor | None,
+    first_token: int,
+    distillation: Distillation,
+    loss: Tensor,
+    upstream: Tensor | None,
+) -> None:
+    mixture = distillation.mixture
+    rest = distillation._replace(mixture=mixture._replace(target=None))
+    _run(call, _distillation, (student, teacher, out), first_token, mixture, rest, loss, upstream)
+
+
+def _run(
+    call: Caller,
+    step: Step,
+    blocks: tuple[Tensor, Tensor, Tensor | None],
+    first_token: int,
+    mixture: Mixture,
+    settings: Any,  # with nothing of size N, which would compile again for each N
+    loss: Tensor,
+    upstream: Tensor | None,
+) -> None:
+    tokens = slice(first_token, first_token + blocks[0].shape[0])
+    counted = torch.ones_like(loss[tokens], dtype=torch.bool)
+    if mixture.target is not None:
+        counted = mixture.target[tokens] != mixture.ignore_index
+    scale = None if upstream is None else upstream.expand_as(loss)[tokens]
+    (losses,) = call(step, (*blocks, counted, scale), (settings,), 2)
+    loss[tokens] = losses.where(counted, 0)
+
+
+def _terms(log_q: Tensor, log_p: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
+    """Return each class's part of the divergence, and its gradient in `log_q`."""
+    teacher, student = mixture.teacher_share, mixture.student_share
+    q, p = log_q.exp(), log_p.exp()
+    if teacher is None:
+        return p * _gap_where_possible(log_p, log_q), -p
+    if student is None:
+        terms = q * _gap_where_possible(log_q, log_p)
+        return terms, terms + q
+    gap = (log_p - log_q).where(log_p != log_q, 0)
+    teacher_leads = gap > 0
+    lesser_share = torch.where(teacher_leads, gap.new_tensor(student), teacher)
+    greater_share = torch.where(teacher_leads, gap.new_tensor(teacher), student)
+    # log(greater / M), by a formula that is exactly 0 for equal models.
+    shortfall = lesser_share * (-gap.abs()).expm1()
+    far = (greater_share + lesser_share * (-gap.abs()).exp()).log()
+    lead = -torch.where(shortfall > -0.5, shortfall.log1p(), far)
+    student_part = (student * q * (lead - gap.clamp_min(0))).where(q != 0, 0)
+    teacher_part = (teacher * p * (lead + gap.clamp_max(0))).where(p != 0, 0)
+    return student_part + teacher_part, student_part
+
+
+def _gap_where_possible(log_a: Tensor, log_b: Tensor) -> Tensor:
+    """Return log(a / b), or 0 where a is impossible and b is a number."""
+    return (log_a - log_b).masked_fill(log_a.isneginf() & (log_b < torch.inf), 0)
+
+
+def _write(out: Tensor, gradient: Tensor, counted: Tensor, scale: Tensor) -> None:
+    out.copy_((gradient * scale[:, None]).where(counted[:, None], 0))
+
+
+def _divergence(
+    log_q: Tensor,
+    log_p: Tensor,
+    out: Tensor | None,
+    counted: Tensor,
+    scale: Tensor,
+    mixture: Mixture,
+) -> tuple[Tensor]:
+    dtype = torch.promote_types(log_q.dtype, torch.float32)
+    terms, gradient = _terms(log_q.to(dtype), log_p.to(dtype), mixture)
+    if out is not None:
+        _write(out, gradient, counted, scale)
+    return (terms.sum(1),)
+
+
+def _distillation(
+    student: Tensor,
+    teacher: Tensor,
+    out: Tensor | None,
+    counted: Tensor,
+    scale: Tensor,
+    distillation: Distillation,
+) -> tuple[Tensor]:
+    classes = torch.arange(student.shape[1], device=student.device)
+    student = transformed(student, classes, distillation.student)
+    teacher = transformed(teacher, classes, distillation.teacher)
+    log_q, log_p = (
+        (logits * distillation.inverse_temperature).log_softmax(1) for logits in (student, teacher)
+    )
+    terms, gradient = _terms(log_q, log_p, distillation.mixture)
+    if out is not None:
+        q = log_q.exp()
+        # The softmax ignores a multiple of q; without it, equal models give exactly 0.
+        if distillation.mixture.teacher_share is None:
+            gradient = gradient + q
+        elif distillation.mixture.student_share is None:
+            gradient = terms
+        gradient = gradient - q * gradient.sum(1, keepdim=True)
+        slope = softcap_slope(student, distillation.student)
+        factor = (distillation.student.scale or 1.0) * distillation.inverse_temperature
+        _write(out, gradient if slope is None else gradient * slope, counted, scale * factor)
+    return (terms.sum(1),)

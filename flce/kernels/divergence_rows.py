@@ -1,0 +1,69 @@
+"""The divergence of log-probabilities in memory: two reads, and one write for the gradient."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from flce.integers import ceil_div
+from flce.kernels.divergence_terms import counted_tokens, divergence_terms
+from flce.kernels.elementwise import load_wide, store_narrow
+from flce.kernels.launch import row_block, token_stride
+from flce.operands import Mixture
+
+TUNE = dict(block=2048, warps=8, stages=1)
+
+
+@triton.jit(do_not_specialize=["first_token", "row_count", "upstream_stride"])
+def _divergence_rows(
+    log_q: tl.tensor,
+    q_stride: tl.tensor,
+    log_p: tl.tensor,
+    p_stride: tl.tensor,
+    out: "tl.tensor | None",
+    first_token: tl.tensor,
+    row_count: tl.tensor,
+    vocab: tl.tensor,
+    mixture: Mixture,
+    loss: tl.tensor,
+    upstream: "tl.tensor | None",
+    upstream_stride: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    tokens, present = first_token + rows, rows < row_count
+    counted = counted_tokens(tokens, present, mixture)
+    if out is not None:
+        scale = load_wide(upstream + tokens * upstream_stride, counted)[:, None]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in tl.range(0, vocab, COLUMNS, num_stages=STAGES):
+        classes = start + tl.arange(0, COLUMNS)[None, :]
+        # What is masked reads as two equal models, whose terms are 0.
+        mask = counted[:, None] & (classes < vocab)
+        student = load_wide(log_q + rows[:, None] * q_stride + classes, mask)
+        teacher = load_wide(log_p + rows[:, None] * p_stride + classes, mask)
+        terms, gradient = divergence_terms(student, teacher, mixture, False)
+        total += terms
+        if out is not None:
+            inside = present[:, None] & (classes < vocab)
+            store_narrow(out + rows[:, None] * vocab + classes, gradient * scale, inside)
+    tl.store(loss + tokens, tl.sum(total, 1), mask=present)
+
+
+def divergence_rows(
+    log_q: Tensor,  # (rows, V), unit stride along V
+    log_p: Tensor,  # likewise
+    out: Tensor | None,  # dense: the gradient of log_q
+    first_token: int,
+    mixture: Mixture,
+    loss: Tensor,  # (N,)
+    upstream: Tensor | None,  # a scalar or (N,); given with `out`
+) -> None:
+    row_count, vocab = log_q.shape
+    rows, columns = row_block(vocab, TUNE["block"])
+    _divergence_rows[(ceil_div(row_count, rows),)](
+        log_q, log_q.stride(0), log_p, log_p.stride(0), out, first_token, row_count, vocab,
+        mixture, loss, upstream, token_stride(upstream), ROWS=rows, COLUMNS=columns,
+        STAGES=TUNE["stages"], num_warps=TUNE["warps"],
+    )  # fmt: skip

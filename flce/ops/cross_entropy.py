@@ -1,0 +1,144 @@
+"""Cross-entropy for callers that already hold logits."""
+
+import functools
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from flce.backends import logits
+from flce.operands import Criterion, TokenResults
+from flce.ops import checks
+from flce.ops.criterion import run_criterion
+from flce.ops.operator import Dtypes, Forward, LossOperator, Tensors, as_rows
+from flce.ops.reduction import LossStats
+from flce.options import Backend, Options, Reduction
+
+
+class _CrossEntropy(LossOperator[Options]):
+    def stores(self, needed: list[bool], options: Options) -> bool:
+        return False
+
+    def forward(
+        self, tensors: Tensors, options: Options, upstream: Tensor | None, wanted: Dtypes
+    ) -> Forward:
+        input, target, weight, token_weights = tensors
+        checks.check_labels_on_cpu(target, input.shape[1], options.ignore_index)
+        criterion = Criterion.of(target, weight, token_weights, options)
+        return Forward(*logits.forward(input, criterion, options))
+
+    def backward(
+        self, tensors: Tensors, options: Options, state: Tensor, upstream: Tensor, wanted: Dtypes
+    ) -> Tensors:
+        input, target, weight, token_weights = tensors
+        criterion = Criterion.of(target, weight, token_weights, options)
+        return [logits.backward(input, criterion, options, state, upstream)]
+
+    def traced_backward(
+        self,
+        tensors: Tensors,
+        options: Options,
+        state: Tensor,
+        upstream: Tensor,
+        needed: list[bool],
+    ) -> Tensors:
+        if not options.inplace_backward:
+            return super().traced_backward(tensors, options, state, upstream, needed)
+        input = tensors[0].detach()
+        _overwrite_with_gradient(input, *tensors[1:], state, upstream, *self.values(options))
+        return [input]
+
+    def empty_forward(self, tensors: Tensors, options: Options) -> Forward:
+        return Forward(*TokenResults.empty(tensors[1], options))
+
+
+OPERATOR = _CrossEntropy(
+    "cross_entropy",
+    Options,
+    trained="Tensor input",
+    constant="Tensor target, Tensor? weight, Tensor? token_weights",
+)
+
+
+@torch.library.custom_op(
+    "flce::cross_entropy_backward_",
+    mutates_args=("input",),
+    schema=f"({OPERATOR.tensor_schema.replace('Tensor', 'Tensor(a!)', 1)}, Tensor state, "
+    f"Tensor upstream, {OPERATOR.option_schema}) -> ()",
+)
+def _overwrite_with_gradient(*arguments: Any) -> None:
+    tensors, state, upstream, options = OPERATOR.split(arguments)
+    (gradient,) = OPERATOR.backward(tensors, options, state, upstream, ())
+    if gradient.data_ptr() != tensors[0].data_ptr():  # the kernels had to copy this layout
+        tensors[0].copy_(gradient)
+
+
+def _checked_options(**values: Any) -> Options:
+    options = Options(**values)
+    checks.check_options(options)
+    return options
+
+
+_remembered_options = functools.lru_cache(maxsize=64, typed=True)(_checked_options)
+
+
+@overload
+def cross_entropy(
+    input: Tensor, target: Tensor, *, return_stats: Literal[False] = False, **options: Any
+) -> Tensor: ...
+@overload
+def cross_entropy(
+    input: Tensor, target: Tensor, *, return_stats: Literal[True], **options: Any
+) -> LossStats: ...
+def cross_entropy(  # type: ignore[misc]
+    input: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    reduction: Reduction = "mean",
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    token_weights: Tensor | None = None,
+    divisor: float | Tensor | None = None,
+    return_stats: bool = False,
+    inplace_backward: bool = False,
+    backend: Backend = "auto",
+) -> Tensor | LossStats:
+    """Compute the cross-entropy of logits, reading them once each way.
+
+    Args:
+        input: Logits, `(..., V)`. Unlike in `F.cross_entropy`, the classes are always last.
+        target: Class indices, `(...)`.
+        inplace_backward: Write the gradient over the logits. Autograd then refuses any later use
+            of their saved values, a second backward included.
+
+    The other arguments, and the result, are those of `linear_cross_entropy`.
+    """
+    checks.check_classes("input", input)
+    checks.check_criterion(input, input.shape[-1], target, weight, token_weights)
+    checks.check_divisor(divisor, reduction, input.device)
+    values = {
+        "compute_dtype": input.dtype,
+        "reduction": reduction,
+        "ignore_index": -100 if ignore_index is None else ignore_index,
+        "label_smoothing": label_smoothing,
+        "logit_scale": logit_scale,
+        "softcap": softcap,
+        "z_loss": z_loss,
+        "return_stats": return_stats,
+        "inplace_backward": inplace_backward,
+        "backend": backend,
+    }
+    if torch.compiler.is_compiling():
+        options = _checked_options(**values)
+    else:
+        try:  # on narrow rows, building and checking the options takes as long as the kernel
+            options = _remembered_options(**values)
+        except TypeError:  # an unhashable value, which the checks will name
+            options = _checked_options(**values)
+    return run_criterion(
+        OPERATOR, [as_rows(input)], target, weight, token_weights, divisor, options
+    )

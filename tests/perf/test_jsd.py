@@ -1,0 +1,20 @@
+"""Time and peak memory of the divergences, beside their floors."""
+
+import torch
+
+import flce
+from flce.bench.operations.jsd import JSD, LINEAR_JSD
+from flce.bench.workloads import Workload, loss_step
+
+
+def beside_the_floor(operation, function, workload):
+    inputs = operation.make_inputs(workload, torch.device("cuda"))
+    return loss_step(function, inputs, "full"), operation.floor(inputs, "full")
+
+
+def test_jsd(gate):
+    gate(*beside_the_floor(JSD, flce.jsd, Workload(8192, 0, 2**17, torch.float32)))
+
+
+def test_linear_jsd(gate):
+    gate(*beside_the_floor(LINEAR_JSD, flce.linear_jsd, Workload(4096, 4096, 128256)))
