@@ -5,6 +5,7 @@ import io
 import json
 from pathlib import Path
 
+from flce.bench.errors import BenchError
 from flce.bench.files import write_atomically
 from flce.bench.spreadsheet import as_text, read_table
 
@@ -34,7 +35,14 @@ Row = dict[str, str]
 
 def read_rows(path: Path) -> list[Row]:
     """Return the rows with their numbers spelled as Python spells them, and any other columns."""
-    return read_table(path, COLUMNS, numbers=Y_COLUMNS, numbers_or_names=("x_value",))
+    rows = read_table(path, COLUMNS, numbers=Y_COLUMNS, numbers_or_names=("x_value",))
+    for row in rows:
+        if row["y_value_50"] and not (row["kernel_provider"] and row["metric_name"]):
+            raise BenchError(
+                f"{path}: the row {row['kernel_name']!r} with y_value_50 {row['y_value_50']} has "
+                "no kernel_provider or metric_name; if it is a total, remove it"
+            )
+    return rows
 
 
 def canonical_config(row: Row) -> str:

@@ -90,12 +90,14 @@ def _split(
             for mark in _DELIMITERS
         ),
     )
-    reader = csv.reader(lines[at:], delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(lines[at:], delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         header = named(next(reader, []))
         rows = [(at + reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
-        raise BenchError(f"{path}, line {at + reader.line_num}: {error}") from None
+        raise BenchError(
+            f"{path}, line {at + reader.line_num}: {error}; is the file cut short?"
+        ) from None
     if missing := [name for name in required if name not in header]:
         raise BenchError(f"{path} has no column named {', '.join(missing)}")
     if repeated := sorted({name for name in header if name and header.count(name) > 1}):

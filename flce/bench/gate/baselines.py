@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pytest_benchmark.stats import normalize_stats
+
 from flce.bench.errors import BenchError
 from flce.bench.files import write_atomically
 
@@ -61,6 +63,7 @@ def load(path: Path, gpu: str) -> Baseline:
 
 def _figures(case: dict[str, Any]) -> Figures:
     figures = Figures(*(case["extra_info"][name] for name in Figures._fields))
+    normalize_stats(case["stats"])  # as pytest-benchmark will, to show the run in its table
     if not (0 < figures.time_ratio < math.inf and 0 <= figures.peak_bytes < math.inf):
         raise ValueError(f"{case['fullname']} has {figures}")
     return figures

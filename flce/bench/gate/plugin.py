@@ -15,6 +15,7 @@ from flce.bench.measure import GpuMeter, Step
 
 NO_GPU = "the perf tests need a CUDA GPU, and none is available"
 _RUN = pytest.StashKey[GateRun]()
+_COMPARE = pytest.StashKey[str | bool]()  # a run's ID, True for the latest, or False
 
 
 def find_meter() -> GpuMeter | None:
@@ -37,23 +38,24 @@ def _strict_flag(config: pytest.Config) -> str | None:
     """Return the flag, if any, under which a run must measure or fail."""
     if config.getoption("renew_baseline"):
         return "--renew-baseline"
-    # Without the flag the value is []; an empty ID must not pass for that.
-    return None if config.getoption("benchmark_compare", []) == [] else "--benchmark-compare"
+    return None if config.stash[_COMPARE] is False else "--benchmark-compare"
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     """Refuse what would pass without measuring, before xdist starts any worker."""
-    flag, option = _strict_flag(config), config.getoption
+    option, given = config.getoption, config.getoption("benchmark_compare")
+    compare = config.stash[_COMPARE] = False if given == [] else given
+    config.option.benchmark_compare = []  # or pytest-benchmark would look in its own folder now
+    flag = _strict_flag(config)
     if flag is None:
         return
-    compare = option("benchmark_compare")
     obstacles = {
         "xdist, which turns benchmarks off": option("dist", "no") != "no"
         or "PYTEST_XDIST_WORKER" in os.environ,
         "--benchmark-disable": option("benchmark_disable") and not option("benchmark_enable"),
         "--benchmark-skip": option("benchmark_skip") and not option("benchmark_only"),
-        "--benchmark-compare": flag == "--renew-baseline" and compare != [],
+        "--benchmark-compare": flag == "--renew-baseline" and compare is not False,
     }
     for obstacle, present in obstacles.items():
         if present:
@@ -73,26 +75,30 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
-    meter = find_meter() if hasattr(config, "_benchmarksession") else None
+    meter = find_meter()
     if meter is None:
         return
     try:
-        config.stash[_RUN] = GateRun(config, meter, _strict_flag(config))
+        config.stash[_RUN] = GateRun(config, meter, _strict_flag(config), config.stash[_COMPARE])
     except BenchError as error:
         raise pytest.UsageError(str(error)) from None
     config.pluginmanager.register(config.stash[_RUN], "flce-gate-run")
 
 
 @pytest.fixture
-def gate(request: pytest.FixtureRequest, benchmark: Any) -> Callable[..., None]:
-    """Return `gate(step, calibration, time_limit=...)`, which a perf test calls once."""
-    run = request.config.stash.get(_RUN, None)
-    if run is None:
+def _gate_run(request: pytest.FixtureRequest) -> GateRun:
+    if _RUN not in request.config.stash:
         pytest.skip(NO_GPU)
+    return request.config.stash[_RUN]
+
+
+@pytest.fixture
+def gate(request: pytest.FixtureRequest, _gate_run: GateRun, benchmark: Any) -> Callable[..., None]:
+    """Return `gate(step, calibration, time_limit=...)`, which a perf test calls once."""
     if benchmark.disabled:
         pytest.skip("benchmarks are disabled")
 
     def measure(step: Step, calibration: Step, time_limit: float = TIME_LIMIT) -> None:
-        run.measure(request.node.nodeid, benchmark, step, calibration, time_limit)
+        _gate_run.measure(request.node.nodeid, benchmark, step, calibration, time_limit)
 
     return measure

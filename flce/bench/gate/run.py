@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from pytest_benchmark.utils import safe_dumps
 
 from flce.bench.files import slug, write_atomically
 from flce.bench.gate import baselines
@@ -24,10 +25,13 @@ class MissingCase(pytest.Item):
 
 
 class GateRun:
-    def __init__(self, config: pytest.Config, meter: GpuMeter, strict_flag: str | None) -> None:
+    def __init__(
+        self, config: pytest.Config, meter: GpuMeter, strict_flag: str | None, compare: str | bool
+    ) -> None:
         self.config, self.meter, self.strict_flag = config, meter, strict_flag
         self.renewing = config.getoption("renew_baseline")
         self.collected: set[str] = set()
+        self.selected: set[str] = set()
         self.outcomes: dict[str, Outcome] = {}
         self.passed: dict[str, bool] = {}
         self.notes: list[str] = []
@@ -36,12 +40,12 @@ class GateRun:
         self.benchmarks = benchmarks = config._benchmarksession  # type: ignore[attr-defined]
         benchmarks.machine_id = benchmarks.storage.default_machine_id = slug(meter.name)
         self.baseline = None
-        if strict_flag == "--benchmark-compare":
-            name = benchmarks.compare
-            if name is True:
-                path = baselines.latest_run(self._folder(), meter.name)
-            else:
-                path = baselines.named_run(name, benchmarks.storage.query(name))
+        if compare is True:
+            self.baseline = baselines.load(
+                baselines.latest_run(self._folder(), meter.name), meter.name
+            )
+        elif compare:
+            path = baselines.named_run(compare, benchmarks.storage.query(compare))
             self.baseline = baselines.load(path, meter.name)
 
     def _folder(self) -> Path:
@@ -76,7 +80,7 @@ class GateRun:
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> Generator[None]:
         yield
-        selected = {item.nodeid for item in items} & self.collected
+        selected = self.selected = {item.nodeid for item in items} & self.collected
         if self.strict_flag and not selected and not session.testsfailed:
             raise pytest.UsageError(f"{self.strict_flag} found no test of {PERF_FOLDER} to run")
         narrowed = any(
@@ -123,20 +127,18 @@ class GateRun:
         output_json["commit_info"] = {key: commit.get(key) for key in ("id", "dirty")}
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        complete = session.exitstatus == pytest.ExitCode.OK and bool(self.outcomes)
-        if self.renewing and complete and self.outcomes.keys() == self.collected:
+        unmeasured = not self.outcomes or self.selected - self.outcomes.keys()
+        if self.strict_flag and unmeasured and session.exitstatus == pytest.ExitCode.OK:
+            self.notes.append(f"Some cases were not measured, which {self.strict_flag} forbids.")
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if self.renewing and session.exitstatus == pytest.ExitCode.OK:
             self.notes.append(f"Renewed {baselines.renew(self._folder(), self._as_json())}")
         elif self.renewing:
             self.notes.append("The baseline is unchanged: not every case was measured and passed.")
-        if self.strict_flag and session.exitstatus == pytest.ExitCode.OK and not self.outcomes:
-            self.notes.append(f"Nothing was measured, which {self.strict_flag} forbids.")
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if path := self.config.getoption("gate_summary"):
             write_atomically(path, "".join(f"{line}\n" for line in self._summary()).encode())
 
     def _as_json(self) -> str:
-        from pytest_benchmark.utils import safe_dumps
-
         config, hook, benchmarks = self.config, self.config.hook, self.benchmarks.benchmarks
         run = hook.pytest_benchmark_generate_json(
             config=config,
