@@ -18,7 +18,7 @@ from flce.kernels.elementwise import (
 from flce.kernels.launch import row_block, token_stride
 from flce.operands import Distillation, Transform
 
-TUNE = dict(block=2048, warps=4, stages=1)
+_BLOCK_ELEMENTS, _WARPS, _STAGES = 2048, 4, 1
 
 
 @triton.jit
@@ -116,9 +116,9 @@ def distillation_rows(
     upstream: Tensor | None,  # a scalar or (N,); given with `out`
 ) -> None:
     row_count, vocab = student.shape
-    rows, columns = row_block(vocab, TUNE["block"])
+    rows, columns = row_block(vocab, _BLOCK_ELEMENTS)
     _distillation_rows[(ceil_div(row_count, rows),)](
         student, teacher, student.stride(0), out, 0 if out is None else out.stride(0), first_token,
         row_count, vocab, distillation, loss, upstream, token_stride(upstream),
-        ROWS=rows, COLUMNS=columns, STAGES=TUNE["stages"], num_warps=TUNE["warps"],
+        ROWS=rows, COLUMNS=columns, STAGES=_STAGES, num_warps=_WARPS,
     )  # fmt: skip

@@ -10,7 +10,7 @@ from flce.kernels.elementwise import load_wide, store_narrow
 from flce.kernels.launch import row_block, token_stride
 from flce.operands import Mixture
 
-TUNE = dict(block=2048, warps=8, stages=1)
+_BLOCK_ELEMENTS, _WARPS, _STAGES = 2048, 8, 1
 
 
 @triton.jit(do_not_specialize=["first_token", "row_count", "upstream_stride"])
@@ -61,9 +61,9 @@ def divergence_rows(
     upstream: Tensor | None,  # a scalar or (N,); given with `out`
 ) -> None:
     row_count, vocab = log_q.shape
-    rows, columns = row_block(vocab, TUNE["block"])
+    rows, columns = row_block(vocab, _BLOCK_ELEMENTS)
     _divergence_rows[(ceil_div(row_count, rows),)](
         log_q, log_q.stride(0), log_p, log_p.stride(0), out, first_token, row_count, vocab,
         mixture, loss, upstream, token_stride(upstream), ROWS=rows, COLUMNS=columns,
-        STAGES=TUNE["stages"], num_warps=TUNE["warps"],
+        STAGES=_STAGES, num_warps=_WARPS,
     )  # fmt: skip

@@ -73,7 +73,7 @@ def through_softcap(gradient: tl.tensor, logits: tl.tensor, transform: Transform
 
 @triton.jit
 def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return widen(tl.load(pointers, mask=mask, other=0.0))
+    return widen(tl.load(pointers, mask=mask, other=0))
 
 
 @triton.jit

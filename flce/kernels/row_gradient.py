@@ -10,7 +10,7 @@ from flce.kernels.launch import row_block, token_stride
 from flce.kernels.token_terms import gradient_factors, gradient_scale, load_softmax, logit_gradient
 from flce.operands import Criterion, Transform
 
-TUNE = dict(block=4096, warps=4)
+_BLOCK_ELEMENTS, _WARPS = 4096, 4
 
 
 @triton.jit(do_not_specialize=["first_token", "row_count", "upstream_stride"])
@@ -70,9 +70,9 @@ def row_gradient(
 ) -> None:
     """Write the gradient of a block of logits."""
     (row_count, width), (first_token, first_class) = logits.shape, corner
-    rows, columns = row_block(vocab, TUNE["block"])
+    rows, columns = row_block(vocab, _BLOCK_ELEMENTS)
     _row_gradient[(ceil_div(row_count, rows) * ceil_div(width, columns),)](
         logits, logits.stride(0), out, out.stride(0), first_token, row_count, first_class, width,
         vocab, softmax, upstream, token_stride(upstream), transform, criterion,
-        ROWS=rows, COLUMNS=columns, num_warps=TUNE["warps"],
+        ROWS=rows, COLUMNS=columns, num_warps=_WARPS,
     )  # fmt: skip

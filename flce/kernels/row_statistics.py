@@ -17,7 +17,7 @@ from flce.kernels.launch import WITH_ASSERTS, row_block
 from flce.kernels.token_terms import check_labels, store_results, times_class_weight, token_loss
 from flce.operands import Criterion, TokenResults, Transform
 
-TUNE = dict(block=4096, warps=4, stages=1)
+_BLOCK_ELEMENTS, _WARPS, _STAGES = 4096, 4, 1
 
 
 @triton.jit(do_not_specialize=["first_token", "row_count"])
@@ -80,8 +80,8 @@ def row_statistics(
 ) -> None:
     """Fill `results` for the tokens that the rows of `logits` belong to."""
     row_count, vocab = logits.shape
-    rows, columns = row_block(vocab, TUNE["block"])
+    rows, columns = row_block(vocab, _BLOCK_ELEMENTS)
     _row_statistics[(ceil_div(row_count, rows),)](
         logits, logits.stride(0), first_token, row_count, vocab, transform, criterion, results,
-        ROWS=rows, COLUMNS=columns, STAGES=TUNE["stages"], num_warps=TUNE["warps"], **WITH_ASSERTS,
+        ROWS=rows, COLUMNS=columns, STAGES=_STAGES, num_warps=_WARPS, **WITH_ASSERTS,
     )  # fmt: skip

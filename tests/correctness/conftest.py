@@ -11,10 +11,21 @@ from flce.backends import linear, routes
 
 @pytest.fixture(scope="session", autouse=True)
 def _quicker_interpreter():
-    """Spare the interpreter two chores that take most of its time and change no result."""
+    """Spare the interpreter the chores that take most of its time and change no result."""
     if os.environ.get("TRITON_INTERPRET") != "1":
         return
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    # It builds its table of dtypes anew for every operation.
+    look_up, known = interpreter._get_np_dtype, {}
+
+    def numpy_dtype(dtype):
+        if dtype.scalar.name not in known:
+            known[dtype.scalar.name] = look_up(dtype)
+        return known[dtype.scalar.name]
+
+    interpreter._get_np_dtype = numpy_dtype
 
     # It redoes each integer operation in 64 bits, for an assert that is switched off.
     interpreter_builder.options = dataclasses.replace(

@@ -4,9 +4,8 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-import pytest
 
 SHARED_BYTES = {80: 166912, 90: 232448, 100: 232448}
 ROW_KERNELS = {
@@ -19,15 +18,22 @@ ROW_KERNELS = {
 PRODUCTS = {"_exp_product", "_gradient_product", "_input_product", "_weight_product"}
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_kernels_compile_fit_and_serve_every_n(capability):
+def compile_for(capability):
     script = Path(__file__).with_name("ahead_of_time.py")
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(script.parents[2])}
     command = [sys.executable, script, str(capability)]
-    run = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert run.returncode == 0, run.stderr
-    kernels = json.loads(run.stdout)
+    return subprocess.run(command, capture_output=True, text=True, env=environment)
 
+
+def test_kernels_compile_fit_and_serve_every_n():
+    with ThreadPoolExecutor() as pool:
+        runs = dict(zip(SHARED_BYTES, pool.map(compile_for, SHARED_BYTES), strict=True))
+    for capability, run in runs.items():
+        assert run.returncode == 0, f"sm_{capability}: {run.stderr}"
+        check_kernels(capability, json.loads(run.stdout))
+
+
+def check_kernels(capability, kernels):
     assert {kernel["kernel"] for kernel in kernels} >= ROW_KERNELS
     on_tensor_cores = {kernel["kernel"] for kernel in kernels if kernel["tensor_cores"]}
     assert on_tensor_cores == (PRODUCTS if capability == 90 else set())

@@ -1,5 +1,6 @@
 """What only a GPU can show: real sizes, streams, graphs, syncs and device asserts."""
 
+import functools
 import subprocess
 import sys
 
@@ -24,6 +25,9 @@ from harness import (
 )
 
 import flce
+from flce.bench.measure import GpuMeter
+from flce.bench.operations.linear_cross_entropy import make_inputs
+from flce.bench.workloads import Workload, loss_step
 
 pytestmark = pytest.mark.gpu
 
@@ -161,3 +165,17 @@ print(flce.linear_cross_entropy(input, head, target, backend="{backend}").item()
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert run.returncode != 0
     assert "a target is neither a class nor ignore_index" in run.stderr
+
+
+@on_routes(FUSED)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_torch_compile_copies_no_gradient(route, recompute):
+    torch._dynamo.reset()
+    inputs = make_inputs(Workload(512, 1024, 32000), torch.device("cuda"))
+    function = functools.partial(flce.linear_cross_entropy, recompute=recompute)
+    peaks = []
+    for variant in (function, torch.compile(function, fullgraph=True)):
+        step = loss_step(variant, inputs, "full")
+        step()
+        peaks.append(GpuMeter().peak_bytes(step))
+    assert peaks[1] - peaks[0] < inputs[0].nbytes / 2

@@ -50,7 +50,7 @@ def _gather_rows(
         for first in range(0, hidden, BLOCK_COLUMNS):
             columns = first + tl.arange(0, BLOCK_COLUMNS)[None, :]
             mask = counted[:, None] & (columns < hidden)
-            inputs = tl.load(head.input + tokens[:, None] * input_stride + columns, mask, 0.0)
+            inputs = tl.load(head.input + tokens[:, None] * input_stride + columns, mask, 0)
             weights = load_wide(head.weight + labels[:, None] * weight_stride + columns, mask)
             tl.store(out.inputs + rows[:, None] * hidden + columns, inputs, mask=columns < hidden)
             products += widen(inputs) * weights
