@@ -59,7 +59,7 @@ def backward(
     with heads.running_on(head.input):
         problem = Problem(heads.prepare(head, options.compute_dtype), criterion, options)
         route = choose_route(problem.head.weight, options)
-        block = plan.sweep_block(problem)
+        block = plan.sweep_block(problem, route)
         gradients = heads.empty_gradients(problem.head, block.tokens, wanted, options.accum_dtype)
         _schedules(route, problem).backward(block, softmax, upstream, gradients)
         return heads.cast(gradients, wanted)

@@ -15,7 +15,8 @@ MOST_NARROW_CHUNKS = 8
 
 _SCRATCH_LOGITS = 2**28
 _LEAN_SCRATCH_LOGITS = 2**26
-_PORTABLE_TOKENS = 1024  # its steps hold a few float32 copies of the chunk
+# The portable steps hold a few float32 copies of a block. A CPU is at full speed on small ones.
+_PORTABLE_TOKENS, _PORTABLE_CPU_TOKENS, _PORTABLE_SWEEP_CLASSES = 1024, 256, 1024
 _SWEEP_TOKENS = 8192
 _SWEEP_CLASSES = 8192
 _HOPPER_PROCESSORS = 132
@@ -30,7 +31,7 @@ def forward_block(problem: Problem, route: Route, wanted: GradientDtypes) -> Blo
     """Plan the forward pass: chunks of tokens, each against the whole vocabulary."""
     vocab, hidden = problem.head.weight.shape
     if route in ("torch", "compile"):
-        tokens = _PORTABLE_TOKENS
+        tokens = _PORTABLE_CPU_TOKENS if problem.head.weight.is_cpu else _PORTABLE_TOKENS
     else:
         # Every chunk reads W twice and rewrites dW; a narrow head has less work to hide that.
         least = 2048 if hidden >= 2048 else 4096
@@ -46,13 +47,15 @@ def forward_block(problem: Problem, route: Route, wanted: GradientDtypes) -> Blo
     return Block(_tokens_a_chunk(problem.head, problem.options, tokens), vocab)
 
 
-def sweep_block(problem: Problem) -> Block:
+def sweep_block(problem: Problem, route: Route) -> Block:
     """Plan a recomputing backward pass: long chunks of tokens against slices of the vocabulary."""
     vocab, hidden = problem.head.weight.shape
     fewer_chunks = round_up(ceil_div(problem.head.input.shape[0], MOST_NARROW_CHUNKS), 1024)
     # A slice of dW should be a whole number of waves of 128 x 256 tiles.
     classes_a_wave = _HOPPER_PROCESSORS * 128 / ceil_div(hidden, 256)
     classes = max(1, round(_SWEEP_CLASSES / classes_a_wave)) * classes_a_wave
+    if route in ("torch", "compile"):
+        classes = _PORTABLE_SWEEP_CLASSES
     return Block(
         _tokens_a_chunk(problem.head, problem.options, max(_SWEEP_TOKENS, fewer_chunks)),
         min(vocab, max(256, int(classes) // 256 * 256)),

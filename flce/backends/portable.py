@@ -154,7 +154,7 @@ def _gradient(
     logits = transformed(products, classes, transform)
     slope = softcap_slope(logits, transform)
     gradient = logits.sub_(shift).sub_(log_total).exp_().mul_(on_target + everywhere)
-    gradient = torch.where(classes == labels, at_target, gradient)
+    torch.where(classes == labels, at_target, gradient, out=gradient)
     if criterion.smoothing is not None:
         weight = 1.0 if criterion.class_weight is None else criterion.class_weight[classes]
         gradient -= criterion.smoothing / vocab * weight
