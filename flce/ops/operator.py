@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from flce.backends.stored import scale_stored, stored_dtype
 from flce.ops.reduction import reduce
@@ -99,7 +100,7 @@ class LossOperator(abc.ABC, Generic[OptionsT]):
         if _traced(tensors):
             return self.forward_op(*tensors, scale, store, *self.values(options))[:3]
         # The dispatcher costs more than a narrow kernel takes, so plain calls go around it.
-        if any(needed):
+        if any(needed) or forward_ad._current_level >= 0:  # autograd must refuse forward mode
             return _Direct.apply(*tensors, (self, scale, store, options))
         with torch.no_grad():
             return self.run_forward(tensors, scale, store, options)[:3]

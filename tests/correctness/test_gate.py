@@ -10,6 +10,7 @@ import pytest
 from flce.bench.gate import baselines, plugin
 from flce.bench.measure import MIB
 
+ROOT = Path(__file__).parents[2]
 SUITE = """
 import pytest
 
@@ -299,13 +300,12 @@ def test_a_failed_write_leaves_the_old_baseline_whole(project, monkeypatch):
     assert [path.read_bytes() for path in project.folder.iterdir()] == [before]
 
 
-def test_the_committed_baselines_open_and_cover_the_perf_suite(pytester):
-    root = Path(__file__).parents[2]
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob(".benchmarks/*/*_baseline.json")), ids=lambda path: path.parent.name
+)
+def test_a_committed_baseline_opens_and_covers_the_perf_suite(pytester, path):
     items, _ = pytester.inline_genitems(
-        root / "tests" / "perf", "--noconftest", "-p", "no:cacheprovider"
+        ROOT / "tests/perf", "--noconftest", "-p", "no:cacheprovider"
     )
-    paths = list((root / ".benchmarks").glob("*/*_baseline.json"))
-    assert paths
-    for path in paths:
-        gpu = json.loads(path.read_text())["machine_info"]["gpu"]
-        assert baselines.load(path, gpu).cases.keys() == {item.nodeid for item in items}
+    gpu = json.loads(path.read_text())["machine_info"]["gpu"]
+    assert baselines.load(path, gpu).cases.keys() == {item.nodeid for item in items}

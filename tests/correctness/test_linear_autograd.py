@@ -27,6 +27,7 @@ from harness import (
     run_flce,
     run_reference,
 )
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import flce
@@ -94,6 +95,14 @@ def test_autograd_takes_the_stored_gradients_without_a_copy(route, monkeypatch):
     leaves = batch.leaves()
     (2.5 * loss_of(batch, leaves, route)).backward()
     assert [leaf.grad.data_ptr() for leaf in leaves] == addresses
+
+
+def test_forward_mode_raises_instead_of_dropping_the_tangent(route):
+    batch = make_batch(route.dtype)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(batch.input, torch.ones_like(batch.input))
+        with pytest.raises(NotImplementedError, match="jvp"):
+            loss_of(batch, (dual, batch.head, None), route)
 
 
 def test_double_backward_raises(route):
