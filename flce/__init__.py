@@ -1,5 +1,7 @@
 """Fused loss kernels for language-model training."""
 
+from flce.integrations.lazy_logits import FusionError
+from flce.integrations.transformers import patch, unpatch
 from flce.nn import CrossEntropyLoss, JSDLoss, LinearCrossEntropyLoss, LinearJSDLoss
 from flce.ops.cross_entropy import cross_entropy
 from flce.ops.jsd import jsd, linear_jsd
@@ -10,6 +12,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CrossEntropyLoss",
+    "FusionError",
     "JSDLoss",
     "LinearCrossEntropyLoss",
     "LinearJSDLoss",
@@ -18,4 +21,6 @@ __all__ = [
     "jsd",
     "linear_cross_entropy",
     "linear_jsd",
+    "patch",
+    "unpatch",
 ]

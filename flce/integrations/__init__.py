@@ -1,0 +1,1 @@
+"""flce inside other libraries, built on its public functions alone."""
