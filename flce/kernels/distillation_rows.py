@@ -18,7 +18,7 @@ from flce.kernels.elementwise import (
 from flce.kernels.launch import row_block, token_stride
 from flce.operands import Distillation, Transform
 
-_BLOCK_ELEMENTS, _WARPS, _STAGES = 2048, 4, 1
+_BLOCK_ELEMENTS, _WARPS, _STAGES = 1024, 4, 3
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from flce.kernels.launch import row_block, token_stride
 from flce.kernels.token_terms import gradient_factors, gradient_scale, load_softmax, logit_gradient
 from flce.operands import Criterion, Transform
 
-_BLOCK_ELEMENTS, _WARPS = 4096, 4
+_BLOCK_ELEMENTS, _WARPS = 2048, 4
 
 
 @triton.jit(do_not_specialize=["first_token", "row_count", "upstream_stride"])

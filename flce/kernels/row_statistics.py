@@ -17,7 +17,7 @@ from flce.kernels.launch import WITH_ASSERTS, row_block
 from flce.kernels.token_terms import check_labels, store_results, times_class_weight, token_loss
 from flce.operands import Criterion, TokenResults, Transform
 
-_BLOCK_ELEMENTS, _WARPS, _STAGES = 4096, 4, 1
+_BLOCK_ELEMENTS, _WARPS, _STAGES = 8192, 4, 2
 
 
 @triton.jit(do_not_specialize=["first_token", "row_count"])
