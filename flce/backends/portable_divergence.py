@@ -69,8 +69,8 @@ def _terms(log_q: Tensor, log_p: Tensor, mixture: Mixture) -> tuple[Tensor, Tens
         return terms, terms + q
     gap = (log_p - log_q).where(log_p != log_q, 0)
     teacher_leads = gap > 0
-    lesser_share = torch.where(teacher_leads, gap.new_tensor(student), teacher)
-    greater_share = torch.where(teacher_leads, gap.new_tensor(teacher), student)
+    lesser_share = torch.where(teacher_leads, gap.new_full((), student), teacher)
+    greater_share = torch.where(teacher_leads, gap.new_full((), teacher), student)
     # log(greater / M), by a formula that is exactly 0 for equal models.
     shortfall = lesser_share * (-gap.abs()).expm1()
     far = (greater_share + lesser_share * (-gap.abs()).exp()).log()

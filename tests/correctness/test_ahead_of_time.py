@@ -20,7 +20,12 @@ PRODUCTS = {"_exp_product", "_gradient_product", "_input_product", "_weight_prod
 
 def compile_for(capability):
     script = Path(__file__).with_name("ahead_of_time.py")
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(script.parents[2])}
+    environment = {
+        **os.environ,
+        "TRITON_INTERPRET": "0",
+        "TRITON_STORE_BINARY_ONLY": "0",
+        "PYTHONPATH": str(script.parents[2]),
+    }
     command = [sys.executable, script, str(capability)]
     return subprocess.run(command, capture_output=True, text=True, env=environment)
 
