@@ -12,7 +12,7 @@ from flce.bench import report
 from flce.bench.errors import BenchError
 from flce.bench.measure import CpuMeter, GpuMeter, Meter
 from flce.bench.operations import OPERATIONS
-from flce.bench.results import merge_rows, read_rows
+from flce.bench.results import merge_rows, rows_so_far
 from flce.bench.sweep import FLOOR, Settings, measure_workload
 from flce.bench.workloads import MODELS, Operation, Workload, along
 
@@ -31,8 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.trace,
         arguments.memory_snapshot,
     )
-    if arguments.csv and arguments.csv.exists() and arguments.csv.stat().st_size:
-        read_rows(arguments.csv)  # fail now, not after the first measurement
+    if arguments.csv:
+        rows_so_far(arguments.csv)  # fail now, not after the first measurement
 
     console, kept, measured = Console(markup=False, highlight=False), 0, False
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

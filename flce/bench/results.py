@@ -45,6 +45,11 @@ def read_rows(path: Path) -> list[Row]:
     return rows
 
 
+def rows_so_far(path: Path) -> list[Row]:
+    """Like `read_rows`, for a file to merge into, which may be missing or empty."""
+    return read_rows(path) if path.exists() and path.stat().st_size else []
+
+
 def canonical_config(row: Row) -> str:
     config = row["extra_benchmark_config_str"]
     try:
@@ -60,7 +65,7 @@ def _case(row: Row) -> tuple[str, ...]:
 
 def merge_rows(path: Path, new_rows: list[Row], overwrite: bool) -> int:
     """Add rows to the file, and return how many gave way to a row that it already held."""
-    rows, kept = read_rows(path) if path.exists() and path.stat().st_size else [], 0
+    rows, kept = rows_so_far(path), 0
     # A note that a provider failed is no result: any newer attempt replaces it.
     retried = {_case(row) for row in new_rows}
     rows = [row for row in rows if row["metric_name"] != STATUS or _case(row) not in retried]

@@ -101,10 +101,8 @@ def measure_workload(
         yield results
         for result in _working(results):
             sizes = f"{workload.tokens}x{workload.hidden}x{workload.vocab}"
-            stem, step = (
-                f"{operation.name}-{result.provider}-{mode}-{sizes}",
-                steps[result.provider],
-            )
+            stem = f"{operation.name}-{result.provider}-{mode}-{sizes}"
+            step = steps[result.provider]
             if settings.trace_folder is not None:
                 traces.write_chrome_trace(step, settings.trace_folder / f"{stem}.json")
             if settings.snapshot_folder is not None:

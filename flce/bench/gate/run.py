@@ -39,14 +39,12 @@ class GateRun:
         # pytest-benchmark files its runs by Python version; what matters here is the GPU.
         self.benchmarks = benchmarks = config._benchmarksession  # type: ignore[attr-defined]
         benchmarks.machine_id = benchmarks.storage.default_machine_id = slug(meter.name)
-        self.baseline = None
-        if compare is True:
-            self.baseline = baselines.load(
-                baselines.latest_run(self._folder(), meter.name), meter.name
-            )
-        elif compare:
-            path = baselines.named_run(compare, benchmarks.storage.query(compare))
-            self.baseline = baselines.load(path, meter.name)
+        self.baseline = baselines.load(self._run_path(compare), meter.name) if compare else None
+
+    def _run_path(self, compare: str | bool) -> Path:
+        if isinstance(compare, str):
+            return baselines.named_run(compare, self.benchmarks.storage.query(compare))
+        return baselines.latest_run(self._folder(), self.meter.name)
 
     def _folder(self) -> Path:
         return Path(self.benchmarks.storage.path) / self.benchmarks.machine_id
@@ -54,8 +52,8 @@ class GateRun:
     def measure(
         self, test: str, benchmark: Any, step: Step, calibration: Step, time_limit: float
     ) -> None:
-        old = self.baseline and self.baseline.cases.get(test)
-        outcome = judge(self.meter, step, calibration, old or None, time_limit, self.renewing)
+        old = self.baseline.cases.get(test) if self.baseline else None
+        outcome = judge(self.meter, step, calibration, old, time_limit, self.renewing)
         self.outcomes[test] = outcome
         _record(benchmark, outcome)
         if self.baseline and not old:
