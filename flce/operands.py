@@ -75,12 +75,16 @@ class Mixture(NamedTuple):
     # Their shares of the mixture. A share of 0 is None: the divergence is then a plain KL.
     teacher_share: float | None
     student_share: float | None
+    # The smaller share, where it is so small that the kernels need their dearer formula.
+    minority_share: float | None
 
     @classmethod
     def of(cls, target: Tensor | None, options: DivergenceOptions) -> "Mixture":
         beta = float(options.beta)
         dense = None if target is None else target.long().contiguous()
-        return cls(dense, options.ignore_index, beta or None, 1 - beta or None)
+        smaller = min(beta, 1 - beta)
+        minority = smaller if 0 < smaller < 0.05 else None
+        return cls(dense, options.ignore_index, beta or None, 1 - beta or None, minority)
 
 
 class Distillation(NamedTuple):

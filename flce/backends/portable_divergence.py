@@ -67,17 +67,17 @@ def _terms(log_q: Tensor, log_p: Tensor, mixture: Mixture) -> tuple[Tensor, Tens
     if student is None:
         terms = q * _gap_where_possible(log_q, log_p)
         return terms, terms + q
-    gap = (log_p - log_q).where(log_p != log_q, 0)
-    teacher_leads = gap > 0
-    lesser_share = torch.where(teacher_leads, gap.new_full((), student), teacher)
-    greater_share = torch.where(teacher_leads, gap.new_full((), teacher), student)
-    # log(greater / M), by a formula that is exactly 0 for equal models.
-    shortfall = lesser_share * (-gap.abs()).expm1()
-    far = (greater_share + lesser_share * (-gap.abs()).exp()).log()
-    lead = -torch.where(shortfall > -0.5, shortfall.log1p(), far)
-    student_part = (student * q * (lead - gap.clamp_min(0))).where(q != 0, 0)
-    teacher_part = (teacher * p * (lead + gap.clamp_max(0))).where(p != 0, 0)
+    student_part = student * q * _log_over_mixture(log_q, log_p, student, teacher).where(q != 0, 0)
+    teacher_part = teacher * p * _log_over_mixture(log_p, log_q, teacher, student).where(p != 0, 0)
     return student_part + teacher_part, student_part
+
+
+def _log_over_mixture(log_a: Tensor, log_b: Tensor, a_share: float, b_share: float) -> Tensor:
+    """Return log(a / M): exactly 0 for equal models, and without cancellation near them."""
+    gap = (log_b - log_a).where(log_b != log_a, 0)
+    excess = b_share * gap.expm1()  # M / a - 1
+    far = (a_share * (-gap.clamp_min(0)).exp() + b_share * gap.clamp_max(0).exp()).log()
+    return -torch.where(excess.abs() < 0.5, excess.log1p(), far + gap.clamp_min(0))
 
 
 def _gap_where_possible(log_a: Tensor, log_b: Tensor) -> Tensor:

@@ -44,14 +44,26 @@ def divergence_terms(
         greater_share = tl.where(teacher_leads, mixture.teacher_share, mixture.student_share)
         lesser_share = tl.where(teacher_leads, mixture.student_share, mixture.teacher_share)
         ratio = exp(-distance)
-        # log(greater / M) is -log(1 - x); the series keeps its digits for nearly equal models.
+        # lead is log(greater / M), which is -log(1 - x); lag is log(lesser / M).
         x = lesser_share * one_minus_exp(-distance)
+        if mixture.minority_share is not None:
+            # Where the minority leads, M lies so near the lesser that lead - distance cancels.
+            # There the series gives -lag instead.
+            flipped = greater_share == mixture.minority_share
+            posterior = tl.fdiv(greater_share, greater_share + lesser_share * ratio)
+            x = tl.where(flipped, posterior * one_minus_exp(-distance), x)
+        # The series keeps its digits for nearly equal models.
         series = 1 / 3 + x * (1 / 4 + x * (1 / 5 + x * (1 / 6 + x * (1 / 7))))
         series = x * (1.0 + x * (1 / 2 + x * series))
-        lead = tl.where(x < 0.125, series, -fast_log(greater_share + lesser_share * ratio))
+        near = x < 0.125
+        lead = tl.where(near, series, -fast_log(greater_share + lesser_share * ratio))
         greater = exp(tl.where(teacher_leads, log_p, log_q))
+        lag = lead - distance
+        if mixture.minority_share is not None:
+            lead = tl.where(near & flipped, distance - series, lead)
+            lag = tl.where(near & flipped, -series, lag)
         greater_part = greater_share * greater * lead
-        lesser_part = lesser_share * greater * tl.where(ratio == 0, 0.0, ratio * (lead - distance))
+        lesser_part = lesser_share * greater * tl.where(ratio == 0, 0.0, ratio * lag)
         terms = greater_part + lesser_part
         gradient = tl.where(teacher_leads, lesser_part, greater_part)
     return terms, gradient

@@ -26,7 +26,7 @@ from flce.ops.jsd import JSD
 from flce.options import DivergenceOptions
 
 both_backends = on_routes(ROWWISE, PORTABLE)
-every_kind_of_beta = pytest.mark.parametrize("beta", [0, 0.3, 1])
+every_kind_of_beta = pytest.mark.parametrize("beta", [0, 0.01, 0.3, 1])
 
 
 def make_pair(dtype, tokens=(12,), vocab=300):
@@ -98,6 +98,12 @@ def test_equal_models_give_zero(route, beta):
     log_q, _, target = make_pair(route.dtype)
     log_q[:, :5] = -math.inf
     assert run(log_q, log_q, target, route, beta=beta)[0] == 0
+
+
+@both_backends
+@pytest.mark.parametrize("beta", [1e-7, 1e-5, 0.049, 0.05, 1 - 1e-5, 1 - 1e-7])
+def test_a_lopsided_mixture_keeps_its_digits(route, beta):
+    check(*make_pair(route.dtype), route, beta=beta)
 
 
 @both_backends

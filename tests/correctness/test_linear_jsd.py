@@ -106,7 +106,7 @@ def test_each_option_alone_and_in_pairs(route, names):
 
 @pytest.mark.sanitizer
 @both_backends
-@pytest.mark.parametrize("beta", [0, 0.5, 1])
+@pytest.mark.parametrize("beta", [0, 1e-5, 0.5, 1])
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_options_together(route, beta, reduction):
     call = make_call(route.dtype, vocab=2501, **{**OPTIONS, "beta": beta}, reduction=reduction)
