@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,13 +13,22 @@ from flce.operands import Distillation, GradientDtypes, Gradients, Head, Mixture
 from flce.options import DivergenceOptions
 
 
-def _step(route: RowRoute, name: str) -> Callable[..., None]:
+class _Steps(NamedTuple):
+    divergence: Callable[..., None]
+    distillation: Callable[..., None]
+
+
+@functools.cache
+def _steps(route: RowRoute) -> _Steps:
     if route == "rowwise":
         from flce.kernels.distillation_rows import distillation_rows
         from flce.kernels.divergence_rows import divergence_rows
 
-        return distillation_rows if name == "distillation_rows" else divergence_rows
-    return functools.partial(getattr(portable_divergence, name), caller_for(route))
+        return _Steps(divergence_rows, distillation_rows)
+    return _Steps(
+        functools.partial(portable_divergence.divergence_rows, caller_for(route)),
+        functools.partial(portable_divergence.distillation_rows, caller_for(route)),
+    )
 
 
 def jsd(
@@ -29,7 +39,7 @@ def jsd(
     upstream: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     route = choose_row_route(log_q.device, options)
-    step, log_p = _step(route, "divergence_rows"), heads.dense_rows(log_p)
+    step, log_p = _steps(route).divergence, heads.dense_rows(log_p)
     loss = log_q.new_empty(log_q.shape[0], dtype=options.loss_dtype)
     gradient = None if upstream is None else log_q.new_empty(log_q.shape)
     with heads.running_on(log_q):
@@ -77,7 +87,7 @@ def _run_chunks(
     upstream: Tensor | None,
     out: Gradients,
 ) -> None:
-    step, (vocab, _), dtype = _step(route, "distillation_rows"), student.weight.shape, loss.dtype
+    step, (vocab, _), dtype = _steps(route).distillation, student.weight.shape, loss.dtype
     student_scratch, teacher_scratch = (
         products.empty_logits(loss, chunk_tokens, vocab, dtype) for _ in range(2)
     )

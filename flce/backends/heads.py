@@ -17,7 +17,7 @@ def running_on(tensor: Tensor) -> Iterator[None]:
     kind = tensor.device.type
     autocast = torch.is_autocast_enabled(kind)
     with (
-        torch.cuda.device(tensor.get_device() if tensor.is_cuda else -1),
+        torch.cuda.device_of(tensor),
         torch.autocast(kind, enabled=False) if autocast else contextlib.nullcontext(),
     ):
         yield

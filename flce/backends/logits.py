@@ -15,7 +15,7 @@ def forward(logits: Tensor, criterion: Criterion, options: Options) -> TokenResu
     route, logits = choose_row_route(logits.device, options), dense_rows(logits)
     transform = Transform.of(None, options.logit_scale, options.softcap)
     results = TokenResults.empty(criterion.target, options)
-    with torch.cuda.device(logits.get_device() if logits.is_cuda else -1):
+    with torch.cuda.device_of(logits):
         for start, rows in row_chunks(logits, route):
             row_steps(route).statistics(rows, start, transform, criterion, results)
     return results
@@ -28,7 +28,7 @@ def backward(
     transform = Transform.of(None, options.logit_scale, options.softcap)
     in_place, vocab = options.inplace_backward, logits.shape[1]
     out = logits.detach() if in_place else logits.new_empty(logits.shape)
-    with torch.cuda.device(logits.get_device() if logits.is_cuda else -1):
+    with torch.cuda.device_of(logits):
         chunks = zip(row_chunks(logits, route), row_chunks(out, route), strict=True)
         for (start, rows), (_, out_rows) in chunks:
             row_steps(route).gradient(

@@ -39,7 +39,7 @@ def scale_stored(
     if not factor.ndim and stored.numel() and uses_triton(stored.device, options):
         from flce.kernels.scale import scale
 
-        with torch.cuda.device(stored.get_device()):
+        with torch.cuda.device_of(stored):
             scale(stored, factor, out)
         return out
     # PyTorch would round a factor without dimensions to the 16 bits of the other operand.

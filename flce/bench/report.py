@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from flce.bench.measure import MIB, installed_version
-from flce.bench.results import STATUS, Row
+from flce.bench.results import STATUS, Y_COLUMNS, Row
 from flce.bench.sweep import FLOOR, Result, Spread
 from flce.bench.workloads import Operation, Workload
 
@@ -94,6 +94,6 @@ def csv_rows(
             rows.append({**row, "metric_name": STATUS, "metric_unit": result.failure})
             continue
         for name, (unit, spread) in _metrics(operation, workload, result).items():
-            values = zip(("y_value_50", "y_value_20", "y_value_80"), map(repr, spread), strict=True)
+            values = zip(Y_COLUMNS, map(repr, spread), strict=True)
             rows.append({**row, "metric_name": name, "metric_unit": unit, **dict(values)})
     return rows
