@@ -49,13 +49,16 @@ def rare_losses(capability):
     options = dict(
         bias=True, weight=torch.rand(VOCAB), logit_scale=0.5, z_loss=1e-4, return_stats=True
     )
+    yield linear(100, label_smoothing=0.1, **options).loss
+    yield linear(100, softcap=30.0, **options).loss
     yield linear(100, torch.float16, softcap=30.0, label_smoothing=0.1, **options).loss
+    yield linear(100, torch.float32)
     logits, head = zeros(100, VOCAB), (zeros(100, HIDDEN), zeros(VOCAB, HIDDEN))
     yield flce.jsd(logits, logits, beta=1e-3, backend="triton")
     yield flce.linear_jsd(*head, *head, beta=1e-3, backend="triton")
     if capability == 90:
+        yield linear(300, chunk_size=128, accum_dtype=torch.float32)
         yield linear(100, label_smoothing=0.1, accum_dtype=torch.float32, **options).loss
-        yield linear(100, softcap=30.0, **options).loss
         yield linear(100, softcap=30.0, recompute=True, **options).loss
 
 

@@ -196,8 +196,10 @@ def check_operators(operator, trained, constant, options):
 
     loss, state, *_ = operator.forward_op(*arguments)
     tensors = [None if leaf is None else leaf.detach() for leaf in trained]
-    arguments = (*tensors, *constant, state, torch.ones_like(loss), needed, *values)
-    torch.library.opcheck(operator.backward_op, arguments)
+    frozen_last = [[*needed[:-1], False]] if len(needed) > 1 and needed[-1] else []
+    for wanted in (needed, *frozen_last):
+        arguments = (*tensors, *constant, state, torch.ones_like(loss), wanted, *values)
+        torch.library.opcheck(operator.backward_op, arguments)
 
 
 def loss_options(names, target, vocab):

@@ -98,9 +98,8 @@ def test_a_nan_in_the_head_reaches_the_loss(route):
     assert run_flce(batch, route.backend)[0].isnan()
 
 
-@pytest.mark.parametrize(
-    ("vocab", "recompute"), [(257, False), (257, True), (4097, True), (50257, False)]
-)
+@both_schedules
+@pytest.mark.parametrize("vocab", [257, 4097, 50257])
 def test_padding_holds_no_probability(route, recompute, vocab):
     batch = make_batch(route.dtype, 6, 16, vocab, ignored=0)
     batch.input[:, 0], batch.head[:, 0] = 8, -8  # every logit is near -64; padding would be 0
