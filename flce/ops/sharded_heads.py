@@ -1,0 +1,45 @@
+"""Recognise a parameter whose values this process does not hold, before a kernel reads it."""
+
+import torch
+from torch import Tensor
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_WHERE = (
+    "compute the loss inside the forward of the module that {unit}, and read the parameter there; "
+    "with recompute=True or reduction='none', backward reads it too and needs the same"
+)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    # Not isinstance: importing torch.distributed.tensor takes about a second.
+    return type(tensor) not in _PLAIN_TYPES and hasattr(tensor, "device_mesh")
+
+
+def check_whole(name: str, tensor: Tensor) -> None:
+    """Raise for a head's weight or bias that is sharded across processes, or freed."""
+    if is_dtensor(tensor):
+        raise ValueError(
+            f"{name} is a DTensor, which may be a shard of tensor parallelism or of FSDP. For "
+            "tensor parallelism, call flce.vocab_parallel_linear_cross_entropy. For FSDP, "
+            + _WHERE.format(unit="fully_shard gathers it for")
+        )
+    if tensor.ndim == 1 and tensor.shape[0] == 0:
+        raise ValueError(
+            f"{name} is empty, as DeepSpeed ZeRO-3 leaves a parameter that it has partitioned; "
+            + _WHERE.format(unit="owns it")
+        )
+    if _is_freed(tensor):
+        raise ValueError(
+            f"{name} has had its storage freed, as FSDP does to a parameter after its unit's "
+            "forward; " + _WHERE.format(unit="fully_shard gathers it for")
+        )
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) in _PLAIN_TYPES
+        and torch._C._has_storage(tensor)
+        and tensor.untyped_storage().nbytes() == 0
+        and tensor.numel() > 0
+    )
