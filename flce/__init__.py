@@ -6,7 +6,12 @@ from flce.nn import CrossEntropyLoss, JSDLoss, LinearCrossEntropyLoss, LinearJSD
 from flce.ops.cross_entropy import cross_entropy
 from flce.ops.jsd import jsd, linear_jsd
 from flce.ops.linear_cross_entropy import linear_cross_entropy
+from flce.ops.linear_logprobs import TokenScores, linear_logprobs
 from flce.ops.reduction import LossStats
+from flce.ops.vocab_parallel import (
+    vocab_parallel_linear_cross_entropy,
+    vocab_parallel_linear_logprobs,
+)
 
 __version__ = "0.1.0"
 
@@ -17,10 +22,14 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "LinearJSDLoss",
     "LossStats",
+    "TokenScores",
     "cross_entropy",
     "jsd",
     "linear_cross_entropy",
     "linear_jsd",
+    "linear_logprobs",
     "patch",
     "unpatch",
+    "vocab_parallel_linear_cross_entropy",
+    "vocab_parallel_linear_logprobs",
 ]

@@ -141,6 +141,7 @@ class LinearJSDLoss(_Loss):
         teacher_logit_scale: float = 1.0,
         teacher_softcap: float | None = None,
         chunk_size: ChunkSize = None,
+        accum_dtype: torch.dtype | None = None,
         backend: Backend = "auto",
     ) -> None:
         super().__init__(locals())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flce.options import DivergenceOptions, Options
+from flce.options import DivergenceOptions, Options, ShardedOptions
 
 
 class Head(NamedTuple):
@@ -40,6 +40,8 @@ class Criterion(NamedTuple):
     smoothing: float | None
     mean_class_weight: Tensor | None  # a scalar, given smoothing and class weights
     z_loss: float | None
+    # (N, 2), in backward through lse or entropy: the products' gradient gains p * (a + b log p).
+    score_factors: Tensor | None = None
 
     @classmethod
     def of(
@@ -104,6 +106,7 @@ class TokenResults(NamedTuple):
     # lse; kept apart, they lose no digits to a large offset or to a confident target.
     softmax: Tensor
     argmax: Tensor | None  # (N,) int64
+    entropy: Tensor | None  # (N,)
 
     @classmethod
     def empty(cls, target: Tensor, options: Options) -> "TokenResults":
@@ -112,6 +115,7 @@ class TokenResults(NamedTuple):
             target.new_empty(tokens, dtype=options.loss_dtype),
             target.new_empty((tokens, 3), dtype=options.loss_dtype),
             target.new_empty(tokens, dtype=torch.int64) if options.return_stats else None,
+            target.new_empty(tokens, dtype=options.loss_dtype) if options.entropy else None,
         )
 
 
@@ -141,3 +145,10 @@ class Problem(NamedTuple):
     @property
     def transform(self) -> Transform:
         return Transform.of(self.head.bias, self.options.logit_scale, self.options.softcap)
+
+    @property
+    def vocab(self) -> int:
+        """Return the number of classes, those of other ranks included."""
+        if isinstance(self.options, ShardedOptions):
+            return self.options.vocab
+        return self.head.weight.shape[0]

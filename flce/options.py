@@ -19,6 +19,7 @@ class BaseOptions:
     ignore_index: int = -100
     chunk_size: int | None = None
     least_memory: bool = False  # chunk_size="auto"
+    accum_dtype: torch.dtype | None = None
     backend: str = "auto"
 
     @property
@@ -35,9 +36,19 @@ class Options(BaseOptions):
     softcap: float | None = None
     z_loss: float = 0.0
     return_stats: bool = False
-    accum_dtype: torch.dtype | None = None
     recompute: bool = False
     inplace_backward: bool = False
+    entropy: bool = False
+
+
+@dataclass(frozen=True)
+class ShardedOptions(Options):
+    """Of a head whose rows are spread over the ranks of a process group."""
+
+    group_name: str = ""
+    first_class: int = 0  # of this rank's rows
+    vocab: int = 0  # of all ranks
+    largest_shard: int = 0
 
 
 @dataclass(frozen=True)

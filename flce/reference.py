@@ -60,6 +60,41 @@ def linear_cross_entropy(
     return cross_entropy(F.linear(input, linear_weight, linear_bias), target, **options)
 
 
+def linear_logprobs(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    return logprobs(F.linear(input, linear_weight, linear_bias), target, **options)
+
+
+def logprobs(
+    input: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+) -> tuple[Tensor, ...]:
+    """Return the targets' log-probabilities, lse, entropy and argmax."""
+    counted = target != ignore_index
+    logits = transform_logits(input[counted], logit_scale, softcap) / temperature
+    log_p = logits.log_softmax(-1)
+    scores = (
+        log_p.gather(1, target[counted].long()[:, None])[:, 0],
+        logits.logsumexp(-1),
+        -(log_p.exp() * log_p.masked_fill(log_p.isneginf(), 0)).sum(-1),
+    )
+    return (
+        *(logits.new_zeros(target.shape).masked_scatter(counted, score) for score in scores),
+        torch.full_like(counted, -1, dtype=torch.int64).masked_scatter(counted, logits.argmax(-1)),
+    )
+
+
 def jsd(
     log_q: Tensor,
     log_p: Tensor,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from flce.backends.plan import Block
 from flce.backends.products import empty_logits
+from flce.backends.shards import Shard
 from flce.integers import ceil_div, round_up
 from flce.kernels.fused.chunk import Chunk, order_tokens
 from flce.kernels.fused.column_sums import column_sums
@@ -16,6 +17,7 @@ from flce.kernels.fused.finish_rows import RowGradient, finish_rows
 from flce.kernels.fused.gather import ChunkRows, gather_rows
 from flce.kernels.fused.gradient_product import FACTORS_A_ROW, gradient_product, row_factors
 from flce.kernels.fused.input_product import InputPieces, input_product, piece_rows
+from flce.kernels.fused.join_tiles import join_shard
 from flce.kernels.fused.tiles import TILE_COLUMNS, TILE_ROWS
 from flce.kernels.fused.weight_product import SmoothingTerm, weight_product
 from flce.kernels.launch import processor_count
@@ -23,10 +25,12 @@ from flce.operands import Gradients, Problem, TokenResults
 
 
 class FusedSchedules:
-    def __init__(self, problem: Problem) -> None:
-        self.head, self.criterion = problem.head, problem.criterion
-        self.transform = problem.transform
-        self.vocab, self.hidden = problem.head.weight.shape
+    def __init__(self, problem: Problem, shard: Shard | None) -> None:
+        self.head, self.criterion, self.shard = problem.head, problem.criterion, shard
+        self.transform, self.vocab = problem.transform, problem.vocab
+        self.classes, self.hidden = problem.head.weight.shape
+        # The products number the classes by the rows of the weight that they read.
+        self.by_row = self.criterion if shard is None else shard.own_weights(self.criterion)
 
     def forward(
         self, block: Block, results: TokenResults, upstream: Tensor | None, out: Gradients
@@ -34,23 +38,35 @@ class FusedSchedules:
         weight, transform, criterion = self.head.weight, self.transform, self.criterion
         rows = round_up(block.tokens, TILE_ROWS)
         gathered = self._empty_rows(rows)
-        pieces = None if out.input is None else self._empty_pieces(rows, self.vocab)
+        pieces = None if out.input is None else self._empty_pieces(rows, self.classes)
         statistics = self._empty_statistics(rows, results, pieces)
         gradient = exps = weight_sum = None
         if upstream is not None:
-            exps = self._empty_logits(rows, self.vocab)
+            exps = self._empty_logits(rows, self.classes)
             uniform = None if criterion.smoothing is None else self._empty_floats(rows)
-            gradient = RowGradient(upstream, exps, self._empty_floats(rows), uniform)
+            row_scale = self._empty_floats(rows)
+            gradient = RowGradient(upstream, exps, statistics.peak, row_scale, uniform)
         if criterion.smoothing is not None and out.input is not None:
-            weight_sum = column_sums(weight, criterion.class_weight)
+            weight_sum = column_sums(weight, self.by_row.class_weight)
 
         for chunk in self._gathered_chunks(block.tokens, gathered):
-            exp_product(chunk, gathered, weight, transform, criterion, statistics, exps)
-            finish_rows(
-                chunk, gathered, statistics, self.vocab, transform, criterion, results, gradient
-            )
+            if self.shard is not None:
+                self.shard.add_up(gathered.target_logit)
+            exp_product(chunk, gathered, weight, transform, self.by_row, statistics, exps)
+            whole = self._of_every_shard(chunk, gathered, statistics)
+            finish_rows(chunk, gathered, whole, self.vocab, transform, criterion, results, gradient)
             if gradient is not None:
                 self._add_gradients(chunk, gathered.inputs, gradient, pieces, weight_sum, out)
+
+    def _of_every_shard(
+        self, chunk: Chunk, gathered: ChunkRows, statistics: TileStatistics
+    ) -> TileStatistics:
+        if self.shard is None:
+            return statistics
+        present = [*(member is not None for member in statistics[:-1]), True]
+        own = self._empty_floats(sum(present), len(gathered.labels))
+        join_shard(chunk, gathered, statistics, self.shard.first_class, _spread(own, present))
+        return _spread(self.shard.gather(own).transpose(0, 1), present)
 
     def _add_gradients(
         self,
@@ -61,8 +77,8 @@ class FusedSchedules:
         weight_sum: Tensor | None,
         out: Gradients,
     ) -> None:
-        _, exps, row_scale, uniform = gradient
-        class_weight = self.criterion.class_weight
+        _, exps, _, row_scale, uniform = gradient
+        class_weight = self.by_row.class_weight
         if out.bias is not None:
             out.bias.add_(column_sums(exps[: chunk.size], row_scale))
             if uniform is not None:
@@ -86,15 +102,15 @@ class FusedSchedules:
         pieces = None if out.input is None else self._empty_pieces(rows, block.classes)
 
         for chunk in self._gathered_chunks(block.tokens, gathered):
-            row_factors(chunk, softmax, upstream, transform, criterion, factors)
+            row_factors(chunk, softmax, upstream, self.vocab, transform, criterion, factors)
             if out.bias is not None:
                 places = torch.arange(chunk.start, chunk.start + chunk.size, device=weight.device)
                 live = (places < chunk.order.counted).float()
-            for first in range(0, self.vocab, block.classes):
+            for first in range(0, self.classes, block.classes):
                 classes = slice(first, first + block.classes)
-                gradient = scratch[:, : self.vocab - first]
+                gradient = scratch[:, : self.classes - first]
                 gradient_product(
-                    chunk, gathered, factors, weight, first, transform, criterion, gradient
+                    chunk, gathered, factors, weight, first, transform, self.by_row, gradient
                 )
                 if pieces is not None:
                     input_product(chunk, gradient, weight[classes], pieces, add=first > 0)
@@ -108,9 +124,10 @@ class FusedSchedules:
     def _gathered_chunks(self, tokens: int, gathered: ChunkRows) -> Iterator[Chunk]:
         """Yield each chunk once `gathered` holds it. The host never learns which are empty."""
         order, total = order_tokens(self.criterion, self.vocab), self.head.input.shape[0]
+        target, first = self.criterion.target, 0 if self.shard is None else self.shard.first_class
         for start in range(0, total, tokens):
             chunk = Chunk(order, start, min(tokens, total - start))
-            gather_rows(chunk, self.head, self.criterion.target, self.transform, gathered)
+            gather_rows(chunk, self.head, target, first, self.transform, gathered)
             yield chunk
 
     def _empty_floats(self, *shape: int) -> Tensor:
@@ -135,17 +152,22 @@ class FusedSchedules:
     def _empty_statistics(
         self, rows: int, results: TokenResults, pieces: InputPieces | None
     ) -> TileStatistics:
-        shape = (4, ceil_div(self.vocab, TILE_COLUMNS), rows)
+        optional = (self.criterion.smoothing, results.argmax, results.entropy)
+        present = [True, True, *(member is not None for member in optional), False]
+        shape = (sum(present), ceil_div(self.classes, TILE_COLUMNS), rows)
         size = shape[0] * shape[1] * rows
         # `finish_rows` is done with the statistics before product 2 writes its pieces.
         if pieces is not None and pieces.sums.numel() >= size:
             floats = pieces.sums.view(-1)[:size].view(shape)
         else:
             floats = self._empty_floats(*shape)
-        peak, exp_sum, logit_sum, argmax = floats
-        return TileStatistics(
-            peak,
-            exp_sum,
-            None if self.criterion.smoothing is None else logit_sum,
-            None if results.argmax is None else argmax.view(torch.int32),
-        )
+        return _spread(floats, present)
+
+
+def _spread(floats: Tensor, present: list[bool]) -> TileStatistics:
+    """Give each member that is present one slice of `floats`."""
+    slices = iter(floats.unbind())
+    statistics = TileStatistics._make(next(slices) if wanted else None for wanted in present)
+    if statistics.argmax is None:
+        return statistics
+    return statistics._replace(argmax=statistics.argmax.view(torch.int32))

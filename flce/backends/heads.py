@@ -45,7 +45,7 @@ def nan_unless_finite(inputs: Tensor) -> Tensor:
 
 
 def empty_gradients(
-    head: Head, chunk_tokens: int, wanted: GradientDtypes, accum_dtype: torch.dtype | None = None
+    head: Head, chunk_tokens: int, wanted: GradientDtypes, accum_dtype: torch.dtype | None
 ) -> Gradients:
     """Return buffers in the dtypes to sum in. Only the bias's is cleared."""
     inputs, weight, _ = head

@@ -1,15 +1,19 @@
 """The two passes of the linear loss, on whichever route serves it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Protocol
 
 from torch import Tensor
 
 from flce.backends import heads, plan
 from flce.backends.routes import Route, choose_route
+from flce.backends.sharded_steps import sharded_steps
+from flce.backends.shards import Shard, alike_on_every_rank
 from flce.backends.steps import row_steps
 from flce.backends.unfused import UnfusedSchedules
 from flce.operands import Criterion, GradientDtypes, Gradients, Head, Problem, TokenResults
-from flce.options import Options
+from flce.options import Options, ShardedOptions
 
 
 class Schedules(Protocol):
@@ -32,17 +36,23 @@ def forward(
     wanted: GradientDtypes,
 ) -> tuple[TokenResults, Gradients]:
     with heads.running_on(head.input):
-        problem = Problem(heads.prepare(head, options.compute_dtype), criterion, options)
+        problem, shard = _prepare(head, criterion, options)
         route = choose_route(problem.head.weight, options)
         results = TokenResults.empty(criterion.target, options)
+        if shard is not None:
+            shard.check_same_batch(criterion)
         if not head.input.shape[0]:
             return results, heads.zero_gradients(head, wanted)
-        block = plan.forward_block(problem, route, wanted)
-        gradients = heads.empty_gradients(problem.head, block.tokens, wanted, options.accum_dtype)
-        _schedules(route, problem).forward(block, results, upstream, gradients)
+        block = plan.forward_block(shard.as_largest(problem) if shard else problem, route, wanted)
+        block = block._replace(classes=head.weight.shape[0])
+        with _making_gradients(problem, shard, block, wanted) as gradients:
+            _schedules(route, problem, shard).forward(block, results, upstream, gradients)
         if options.softcap is not None:
             counted = criterion.target != options.ignore_index
-            results.loss.add_(heads.nan_unless_finite(problem.head.input).where(counted, 0))
+            poison = heads.nan_unless_finite(problem.head.input).where(counted, 0)
+            for values in (results.loss, results.softmax[:, 1], results.entropy):
+                if values is not None:
+                    values.add_(poison)
         return results, heads.cast(gradients, wanted)
 
 
@@ -57,17 +67,39 @@ def backward(
     if not head.input.shape[0]:
         return heads.zero_gradients(head, wanted)
     with heads.running_on(head.input):
-        problem = Problem(heads.prepare(head, options.compute_dtype), criterion, options)
+        problem, shard = _prepare(head, criterion, options)
         route = choose_route(problem.head.weight, options)
         block = plan.sweep_block(problem, route)
-        gradients = heads.empty_gradients(problem.head, block.tokens, wanted, options.accum_dtype)
-        _schedules(route, problem).backward(block, softmax, upstream, gradients)
+        with _making_gradients(problem, shard, block, wanted) as gradients:
+            _schedules(route, problem, shard).backward(block, softmax, upstream, gradients)
         return heads.cast(gradients, wanted)
 
 
-def _schedules(route: Route, problem: Problem) -> Schedules:
+def _prepare(head: Head, criterion: Criterion, options: Options) -> tuple[Problem, Shard | None]:
+    head = heads.prepare(head, options.compute_dtype)
+    if not isinstance(options, ShardedOptions):
+        return Problem(head, criterion, options), None
+    shard = Shard(head.weight.shape[0], options)
+    return Problem(alike_on_every_rank(head), criterion, options), shard
+
+
+@contextlib.contextmanager
+def _making_gradients(
+    problem: Problem, shard: Shard | None, block: plan.Block, wanted: GradientDtypes
+) -> Iterator[Gradients]:
+    if shard is not None and wanted.input is not None:
+        # The shards' parts of dX can nearly cancel, so they are rounded only after their sum.
+        wanted = wanted._replace(input=problem.options.loss_dtype)
+    out = heads.empty_gradients(problem.head, block.tokens, wanted, problem.options.accum_dtype)
+    yield out
+    if shard is not None and out.input is not None:
+        shard.add_up(out.input)
+
+
+def _schedules(route: Route, problem: Problem, shard: Shard | None) -> Schedules:
     if route == "fused":
         from flce.backends.fused import FusedSchedules
 
-        return FusedSchedules(problem)
-    return UnfusedSchedules(problem, row_steps(route))
+        return FusedSchedules(problem, shard)
+    steps = row_steps(route)
+    return UnfusedSchedules(problem, steps if shard is None else sharded_steps(steps, shard))

@@ -20,19 +20,11 @@ class PortableSteps:
         results: TokenResults,
     ) -> None:
         tokens = slice(first_token, first_token + logits.shape[0])
-        target, token_weights, rest = _split_criterion(criterion, tokens)
-        in_range = (target >= 0) & (target < logits.shape[1])
-        torch._assert_async(
-            (in_range | (target == criterion.ignore_index)).all(),
-            "flce: a target is neither a class nor ignore_index",
-        )
+        target, token_weights, rest = split_criterion(criterion, tokens)
+        assert_labels(target, logits.shape[1], criterion.ignore_index)
         by_row = (logits, target, token_weights)
-        values = self._call(
-            _statistics, by_row, (transform, rest, results.argmax is not None), None
-        )
-        for out, value in zip(results, values, strict=True):
-            if out is not None:
-                out[tokens] = value
+        wanted = (results.argmax is not None, results.entropy is not None)
+        store(self._call(_statistics, by_row, (transform, rest, *wanted), None), results, tokens)
 
     def gradient(
         self,
@@ -47,20 +39,30 @@ class PortableSteps:
     ) -> None:
         (rows, width), (first_token, first_class) = logits.shape, corner
         tokens = slice(first_token, first_token + rows)
-        target, token_weights, rest = _split_criterion(criterion, tokens)
+        target, token_weights, rest = split_criterion(criterion, tokens)
         classes = torch.arange(first_class, first_class + width, device=logits.device)
         upstream = upstream.expand(softmax.shape[0])[tokens]
         separate_out = None if out is logits else out
-        by_row = (logits, separate_out, target, token_weights, softmax[tokens], upstream)
+        factors = None if criterion.score_factors is None else criterion.score_factors[tokens]
+        by_row = (logits, separate_out, target, token_weights, factors, softmax[tokens], upstream)
         self._call(_gradient, by_row, (classes, vocab, transform, rest), 0 if out is logits else 1)
 
 
-def _split_criterion(
-    criterion: Criterion, tokens: slice
-) -> tuple[Tensor, Tensor | None, Criterion]:
+def assert_labels(target: Tensor, vocab: int, ignore_index: int) -> None:
+    valid = ((target >= 0) & (target < vocab)) | (target == ignore_index)
+    torch._assert_async(valid.all(), "flce: a target is neither a class nor ignore_index")
+
+
+def store(values: TokenResults, results: TokenResults, tokens: slice) -> None:
+    for out, value in zip(results, values, strict=True):
+        if out is not None and value is not None:
+            out[tokens] = value
+
+
+def split_criterion(criterion: Criterion, tokens: slice) -> tuple[Tensor, Tensor | None, Criterion]:
     """Return a chunk's targets and token weights, and the criterion with nothing of size N."""
     target, token_weights = criterion.target, criterion.token_weights
-    rest = criterion._replace(target=target.new_empty(0), token_weights=None)
+    rest = criterion._replace(target=target.new_empty(0), token_weights=None, score_factors=None)
     return target[tokens], None if token_weights is None else token_weights[tokens], rest
 
 
@@ -99,33 +101,60 @@ def _statistics(
     transform: Transform,
     criterion: Criterion,
     with_argmax: bool,
+    with_entropy: bool,
 ) -> TokenResults:
-    counted = target != criterion.ignore_index
-    labels = target.where(counted, 0)
+    labels = target.where(target != criterion.ignore_index, 0)
     classes = torch.arange(logits.shape[1], device=logits.device)
     logits = transformed(logits, classes, transform)
-    argmax = logits.argmax(1).where(counted, -1) if with_argmax else None
+    argmax = logits.argmax(1) if with_argmax else None
 
-    peak = logits.amax(1)
+    peak = _finite(logits.amax(1))  # a whole shard of the vocabulary may be masked
     logits -= peak[:, None]
     gap = -logits.gather(1, labels[:, None])[:, 0]
     if criterion.smoothing is not None:
         weight = criterion.class_weight
         mean_logit = (logits if weight is None else logits * weight).mean(1)
+    moment = logits.exp().mul_(_finite(logits)).sum(1) if with_entropy else None
     # The target is left out of the sum, so that 1 - p[target] keeps its digits.
     rest = logits.exp_().masked_fill_(classes == labels[:, None], 0).sum(1)
     log_total = torch.where(gap == 0, rest.log1p(), (rest + (-gap).exp()).log())
-    nll = gap + log_total
 
-    loss = _target_share(labels, criterion) * nll
+    uniform_nll = None
     if criterion.smoothing is not None:
-        loss = loss + criterion.smoothing * (_mean_class_weight(criterion) * log_total - mean_logit)
+        uniform_nll = _mean_class_weight(criterion) * log_total - mean_logit
+    entropy = None if moment is None else log_total - moment * (-log_total).exp()
+    softmax = torch.stack([peak, log_total, gap + log_total], 1)
+    return token_results(softmax, uniform_nll, argmax, entropy, target, token_weights, criterion)
+
+
+def _finite(exponents: Tensor) -> Tensor:
+    """Lift -inf, so that exp(x) * x is 0 for a masked logit, not NaN."""
+    return exponents.clamp_min(torch.finfo(exponents.dtype).min)
+
+
+def token_results(
+    softmax: Tensor,
+    uniform_nll: Tensor | None,  # mean(-class weights * log(p)), under label smoothing
+    argmax: Tensor | None,
+    entropy: Tensor | None,
+    target: Tensor,
+    token_weights: Tensor | None,
+    criterion: Criterion,
+) -> TokenResults:
+    counted, (shift, log_total, nll) = target != criterion.ignore_index, softmax.unbind(1)
+    loss = _target_share(target.where(counted, 0), criterion) * nll
+    if uniform_nll is not None:
+        loss = loss + uniform_nll * (criterion.smoothing or 0.0)
     if criterion.z_loss is not None:
-        loss = loss + criterion.z_loss * (peak + log_total).square()
+        loss = loss + criterion.z_loss * (shift + log_total).square()
     if token_weights is not None:
         loss = loss * token_weights
-    softmax = torch.stack([peak, log_total, nll], 1)
-    return TokenResults(loss.where(counted, 0), softmax.where(counted[:, None], 0), argmax)
+    return TokenResults(
+        loss.where(counted, 0),
+        softmax.where(counted[:, None], 0),
+        None if argmax is None else argmax.where(counted, -1),
+        None if entropy is None else entropy.where(counted, 0),
+    )
 
 
 def _gradient(
@@ -133,6 +162,7 @@ def _gradient(
     out: Tensor | None,  # None overwrites `products`
     target: Tensor,
     token_weights: Tensor | None,
+    score_factors: Tensor | None,
     softmax: Tensor,
     upstream: Tensor,
     classes: Tensor,
@@ -153,11 +183,21 @@ def _gradient(
 
     logits = transformed(products, classes, transform)
     slope = softcap_slope(logits, transform)
-    gradient = logits.sub_(shift).sub_(log_total).exp_().mul_(on_target + everywhere)
+    log_probability = logits.sub_(shift).sub_(log_total)
+    of_scores = None
+    if score_factors is not None:
+        constant, of_log = score_factors.split(1, 1)
+        probability = log_probability.exp()
+        of_scores = (probability * _finite(log_probability)).mul_(of_log)
+        of_scores.addcmul_(probability, constant)
+    gradient = log_probability.exp_().mul_(on_target + everywhere)
     torch.where(classes == labels, at_target, gradient, out=gradient)
     if criterion.smoothing is not None:
         weight = 1.0 if criterion.class_weight is None else criterion.class_weight[classes]
         gradient -= criterion.smoothing / vocab * weight
+    gradient *= scale
+    if of_scores is not None:
+        gradient += of_scores
     if slope is not None:
         gradient *= slope
-    (products if out is None else out).copy_(gradient.mul_(scale).masked_fill_(~counted, 0))
+    (products if out is None else out).copy_(gradient.masked_fill_(~counted, 0))

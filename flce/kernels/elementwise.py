@@ -18,6 +18,12 @@ def exp(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def finite_exponent(values: tl.tensor) -> tl.tensor:
+    """Lift what `exp` takes to 0 anyway, so that exp(x) * x is 0 for a masked logit, not NaN."""
+    return tl.maximum(values, -200.0)
+
+
+@triton.jit
 def log1p(values: tl.tensor) -> tl.tensor:
     rounded = 1.0 + values
     return tl.where(rounded == 1.0, values, tl.log(rounded) * (values / (rounded - 1.0)))

@@ -7,7 +7,7 @@ from torch import Tensor
 from flce.integers import ceil_div
 from flce.kernels.elementwise import load_wide, store_narrow, transform_logits
 from flce.kernels.launch import row_block, token_stride
-from flce.kernels.token_terms import gradient_factors, gradient_scale, load_softmax, logit_gradient
+from flce.kernels.token_terms import gradient_factors, logit_gradient
 from flce.operands import Criterion, Transform
 
 _BLOCK_ELEMENTS, _WARPS = 2048, 4
@@ -43,17 +43,13 @@ def _row_gradient(
 
     labels = tl.load(criterion.target + tokens, mask=present, other=criterion.ignore_index)
     counted = labels != criterion.ignore_index
-    shift, log_total, nll = load_softmax(softmax, tokens, present)
-    scale = gradient_scale(
-        upstream + tokens * upstream_stride, tokens, present, criterion, transform
-    )
-    of_probability, at_target = gradient_factors(
-        scale, labels, counted, shift + log_total, nll, criterion
+    upstream += tokens * upstream_stride
+    factors = gradient_factors(
+        softmax, upstream, tokens, labels, present, counted, vocab, criterion, transform
     )
     gradient = logit_gradient(
-        logits, classes, labels.to(tl.int32), shift, log_total, scale, of_probability, at_target,
-        criterion, transform, vocab,
-    )  # fmt: skip
+        logits, classes, labels.to(tl.int32), factors, criterion, transform, vocab
+    )
     gradient = tl.where(counted[:, None], gradient, 0.0)
     store_narrow(out + rows[:, None] * out_stride + columns[None, :], gradient, inside)
 

@@ -1,23 +1,54 @@
-"""Forward of cross-entropy on logits in memory: one read of each counted row."""
+"""Forward of cross-entropy on logits in memory: one read of each counted row.
+
+A row is shared among lanes, one thread each. A lane keeps its own running peak and sums, so
+threads meet only after the last read.
+"""
+
+import functools
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from flce.integers import ceil_div
+from flce.integers import ceil_div, next_power_of_two
 from flce.kernels.elementwise import (
     INFINITY,
     LOWEST,
     exp,
+    finite_exponent,
     load_wide,
-    log1p,
     transform_stored_logits,
 )
-from flce.kernels.launch import WITH_ASSERTS, row_block
-from flce.kernels.token_terms import check_labels, store_results, times_class_weight, token_loss
+from flce.kernels.interpreter import INTERPRETED
+from flce.kernels.launch import WITH_ASSERTS
+from flce.kernels.token_terms import check_labels, finish_tokens, rebase
 from flce.operands import Criterion, TokenResults, Transform
 
-_BLOCK_ELEMENTS, _WARPS, _STAGES = 8192, 4, 2
+
+class _Block(NamedTuple):
+    """What a program reads at once: each of its threads takes `steps` vectors."""
+
+    steps: int
+    rows: int
+    lanes: int
+    vector: int
+
+
+@functools.cache
+def _block(vocab: int, itemsize: int) -> _Block:
+    vector = 16 // itemsize
+    vectors = next_power_of_two(ceil_div(vocab, vector))
+    if INTERPRETED:  # it pays for each operation, not for each element
+        lanes = min(ceil_div(vectors, 4), 256)
+        return _Block(2, min(1024 // lanes, 64), lanes, vector)
+    lanes = min(max(vectors // 32, 8), 256)
+    return _Block(min(ceil_div(vectors, lanes), 4), max(128 // lanes, 1), lanes, vector)
+
+
+@triton.jit
+def _lane_sum(values: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(values, 0), 2)
 
 
 @triton.jit(do_not_specialize=["first_token", "row_count"])
@@ -30,45 +61,66 @@ def _row_statistics(
     transform: Transform,
     criterion: Criterion,
     results: TokenResults,
+    STEPS: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
+    LANES: tl.constexpr,
+    VECTOR: tl.constexpr,
+    RAGGED: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     tokens, present = first_token + rows, rows < row_count
     labels = tl.load(criterion.target + tokens, mask=present, other=criterion.ignore_index)
     counted = check_labels(labels, criterion, vocab)
-    source += rows * row_stride
-    target_logit = load_wide(source + labels, counted)
+    target_logit = load_wide(source + rows * row_stride + labels, counted)
     target_logit = transform_stored_logits(target_logit, labels, counted, transform)
 
-    peak = tl.full((ROWS,), LOWEST, tl.float32)
-    rest = tl.zeros((ROWS,), tl.float32)  # leaves the target out, so 1 - p[target] keeps its digits
-    logit_sum = tl.zeros((ROWS,), tl.float32)
-    argmax = tl.zeros((ROWS,), tl.int32)
-    for start in tl.range(0, vocab, COLUMNS, num_stages=STAGES):
-        classes = start + tl.arange(0, COLUMNS)
-        valid = (classes < vocab)[None, :]
-        logits = load_wide(source[:, None] + classes[None, :], counted[:, None] & valid)
-        logits = transform_stored_logits(logits, classes, classes < vocab, transform)
-        if criterion.smoothing is not None:
-            weighted = times_class_weight(tl.where(valid, logits, 0.0), classes, criterion, vocab)
-            logit_sum += tl.sum(weighted, 1)
-        logits = tl.where(valid, logits, -INFINITY)
-        new_peak = tl.maximum(peak, tl.max(logits, 1))
-        if results.argmax is not None:
-            first = tl.min(tl.where(logits == new_peak[:, None], classes[None, :], vocab - 1), 1)
-            argmax = tl.where(new_peak > peak, first, argmax)
-        terms = exp(logits - new_peak[:, None])
-        terms = tl.where(classes[None, :] == labels.to(tl.int32)[:, None], 0.0, terms)
-        rest = rest * exp(peak - new_peak) + tl.sum(terms, 1)
-        peak = new_peak
+    # A block is read as a matrix: for more dimensions, Triton's versions place threads differently.
+    BLOCK: tl.constexpr = (STEPS, ROWS, LANES, VECTOR)
+    WIDTH: tl.constexpr = LANES * VECTOR
+    strips = tl.arange(0, STEPS * ROWS)[:, None]
+    strip_rows = tl.program_id(0).to(tl.int64) * ROWS + strips % ROWS
+    strip_labels = criterion.target + first_token + strip_rows
+    ignore_index = criterion.ignore_index
+    readable = tl.load(strip_labels, strip_rows < row_count, ignore_index) != ignore_index
 
-    gap = peak - target_logit
-    log_total = tl.where(gap == 0.0, log1p(rest), tl.log(rest + exp(-gap)))
-    nll = gap + log_total
-    loss = token_loss(tokens, labels, counted, peak + log_total, nll, logit_sum / vocab, criterion)
-    store_results(results, tokens, present, counted, loss, peak, log_total, nll, argmax)
+    lanes = tl.arange(0, LANES)[None, :] * VECTOR + tl.zeros((ROWS, LANES), tl.int32)
+    offsets = tl.arange(0, STEPS)[:, None, None, None] * WIDTH + tl.arange(0, VECTOR)  # in a lane
+    peaks = tl.full((ROWS, LANES), LOWEST, tl.float32)
+    rest = tl.zeros((ROWS, LANES), tl.float32)  # without the target: 1 - p[target] keeps its digits
+    moment, logit_sum, argmax = tl.zeros_like(rest), tl.zeros_like(rest), tl.zeros_like(lanes)
+    for start in range(0, vocab, STEPS * WIDTH):
+        classes = start + strips // ROWS * WIDTH + tl.arange(0, WIDTH)[None, :]
+        valid = classes < vocab
+        logits = load_wide(source + strip_rows * row_stride + classes, readable & valid)
+        logits = transform_stored_logits(logits, classes, valid, transform)
+        if criterion.smoothing is not None:
+            weighted = tl.where(valid, logits, 0.0)
+            if criterion.class_weight is not None:
+                weighted *= load_wide(criterion.class_weight + classes, valid)
+            logit_sum += _lane_sum(weighted.reshape(BLOCK))
+        if RAGGED:
+            logits = tl.where(valid, logits, -INFINITY)
+        logits, first = logits.reshape(BLOCK), start + lanes
+        new_peaks = tl.maximum(peaks, tl.max(tl.max(logits, 0), 2))
+        if results.argmax is not None:
+            holders = tl.where(logits == new_peaks[None, :, :, None], offsets, vocab)
+            argmax = tl.where(new_peaks > peaks, first + tl.min(tl.min(holders, 0), 2), argmax)
+        logits -= new_peaks[None, :, :, None]
+        is_target = offsets == (labels.to(tl.int32)[:, None] - first)[None, :, :, None]
+        terms = tl.where(is_target, 0.0, exp(logits))
+        rest, moment = rebase(rest, moment, peaks - new_peaks)
+        rest += _lane_sum(terms)
+        if results.entropy is not None:
+            moment += _lane_sum(terms * finite_exponent(logits))
+        peaks = new_peaks
+
+    peak = tl.max(peaks, 1)
+    rest, moment = rebase(rest, moment, peaks - peak[:, None])
+    finish_tokens(
+        results, tokens, present, counted, labels, target_logit, peak, tl.sum(rest, 1),
+        tl.sum(moment, 1), tl.sum(logit_sum, 1) / vocab,
+        tl.min(tl.where(peaks == peak[:, None], argmax, vocab - 1), 1), criterion,
+    )  # fmt: skip
 
 
 def row_statistics(
@@ -80,8 +132,9 @@ def row_statistics(
 ) -> None:
     """Fill `results` for the tokens that the rows of `logits` belong to."""
     row_count, vocab = logits.shape
-    rows, columns = row_block(vocab, _BLOCK_ELEMENTS)
+    steps, rows, lanes, vector = _block(vocab, logits.itemsize)
     _row_statistics[(ceil_div(row_count, rows),)](
         logits, logits.stride(0), first_token, row_count, vocab, transform, criterion, results,
-        ROWS=rows, COLUMNS=columns, STAGES=_STAGES, num_warps=_WARPS, **WITH_ASSERTS,
+        steps, rows, lanes, vector, vocab % (steps * lanes * vector) != 0,
+        num_warps=rows * lanes // 32, **WITH_ASSERTS,
     )  # fmt: skip

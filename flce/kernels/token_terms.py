@@ -3,12 +3,22 @@
 With p the softmax and w the class weights, the gradient of a token's loss is
 
     (on_target + everywhere) * p  -  on_target * [class is the target]  -  smoothing / V * w
+
+Gradients of lse and of the entropy add `p * (a + b * log(p))`: see `Criterion.score_factors`.
 """
 
 import triton
 import triton.language as tl
 
-from flce.kernels.elementwise import LOG2_E, exp, load_wide, one_minus_exp, through_softcap
+from flce.kernels.elementwise import (
+    LOG2_E,
+    exp,
+    finite_exponent,
+    load_wide,
+    log1p,
+    one_minus_exp,
+    through_softcap,
+)
 from flce.operands import Criterion, TokenResults, Transform
 
 
@@ -49,7 +59,7 @@ def _times_token_weight(
 
 
 @triton.jit
-def token_loss(
+def _token_loss(
     tokens: tl.tensor,
     labels: tl.tensor,
     counted: tl.tensor,
@@ -67,17 +77,33 @@ def token_loss(
 
 
 @triton.jit
-def store_results(
+def rebase(total: tl.tensor, moment: tl.tensor, drop: tl.tensor) -> tl.tuple:
+    """Return sum(exp(x)) and sum(exp(x) * x) after adding `drop` to every x."""
+    factor = exp(drop)
+    return total * factor, (moment + total * finite_exponent(drop)) * factor
+
+
+@triton.jit
+def finish_tokens(
     results: TokenResults,
     tokens: tl.tensor,
     present: tl.tensor,
     counted: tl.tensor,
-    loss: tl.tensor,
+    labels: tl.tensor,
+    target_logit: tl.tensor,
     shift: tl.tensor,
-    log_total: tl.tensor,
-    nll: tl.tensor,
+    rest: tl.tensor,  # sum(exp(x)) with x = logits - shift, over all classes but the target
+    moment: tl.tensor,  # sum(exp(x) * x), likewise; read for the entropy only
+    mean_logit: tl.tensor,
     argmax: tl.tensor,
-) -> None:
+    criterion: Criterion,
+) -> tl.tensor:
+    """Store the tokens' results, and return their lse."""
+    gap = shift - target_logit
+    own = exp(-gap)
+    log_total = tl.where(gap == 0.0, log1p(rest), tl.log(rest + own))
+    lse, nll = shift + log_total, gap + log_total
+    loss = _token_loss(tokens, labels, counted, lse, nll, mean_logit, criterion)
     tl.store(results.loss + tokens, loss, mask=present)
     softmax = results.softmax + 3 * tokens
     tl.store(softmax, tl.where(counted, shift, 0.0), mask=present)
@@ -85,11 +111,16 @@ def store_results(
     tl.store(softmax + 2, tl.where(counted, nll, 0.0), mask=present)
     if results.argmax is not None:
         tl.store(results.argmax + tokens, tl.where(counted, argmax, -1), mask=present)
+    if results.entropy is not None:
+        entropy = log_total - (moment + own * finite_exponent(-gap)) / (rest + own)
+        entropy = tl.where(~counted | (entropy < 0.0), 0.0, entropy)  # rounding can pass below 0
+        tl.store(results.entropy + tokens, entropy, mask=present)
+    return lse
 
 
 @triton.jit
-def load_softmax(softmax: tl.tensor, tokens: tl.tensor, counted: tl.tensor) -> tl.tuple:
-    """Return the shift, log-total and nll that `store_results` wrote."""
+def _load_softmax(softmax: tl.tensor, tokens: tl.tensor, counted: tl.tensor) -> tl.tuple:
+    """Return the shift, log-total and nll that `finish_tokens` wrote."""
     softmax += 3 * tokens
     return (
         tl.load(softmax, mask=counted, other=0.0),
@@ -128,17 +159,31 @@ def gradient_scale(
 
 @triton.jit
 def gradient_factors(
-    scale: tl.tensor,
+    softmax: tl.tensor,
+    upstream: tl.tensor,  # each token's own pointer
+    tokens: tl.tensor,
     labels: tl.tensor,
+    readable: tl.tensor,  # the tokens to load: at least the counted ones
     counted: tl.tensor,
-    lse: tl.tensor,
-    nll: tl.tensor,
+    vocab: tl.tensor,
     criterion: Criterion,
+    transform: Transform,
 ) -> tl.tuple:
-    """Return the factor of p, and the gradient at the target, for `logit_gradient`."""
-    on_target, everywhere = gradient_terms(labels, counted, lse, criterion)
-    at_target = everywhere * exp(-nll) - on_target * one_minus_exp(-nll)
-    return scale * (on_target + everywhere), scale * at_target
+    """Return what `logit_gradient` needs of each token."""
+    shift, log_total, nll = _load_softmax(softmax, tokens, readable)
+    scale = gradient_scale(upstream, tokens, readable, criterion, transform)
+    on_target, everywhere = gradient_terms(labels, counted, shift + log_total, criterion)
+    of_probability = scale * (on_target + everywhere)
+    at_target = scale * (everywhere * exp(-nll) - on_target * one_minus_exp(-nll))
+    uniform, of_log = tl.zeros_like(scale), tl.zeros_like(scale)
+    if criterion.smoothing is not None:
+        uniform = scale * criterion.smoothing / vocab
+    if criterion.score_factors is not None:
+        constant = load_wide(criterion.score_factors + 2 * tokens, readable)
+        of_log = load_wide(criterion.score_factors + 2 * tokens + 1, readable)
+        of_probability += constant
+        at_target += exp(-nll) * (constant + of_log * finite_exponent(-nll))
+    return shift, log_total, of_probability, of_log, at_target, uniform
 
 
 @triton.jit
@@ -146,22 +191,21 @@ def logit_gradient(
     logits: tl.tensor,  # (rows, classes), transformed
     classes: tl.tensor,
     labels: tl.tensor,
-    shift: tl.tensor,
-    log_total: tl.tensor,
-    scale: tl.tensor,
-    of_probability: tl.tensor,
-    at_target: tl.tensor,
+    factors: tl.tuple,  # from `gradient_factors`
     criterion: Criterion,
     transform: Transform,
     vocab: tl.tensor,
 ) -> tl.tensor:
     """Return the gradient of a block of bare products, given their rows' softmax."""
-    probability = tl.exp2((logits - shift[:, None]) * LOG2_E - (log_total * LOG2_E)[:, None])
-    gradient = of_probability[:, None] * probability
+    shift, log_total, of_probability, of_log, at_target, uniform = factors
+    log2_probability = (logits - shift[:, None]) * LOG2_E - (log_total * LOG2_E)[:, None]
+    factor = of_probability[:, None]
+    if criterion.score_factors is not None:
+        factor += (of_log * (1.0 / LOG2_E))[:, None] * finite_exponent(log2_probability)
+    gradient = factor * tl.exp2(log2_probability)
     gradient = tl.where(classes[None, :] == labels[:, None], at_target[:, None], gradient)
     if criterion.smoothing is not None:
-        uniform = (scale * criterion.smoothing / vocab)[:, None]
-        gradient -= times_class_weight(uniform, classes, criterion, vocab)
+        gradient -= times_class_weight(uniform[:, None], classes, criterion, vocab)
     return through_softcap(gradient, logits, transform)
 
 

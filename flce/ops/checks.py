@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from flce.operands import Head
+from flce.ops.sharded_heads import check_whole
 from flce.options import Backend, BaseOptions, DivergenceOptions, Options, Reduction
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -42,6 +43,9 @@ def check_head(
     """Return the dtype of the matrix products: what `F.linear` would compute in."""
     (input, weight, bias), (input_name, weight_name, bias_name) = head, names
     check_tensor(input_name, input, FLOATS, device)
+    for name, parameter in ((weight_name, weight), (bias_name, bias)):
+        if isinstance(parameter, Tensor):
+            check_whole(name, parameter)
     check_tensor(weight_name, weight, FLOATS, input.device)
     if weight.ndim != 2 or weight.numel() == 0:
         raise ValueError(
@@ -162,6 +166,7 @@ def _check_base_options(options: BaseOptions) -> None:
     if not _is_integer(options.ignore_index):
         raise TypeError(f"ignore_index must be an integer, got {options.ignore_index!r}")
     _check_chunk_size(options.chunk_size)
+    _check_accum_dtype(options.accum_dtype, options.compute_dtype)
 
 
 def _check_transform(prefix: str, logit_scale: float, softcap: float | None) -> None:
@@ -193,7 +198,7 @@ def check_options(options: Options) -> None:
     check_flag("return_stats", options.return_stats)
     check_flag("recompute", options.recompute)
     check_flag("inplace_backward", options.inplace_backward)
-    _check_accum_dtype(options.accum_dtype, options.compute_dtype)
+    check_flag("entropy", options.entropy)
 
 
 def _check_chunk_size(chunk_size: Any) -> None:

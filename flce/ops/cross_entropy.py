@@ -25,7 +25,7 @@ class _CrossEntropy(LossOperator[Options]):
         input, target, weight, token_weights = tensors
         checks.check_labels_on_cpu(target, input.shape[1], options.ignore_index)
         criterion = Criterion.of(target, weight, token_weights, options)
-        return Forward(*logits.forward(input, criterion, options))
+        return Forward(*logits.forward(input, criterion, options)[:3])
 
     def backward(
         self, tensors: Tensors, options: Options, state: Tensor, upstream: Tensor, wanted: Dtypes
@@ -49,7 +49,7 @@ class _CrossEntropy(LossOperator[Options]):
         return [input]
 
     def empty_forward(self, tensors: Tensors, options: Options) -> Forward:
-        return Forward(*TokenResults.empty(tensors[1], options))
+        return Forward(*TokenResults.empty(tensors[1], options)[:3])
 
 
 OPERATOR = _CrossEntropy(

@@ -134,6 +134,7 @@ def linear_jsd(
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
     chunk_size: ChunkSize = None,
+    accum_dtype: torch.dtype | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
     """Compute `jsd` between the softmaxes of two heads, chunk by chunk, from unrounded logits.
@@ -163,6 +164,7 @@ def linear_jsd(
         student_softcap=student_softcap,
         teacher_logit_scale=teacher_logit_scale,
         teacher_softcap=teacher_softcap,
+        accum_dtype=accum_dtype,
         **chunking(chunk_size),
     )
     checks.check_divergence_options(options, "teacher_input")

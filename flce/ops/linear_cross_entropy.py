@@ -5,58 +5,15 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from flce.backends import linear
-from flce.backends.stored import float16_upstream
-from flce.operands import Criterion, GradientDtypes, Head, TokenResults
+from flce.operands import Head
 from flce.ops import checks
 from flce.ops.criterion import run_criterion
-from flce.ops.operator import Dtypes, Forward, LossOperator, Tensors, as_rows
+from flce.ops.linear_operators import LinearOperator
+from flce.ops.operator import as_rows
 from flce.ops.reduction import LossStats
 from flce.options import Backend, ChunkSize, Options, Reduction, chunking
 
-
-def _operands(tensors: Tensors, options: Options) -> tuple[Head, Criterion]:
-    input, linear_weight, linear_bias, target, weight, token_weights = tensors
-    criterion = Criterion.of(target, weight, token_weights, options)
-    return Head(input, linear_weight, linear_bias), criterion
-
-
-class _LinearCrossEntropy(LossOperator[Options]):
-    def stores(self, needed: list[bool], options: Options) -> bool:
-        # A row of dX belongs to one token, so that token's upstream value can still scale it.
-        only_input = not (needed[1] or needed[2])
-        return only_input or not (options.recompute or options.reduction == "none")
-
-    def forward(
-        self, tensors: Tensors, options: Options, upstream: Tensor | None, wanted: Dtypes
-    ) -> Forward:
-        head, criterion = _operands(tensors, options)
-        checks.check_labels_on_cpu(criterion.target, head.weight.shape[0], options.ignore_index)
-        unit = None
-        if upstream is not None and options.compute_dtype == torch.float16:
-            lifted = float16_upstream(criterion, options)
-            upstream, unit = lifted, upstream / lifted
-        results, stored = linear.forward(
-            head, criterion, options, upstream, GradientDtypes(*wanted)
-        )
-        return Forward(*results, unit, stored)
-
-    def backward(
-        self, tensors: Tensors, options: Options, state: Tensor, upstream: Tensor, wanted: Dtypes
-    ) -> Tensors:
-        head, criterion = _operands(tensors, options)
-        return linear.backward(head, criterion, options, state, upstream, GradientDtypes(*wanted))
-
-    def empty_forward(self, tensors: Tensors, options: Options) -> Forward:
-        return Forward(*TokenResults.empty(tensors[3], options))
-
-
-OPERATOR = _LinearCrossEntropy(
-    "linear_cross_entropy",
-    Options,
-    trained="Tensor input, Tensor linear_weight, Tensor? linear_bias",
-    constant="Tensor target, Tensor? weight, Tensor? token_weights",
-)
+OPERATOR = LinearOperator("linear_cross_entropy", Options)
 
 
 @overload

@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 
 from flce.backends.stored import scale_stored, stored_dtype
 from flce.ops.reduction import reduce
+from flce.ops.sharded_heads import check_whole
 from flce.options import BaseOptions
 
 OptionsT = TypeVar("OptionsT", bound=BaseOptions)
@@ -49,6 +50,9 @@ def as_rows(tensor: Tensor) -> Tensor:
 class LossOperator(abc.ABC, Generic[OptionsT]):
     """Its tensors are the `trained` ones, then the `constant` ones, which start with the target."""
 
+    # If so, and if it gets a gradient, backward's `upstream` is (N, 1 + the columns of the state).
+    differentiable_state = False
+
     def __init__(self, name: str, options_type: type[OptionsT], trained: str, constant: str):
         self.name, self.options_type = name, options_type
         self.trained_count = trained.count("Tensor")
@@ -56,6 +60,8 @@ class LossOperator(abc.ABC, Generic[OptionsT]):
         fields = dataclasses.fields(options_type)
         self.option_names = tuple(field.name for field in fields)
         self.tensor_schema = f"{trained}, {constant}"
+        names = enumerate(entry.split()[1] for entry in self.tensor_schema.split(","))
+        self.head_parameters = [pair for pair in names if pair[1].endswith(("_weight", "_bias"))]
         self.option_schema = ", ".join(f"{_SCHEMA_TYPES[f.type]} {f.name}" for f in fields)
 
         self.forward_op = self._define(
@@ -132,19 +138,27 @@ class LossOperator(abc.ABC, Generic[OptionsT]):
         stored = (forward.stored, forward.unit, _dtypes(tensors, store)) if any(store) else None
         ctx.options, ctx.stored = options, stored
 
-    def gradients(self, ctx: Any, upstream: Tensor | None, count: int) -> tuple[Any, ...]:
+    def gradients(
+        self, ctx: Any, upstream: Tensor | None, of_state: Tensor | None, count: int
+    ) -> tuple[Any, ...]:
         # `once_differentiable` would stay silent when the upstream gradient is a constant.
         if torch.is_grad_enabled():
             raise RuntimeError(
                 f"flce.{self.name} does not support double backward, got create_graph=True"
             )
         found: Tensors = ()
+        if self.differentiable_state and of_state is not None:
+            of_loss = torch.zeros_like(of_state[:, 0]) if upstream is None else upstream
+            upstream, ctx.stored = torch.cat([of_loss[:, None], of_state], 1), None
         if upstream is not None:
             found = (self._compute if ctx.stored is None else self._scale_stored)(ctx, upstream)
         return (*found, *[None] * (count - len(found)))
 
     def _compute(self, ctx: Any, upstream: Tensor) -> Tensors:
         *tensors, scale, state = ctx.saved_tensors
+        for at, name in self.head_parameters:  # a sharding wrapper may have freed them since
+            if tensors[at] is not None:
+                check_whole(name, tensors[at])
         needed = list(ctx.needs_input_grad[: self.trained_count])
         upstream = upstream if scale is None else upstream * scale
         if _traced([*tensors, upstream]):
@@ -217,12 +231,12 @@ class LossOperator(abc.ABC, Generic[OptionsT]):
     def _op_context(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         loss, state, argmax, unit, *stored = output
         tensors, scale, store, options = self.split(inputs)
-        ctx.mark_non_differentiable(*output[1:])
+        ctx.mark_non_differentiable(*output[2 if self.differentiable_state else 1 :])
         ctx.argument_count = len(inputs)
         self.save(ctx, tensors, scale, store, options, Forward(loss, state, argmax, unit, stored))
 
-    def _op_backward(self, ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Any, ...]:
-        return self.gradients(ctx, upstream, ctx.argument_count)
+    def _op_backward(self, ctx: Any, *upstream: Any) -> tuple[Any, ...]:
+        return self.gradients(ctx, upstream[0], upstream[1], ctx.argument_count)
 
 
 class _Direct(torch.autograd.Function):
@@ -231,13 +245,13 @@ class _Direct(torch.autograd.Function):
         *tensors, (ctx.operator, *call) = arguments
         forward = ctx.operator.run_forward(tensors, *call)
         ctx.operator.save(ctx, tensors, *call, forward)
-        if forward.state is not None:
+        if forward.state is not None and not ctx.operator.differentiable_state:
             ctx.mark_non_differentiable(forward.state)
         return forward[:3]
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
-        return ctx.operator.gradients(ctx, upstream[0], ctx.operator.tensor_count + 1)
+        return ctx.operator.gradients(ctx, upstream[0], upstream[1], ctx.operator.tensor_count + 1)
 
 
 def _traced(tensors: Tensors) -> bool:

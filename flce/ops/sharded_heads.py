@@ -4,10 +4,7 @@ import torch
 from torch import Tensor
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_WHERE = (
-    "compute the loss inside the forward of the module that {unit}, and read the parameter there; "
-    "with recompute=True or reduction='none', backward reads it too and needs the same"
-)
+_REMEDY = "compute the loss inside the forward of the module that gathers it, and read it there"
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -19,20 +16,14 @@ def check_whole(name: str, tensor: Tensor) -> None:
     """Raise for a head's weight or bias that is sharded across processes, or freed."""
     if is_dtensor(tensor):
         raise ValueError(
-            f"{name} is a DTensor, which may be a shard of tensor parallelism or of FSDP. For "
-            "tensor parallelism, call flce.vocab_parallel_linear_cross_entropy. For FSDP, "
-            + _WHERE.format(unit="fully_shard gathers it for")
+            f"{name} is a DTensor, which may be a shard of tensor parallelism or of FSDP. For the "
+            "first, call flce.vocab_parallel_linear_cross_entropy. For FSDP, pass "
+            f"{name}.full_tensor(grad_placements=[Partial('avg')]), or {_REMEDY}"
         )
     if tensor.ndim == 1 and tensor.shape[0] == 0:
-        raise ValueError(
-            f"{name} is empty, as DeepSpeed ZeRO-3 leaves a parameter that it has partitioned; "
-            + _WHERE.format(unit="owns it")
-        )
+        raise ValueError(f"{name} is empty, as ZeRO-3 leaves a partitioned parameter; {_REMEDY}")
     if _is_freed(tensor):
-        raise ValueError(
-            f"{name} has had its storage freed, as FSDP does to a parameter after its unit's "
-            "forward; " + _WHERE.format(unit="fully_shard gathers it for")
-        )
+        raise ValueError(f"{name} has no storage, as FSDP leaves a resharded parameter; {_REMEDY}")
 
 
 def _is_freed(tensor: Tensor) -> bool:

@@ -56,6 +56,8 @@ def rare_losses(capability):
     logits, head = zeros(100, VOCAB), (zeros(100, HIDDEN), zeros(VOCAB, HIDDEN))
     yield flce.jsd(logits, logits, beta=1e-3, backend="triton")
     yield flce.linear_jsd(*head, *head, beta=1e-3, backend="triton")
+    scores = flce.linear_logprobs(*head, labels(100), entropy=True, backend="triton")
+    yield scores.entropy.sum()
     if capability == 90:
         yield linear(300, chunk_size=128, accum_dtype=torch.float32)
         yield linear(100, label_smoothing=0.1, accum_dtype=torch.float32, **options).loss

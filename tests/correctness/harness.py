@@ -198,7 +198,7 @@ def check_operators(operator, trained, constant, options):
     tensors = [None if leaf is None else leaf.detach() for leaf in trained]
     frozen_last = [[*needed[:-1], False]] if len(needed) > 1 and needed[-1] else []
     for wanted in (needed, *frozen_last):
-        arguments = (*tensors, *constant, state, torch.ones_like(loss), wanted, *values)
+        arguments = (*tensors, *constant, state.detach(), torch.ones_like(loss), wanted, *values)
         torch.library.opcheck(operator.backward_op, arguments)
 
 

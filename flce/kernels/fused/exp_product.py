@@ -10,7 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flce.kernels.elementwise import INFINITY, LOWEST, exp, through_softcap, transform_logits
+from flce.kernels.elementwise import (
+    INFINITY,
+    LOWEST,
+    exp,
+    finite_exponent,
+    through_softcap,
+    transform_logits,
+)
 from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.fused.gather import ChunkRows
 from flce.kernels.fused.tiles import (
@@ -35,12 +42,14 @@ _HEADROOM = tl.constexpr(32.0)
 
 
 class TileStatistics(NamedTuple):
-    """For each tile of classes and each row: (class tiles, rows)."""
+    """For each tile of classes and each row: (class tiles, rows). A shard can stand as a tile."""
 
     peak: Tensor
     exp_sum: Tensor
     logit_sum: Tensor | None  # with class weights, for label smoothing
     argmax: Tensor | None  # int32
+    moment: Tensor | None  # sum(E * log(E)), for the entropy
+    shift: Tensor | None = None  # of a shard; a tile's is `tile_shift`
 
 
 @triton.jit
@@ -91,9 +100,11 @@ def _exp_product(
         if statistics.argmax is not None:
             first = tl.min(tl.where(logits == peak[:, None], columns[None, :], COLUMNS), 1)
             tl.store(statistics.argmax + at, j * COLUMNS + first)
-        terms = exp(logits - tile_shift(peak, target_logit)[:, None])
-        terms = tl.where(columns[None, :] == target_column[:, None], 0.0, terms)
+        shifted = logits - tile_shift(peak, target_logit)[:, None]
+        terms = tl.where(columns[None, :] == target_column[:, None], 0.0, exp(shifted))
         exp_sum = tl.sum(terms, 1)
+        if statistics.moment is not None:
+            tl.store(statistics.moment + at, tl.sum(terms * finite_exponent(shifted), 1))
         if out is not None:
             write_tile(out, i * ROWS, j * COLUMNS, through_softcap(terms, logits, transform), False)
         tl.store(statistics.peak + at, peak)

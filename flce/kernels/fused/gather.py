@@ -21,11 +21,11 @@ class ChunkRows(NamedTuple):
     """Rows past the counted ones are zero up to the end of their tile, and unwritten after it."""
 
     inputs: Tensor  # (rows, H)
-    labels: Tensor  # (rows,) int32
-    target_logit: Tensor  # (rows,), transformed
+    labels: Tensor  # (rows,) int32: rows of the weight, or -1 for another shard's class
+    target_logit: Tensor  # (rows,), transformed; 0 for another shard's class
 
 
-@triton.jit(do_not_specialize=CHUNK_BOUNDS)
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "first_class", "classes"])
 def _gather_rows(
     order: TokenOrder,
     start: tl.tensor,
@@ -35,6 +35,8 @@ def _gather_rows(
     weight_stride: tl.tensor,
     hidden: tl.tensor,
     target: tl.tensor,
+    first_class: tl.tensor,
+    classes: tl.tensor,
     transform: Transform,
     out: ChunkRows,
     BLOCK_ROWS: tl.constexpr,
@@ -45,24 +47,32 @@ def _gather_rows(
         rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
         counted = rows < live
         tokens = tl.load(order.tokens + start + rows, mask=counted, other=0)
-        labels = tl.load(target + tokens, mask=counted, other=0)
+        labels = tl.load(target + tokens, mask=counted, other=0) - first_class
+        held = counted & (labels >= 0) & (labels < classes)
         products = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
         for first in range(0, hidden, BLOCK_COLUMNS):
             columns = first + tl.arange(0, BLOCK_COLUMNS)[None, :]
             mask = counted[:, None] & (columns < hidden)
             inputs = tl.load(head.input + tokens[:, None] * input_stride + columns, mask, 0)
-            weights = load_wide(head.weight + labels[:, None] * weight_stride + columns, mask)
+            at = head.weight + labels[:, None] * weight_stride + columns
+            weights = load_wide(at, mask & held[:, None])
             tl.store(out.inputs + rows[:, None] * hidden + columns, inputs, mask=columns < hidden)
             products += widen(inputs) * weights
-        target_logit = transform_logits(tl.sum(products, 1), labels, counted, transform)
-        tl.store(out.target_logit + rows, target_logit)
-        tl.store(out.labels + rows, labels)
+        target_logit = transform_logits(tl.sum(products, 1), labels, held, transform)
+        tl.store(out.target_logit + rows, tl.where(held, target_logit, 0.0))
+        tl.store(out.labels + rows, tl.where(held, labels, -1))
 
 
 def gather_rows(
-    chunk: Chunk, head: Head, target: Tensor, transform: Transform, out: ChunkRows
+    chunk: Chunk,
+    head: Head,
+    target: Tensor,
+    first_class: int,  # the class of the weight's first row
+    transform: Transform,
+    out: ChunkRows,
 ) -> None:
+    classes, hidden = head.weight.shape
     _gather_rows[(round_up(chunk.size, TILE_ROWS) // _BLOCK_ROWS,)](
-        *chunk, head, head.input.stride(0), head.weight.stride(0), head.weight.shape[1], target,
-        transform, out, BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS, num_warps=4,
+        *chunk, head, head.input.stride(0), head.weight.stride(0), hidden, target, first_class,
+        classes, transform, out, BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS, num_warps=4,
     )  # fmt: skip

@@ -22,10 +22,10 @@ from flce.kernels.fused.tiles import (
     write_tile,
 )
 from flce.kernels.launch import processor_count, token_stride
-from flce.kernels.token_terms import gradient_factors, gradient_scale, load_softmax, logit_gradient
+from flce.kernels.token_terms import gradient_factors, logit_gradient
 from flce.operands import Criterion, Transform
 
-FACTORS_A_ROW = 5
+FACTORS_A_ROW = 6
 _FACTORS = tl.constexpr(FACTORS_A_ROW)
 
 
@@ -37,6 +37,7 @@ def _row_factors(
     softmax: tl.tensor,
     upstream: tl.tensor,
     upstream_stride: tl.tensor,
+    vocab: tl.tensor,
     transform: Transform,
     criterion: Criterion,
     out: tl.tensor,
@@ -45,31 +46,28 @@ def _row_factors(
     counted = rows < live_rows(order, start, size)
     tokens = tl.load(order.tokens + start + rows, mask=counted, other=0)
     labels = tl.load(criterion.target + tokens, mask=counted, other=0)
-    shift, log_total, nll = load_softmax(softmax, tokens, counted)
     upstream += tokens * upstream_stride
-    scale = gradient_scale(upstream, tokens, counted, criterion, transform)
-    of_probability, at_target = gradient_factors(
-        scale, labels, counted, shift + log_total, nll, criterion
+    factors = gradient_factors(
+        softmax, upstream, tokens, labels, counted, counted, vocab, criterion, transform
     )
     out += rows * _FACTORS
-    tl.store(out, tl.where(counted, shift, INFINITY))  # a large bias must not overflow a spare row
-    tl.store(out + 1, log_total)
-    tl.store(out + 2, scale)
-    tl.store(out + 3, of_probability)
-    tl.store(out + 4, at_target)
+    tl.store(out, tl.where(counted, factors[0], INFINITY))  # or a large bias overflows a spare row
+    for at in tl.static_range(1, _FACTORS):
+        tl.store(out + at, factors[at])
 
 
 def row_factors(
     chunk: Chunk,
     softmax: Tensor,
     upstream: Tensor,
+    vocab: int,
     transform: Transform,
     criterion: Criterion,
     out: Tensor,  # (rows, FACTORS_A_ROW)
 ) -> None:
     """Work out once for a chunk what every tile of `gradient_product` needs of its rows."""
     _row_factors[(ceil_div(chunk.size, TILE_ROWS),)](
-        *chunk, softmax, upstream, token_stride(upstream), transform, criterion, out
+        *chunk, softmax, upstream, token_stride(upstream), vocab, transform, criterion, out
     )
 
 
@@ -102,13 +100,15 @@ def _gradient_product(
         i, j = tile_at(finished, row_tiles, class_tiles, GROUP)
         rows = i * ROWS + tl.arange(0, ROWS)
         classes = first_class + j * COLUMNS + tl.arange(0, COLUMNS)
-        of_row = factors + rows * _FACTORS
+        at = factors + rows * _FACTORS
         logits = transform_logits(logits, classes, classes < vocab, transform)
-        gradient = logit_gradient(
-            logits, classes, tl.load(labels + rows), tl.load(of_row), tl.load(of_row + 1),
-            tl.load(of_row + 2), tl.load(of_row + 3), tl.load(of_row + 4), criterion, transform,
-            vocab,
+        of_rows = (
+            tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4),
+            tl.load(at + 5),
         )  # fmt: skip
+        gradient = logit_gradient(
+            logits, classes, tl.load(labels + rows), of_rows, criterion, transform, vocab
+        )
         write_tile(out, i * ROWS, j * COLUMNS, gradient, False)
 
 

@@ -1,0 +1,104 @@
+"""Which classes of a vocabulary-parallel head this rank holds, and its plain local tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from flce.backends.shards import gather
+from flce.integers import ceil_div
+from flce.operands import Head
+from flce.ops import checks
+from flce.ops.sharded_heads import is_dtensor
+
+
+def local_operands(
+    head: Head, target: Tensor, group: "dist.ProcessGroup | None", sizes: Sequence[int] | None
+) -> tuple[Head, Tensor, dict[str, Any]]:
+    """Return the head and the target as plain tensors, and the fields of `ShardedOptions`."""
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError(
+            "vocabulary parallelism needs torch.distributed.init_process_group first"
+        )
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group that holds this rank, got {group!r}")
+    input, weight, bias = head
+    checks.check_tensor("linear_weight", weight, checks.FLOATS)
+    if weight.ndim != 2:
+        checks.check_head(head)  # says what is wrong
+    if is_dtensor(weight):
+        if sizes is not None:
+            raise ValueError(f"a DTensor knows its shard_sizes; leave them out, got {sizes!r}")
+        group, sizes = _layout_of(weight, group)
+        input, target = _whole("input", input, weight), _whole("target", target, weight)
+        weight, bias = _rows("linear_weight", weight, weight), _rows("linear_bias", bias, weight)
+    else:
+        group = group or dist.distributed_c10d._get_default_group()
+        for name, tensor in (("input", input), ("target", target), ("linear_bias", bias)):
+            if tensor is not None and is_dtensor(tensor):
+                raise TypeError(
+                    f"{name} can be a DTensor only if linear_weight is, got a local one"
+                )
+        sizes = _exchanged_sizes(weight, group) if sizes is None else sizes
+    rank = dist.get_rank(group)
+    _check_sizes(sizes, weight.shape[0], rank, group.size())
+    layout = {
+        "group_name": group.group_name,
+        "first_class": sum(sizes[:rank]),
+        "vocab": sum(sizes),
+        "largest_shard": max(sizes),
+    }
+    return Head(input, weight, bias), target, layout
+
+
+def _layout_of(weight: Any, given: "dist.ProcessGroup | None") -> tuple[Any, list[int]]:
+    if weight.device_mesh.ndim != 1:
+        raise ValueError(
+            "linear_weight must lie on a 1-D tensor-parallel mesh, got the placements "
+            f"{weight.placements}; under FSDP, call this inside the forward of the head's unit"
+        )
+    group, vocab = weight.device_mesh.get_group(), weight.shape[0]
+    ranks = dist.get_process_group_ranks
+    if given is not None and ranks(given) != ranks(group):
+        raise ValueError(
+            f"group must have the ranks of linear_weight's mesh, {ranks(group)}, got {ranks(given)}"
+        )
+    most = ceil_div(vocab, group.size())  # a DTensor is cut as by torch.chunk
+    return group, [max(0, min(most, vocab - rank * most)) for rank in range(group.size())]
+
+
+def _rows(name: str, tensor: Any, weight: Any) -> Any:
+    if tensor is None:
+        return None
+    on_mesh = is_dtensor(tensor) and tensor.device_mesh == weight.device_mesh
+    if not (on_mesh and tensor.placements[0].is_shard(0)):
+        got = tensor.placements if on_mesh else "a tensor that is not on that mesh"
+        raise ValueError(f"{name} must be a DTensor with Shard(0) on the head's mesh, got {got}")
+    return tensor.to_local()
+
+
+def _whole(name: str, tensor: Any, weight: Any) -> Any:
+    if not is_dtensor(tensor):
+        return tensor
+    if tensor.device_mesh != weight.device_mesh:
+        raise ValueError(f"{name} must be on linear_weight's mesh, got {tensor.device_mesh}")
+    return tensor.full_tensor()
+
+
+@torch._disable_dynamo
+def _exchanged_sizes(weight: Tensor, group: "dist.ProcessGroup") -> list[int]:
+    return gather(torch.tensor([weight.shape[0]], device=weight.device), group).flatten().tolist()
+
+
+def _check_sizes(sizes: Any, own: int, rank: int, ranks: int) -> None:
+    if not isinstance(sizes, (list, tuple)) or not all(isinstance(size, int) for size in sizes):
+        raise TypeError(f"shard_sizes must be a list of integers, got {sizes!r}")
+    if len(sizes) != ranks or sizes[rank] != own:
+        raise ValueError(
+            f"shard_sizes must list the rows of {ranks} ranks, with {own} for rank {rank}, "
+            f"got {sizes}"
+        )
+    if min(sizes) < 1:
+        raise ValueError(f"every rank must hold a row of linear_weight, got shards of {sizes}")
