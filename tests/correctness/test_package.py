@@ -26,11 +26,13 @@ def run(*command, cwd, **environment):
     return done.stdout
 
 
-def test_works_without_triton():
+def test_works_without_triton_and_loads_no_optional_package():
     program = f"""
 import sys
 sys.modules["triton"] = None
 {TRAINING_STEP}
+import flce.integrations.liger, flce.integrations.trl, flce.integrations.verl
+assert not {{"transformers", "trl", "liger_kernel", "peft", "rich"}} & set(sys.modules)
 try:
     flce.linear_cross_entropy(torch.ones(1, 4), head, torch.tensor([0]), backend="triton")
 except ValueError as error:
