@@ -34,8 +34,19 @@ class LazyLogits:
     options: Mapping[str, Any]
     dtype: torch.dtype
     classes: int  # the leading ones; a model may slice off its head's padding
+    head_dtype: torch.dtype  # of the weight in the head's call, after a mixed-precision policy
     scale: float = 1.0
     outer_scale: float | None = None
+
+    @classmethod
+    def of(cls, hidden: Tensor, head: torch.nn.Linear, options: Mapping[str, Any]) -> "LazyLogits":
+        """Stand for `head(hidden)`, from inside the head's forward, where its weight is whole."""
+        if hasattr(head.weight, "device_mesh"):
+            raise FusionError(
+                "flce.patch needs the whole LM head, got a DTensor even in the head's own forward; "
+                "under tensor parallelism, call flce.vocab_parallel_linear_cross_entropy"
+            )
+        return cls(hidden, head, options, hidden.dtype, head.weight.shape[0], head.weight.dtype)
 
     @property
     def shape(self) -> torch.Size:
@@ -104,14 +115,23 @@ class LazyLogits:
             _refuse("a second tanh")
         return dataclasses.replace(self, outer_scale=1.0)
 
+    def _gathered(self, parameter: Any) -> Any:
+        """Undo FSDP2's resharding: whole in the head's call, it is no other kind of shard."""
+        if not hasattr(parameter, "device_mesh"):
+            return parameter
+        from torch.distributed.tensor import Partial
+
+        # Each rank's gradient is of its own batch: without this, FSDP's average would be skipped.
+        averaged = [Partial("avg")] * parameter.device_mesh.ndim
+        return parameter.to(self.head_dtype).full_tensor(grad_placements=averaged)
+
     def _cross_entropy(
         self, target: Tensor, size_average: Any = None, reduce: Any = None, **options: Any
     ) -> Tensor:
         if self.ndim != 2 or size_average is not None or reduce is not None:
             _refuse(f"a cross_entropy that is not over the last dimension of {tuple(self.shape)}")
         # Read only now: a sharding wrapper may have swapped the parameters since the head's call.
-        weight: Tensor = self.head.weight
-        bias: Tensor | None = self.head.bias
+        weight, bias = self._gathered(self.head.weight), self._gathered(self.head.bias)
         if self.classes != weight.shape[0]:
             weight, bias = weight[: self.classes], None if bias is None else bias[: self.classes]
         return linear_cross_entropy(

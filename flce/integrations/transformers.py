@@ -151,7 +151,7 @@ class _LazyHead:
 
     def __call__(self, input: Tensor) -> Any:
         self.called = True
-        return LazyLogits(input, self.head, self.options, input.dtype, self.head.weight.shape[0])
+        return LazyLogits.of(input, self.head, self.options)
 
 
 def _without_logits(output: Any) -> Any:

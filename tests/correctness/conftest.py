@@ -5,6 +5,7 @@ import pytest
 import torch
 from filelock import FileLock
 from harness import DEVICE, FAST_ROUTES
+from ranks import Ranks
 
 from flce.backends import linear, routes
 
@@ -66,6 +67,13 @@ def _most_of_the_memory(tmp_path_factory):
     with FileLock(tmp_path_factory.getbasetemp().parent / "large-gpu-test.lock"):
         yield
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    ranks = Ranks(lambda: tmp_path_factory.mktemp("ranks"))
+    yield ranks
+    ranks.stop()
 
 
 @pytest.fixture

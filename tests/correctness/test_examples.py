@@ -1,8 +1,11 @@
+import os
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from harness import DEVICE
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -15,3 +18,18 @@ def test_training_with_flce_follows_eagers_loss_curve(monkeypatch, capsys):
     (_, first), (eager, last) = ([float(loss) for loss in row] for row in (rows[0], rows[-1]))
     assert last < 0.9 * first
     assert abs(last - eager) < 0.01 * eager
+
+
+def test_the_vocabulary_parallel_example_follows_one_process():
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    loopback = ["--standalone", "--local-addr", "127.0.0.1"]
+    printed = subprocess.check_output(
+        [*launch, *loopback, EXAMPLES / "vocab_parallel.py"],
+        env={**os.environ, "PYTHONPATH": str(EXAMPLES.parent), "GLOO_SOCKET_IFNAME": "lo"},
+        text=True,
+        timeout=240,
+    )
+    rows = re.findall(r"sharded ([\d.]+), one process ([\d.]+)", printed)
+    sharded, alone = ([float(loss) for loss in column] for column in zip(*rows, strict=True))
+    assert sharded == pytest.approx(alone, rel=1e-5)
+    assert sharded[-1] < 0.9 * sharded[0]

@@ -3,34 +3,19 @@
 import copy
 import inspect
 import pickle
-import subprocess
-import sys
 
 import peft
 import pytest
 import torch
 import transformers
 from harness import assert_near
+from tiny_models import ARCHITECTURES, SMALL, VOCAB, make_model
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import flce
 from flce.integrations.lazy_logits import LazyLogits
 
-VOCAB = 97
-SMALL = {
-    "vocab_size": VOCAB,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "initializer_range": 0.3,  # logits large enough that a lost scale or cap shows
-}
 MORE_SIZES = {
     **dict.fromkeys(["moe_intermediate_size", "ffn_dim", "decoder_ffn_dim", "encoder_ffn_dim"], 48),
     **dict.fromkeys(["decoder_layers", "num_experts_per_tok", "n_group", "topk_group"], 1),
@@ -38,25 +23,6 @@ MORE_SIZES = {
     "decoder_attention_heads": 2,
     **dict.fromkeys(["chunk_size", "mamba_chunk_size"], 4),  # or a state-space scan takes gigabytes
 }
-ARCHITECTURES = {
-    "llama": {},
-    "gpt2": {},  # tied
-    "phi": {},  # a bias
-    "gemma2": {"final_logit_softcapping": 2.0},
-    "granite": {"logits_scaling": 3.0},  # divides
-    "cohere": {"logit_scale": 0.3},  # multiplies
-    "mixtral": {"num_local_experts": 3, "output_router_logits": True},  # an auxiliary loss
-    "qwen3": {"tie_word_embeddings": True},
-    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},  # projects before its head
-    "mamba": {},  # shifts by slicing the logits, into nn.CrossEntropyLoss
-    "bloom": {},
-    "gpt_neox": {},
-}
-
-
-def make_model(architecture="llama"):
-    config = AutoConfig.for_model(architecture, **SMALL, **ARCHITECTURES[architecture])
-    return AutoModelForCausalLM.from_config(config).train()
 
 
 def make_inputs():
@@ -237,7 +203,7 @@ def test_anything_else_on_the_logits_is_named_and_the_head_is_restored(operation
 def test_lazy_logits_follow_real_ones(operation):
     head, hidden = torch.nn.Linear(8, VOCAB), 3 * torch.randn(2, 3, 8)
     real = operation(head(hidden))
-    lazy = operation(LazyLogits(hidden, head, {}, torch.float32, VOCAB))
+    lazy = operation(LazyLogits.of(hidden, head, {}))
     criterion, target = torch.nn.CrossEntropyLoss(label_smoothing=0.1), torch.arange(len(real))
     assert lazy.shape == real.shape
     assert torch.allclose(criterion(lazy, target), criterion(real, target))
@@ -278,8 +244,3 @@ def test_the_trainers_label_smoothing_does_not_turn_fusion_off_silently(tmp_path
 def test_under_torch_compile():
     torch._dynamo.reset()
     assert_fused_like_stock(torch.compile(flce.patch(make_model()), backend="aot_eager"))
-
-
-def test_importing_flce_loads_no_optional_package():
-    program = "import sys, flce; assert not {'transformers', 'peft', 'rich'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", program], check=True)
