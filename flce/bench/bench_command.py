@@ -60,8 +60,10 @@ def _meter(arguments: argparse.Namespace) -> Meter:
     device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
         raise BenchError("--device cuda needs a CUDA GPU, and none is available")
-    if device == "cpu" and arguments.memory_snapshot:
-        raise BenchError("--memory-snapshot needs a CUDA GPU")
+    if device == "cpu" and (arguments.memory_snapshot or arguments.queued):
+        raise BenchError(
+            f"--{'queued' if arguments.queued else 'memory-snapshot'} needs a CUDA GPU"
+        )
     return GpuMeter() if device == "cuda" else CpuMeter()
 
 
@@ -90,7 +92,8 @@ def _workloads(
     if not operation.uses_hidden and "H" in (*given, arguments.sweep):
         raise BenchError(f"{operation.name} has no hidden size")
     changes |= {report.AXES[axis]: values[0] for axis, values in given.items()}
-    base = dataclasses.replace(operation.default, ignored=arguments.ignored, **changes)
+    changes |= {"ignored": arguments.ignored, "queued": arguments.queued}
+    base = dataclasses.replace(operation.default, **changes)
 
     axes = {axis for axis, values in given.items() if len(values) > 1} | {arguments.sweep} - {None}
     if len(axes) > 1:

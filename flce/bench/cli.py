@@ -69,6 +69,8 @@ def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add("--window", type=_SECONDS, default=1.5, metavar="SECONDS",
         help="how long a provider runs at a stretch (default: %(default)s)")  # fmt: skip
     add("--rounds", type=_COUNT, default=2, help="windows a provider (default: %(default)s)")
+    add("--queued", action="store_true",
+        help="queue each call behind other GPU work, to time it without the host")  # fmt: skip
     add("--device", choices=["cuda", "cpu"], help="(default: cuda, if there is one)")
 
     add = parser.add_argument_group("output").add_argument

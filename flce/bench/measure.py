@@ -14,6 +14,7 @@ import torch
 MIB = 2**20
 _LEAST_TURNS = 3
 _MOST_TURNS = 5000
+BACKLOG_BYTES = 2**32  # a GPU takes a millisecond or more to read them
 
 
 class Step(NamedTuple):
@@ -26,6 +27,17 @@ class Step(NamedTuple):
         if self.prepare is not None:
             self.prepare()
         self.run()
+
+
+def queued(step: Step, backlog: torch.Tensor) -> Step:
+    """Return `step` behind a read of `backlog`: the host gets ahead, and L2 forgets the inputs."""
+
+    def prepare() -> None:
+        if step.prepare is not None:
+            step.prepare()
+        backlog.sum()
+
+    return Step(step.run, prepare)
 
 
 class Meter(Protocol):

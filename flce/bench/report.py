@@ -24,7 +24,8 @@ def _sizes(operation: Operation, workload: Workload) -> dict[str, int]:
 def describe(operation: Operation, workload: Workload) -> str:
     sizes = " ".join(f"{axis}={size}" for axis, size in _sizes(operation, workload).items())
     ignored = f", {workload.ignored:.0%} ignored" if workload.ignored else ""
-    return f"{sizes} {str(workload.dtype).removeprefix('torch.')}{ignored}"
+    queued = ", queued" if workload.queued else ""
+    return f"{sizes} {str(workload.dtype).removeprefix('torch.')}{ignored}{queued}"
 
 
 def _metrics(
@@ -77,6 +78,8 @@ def csv_rows(
     config: dict[str, object] = {**_sizes(operation, workload), "dtype": str(workload.dtype)}
     if workload.ignored:
         config["ignored"] = workload.ignored
+    if workload.queued:
+        config["queued"] = True
     shared = {
         "kernel_name": operation.name,
         "x_name": axis,

@@ -11,7 +11,7 @@ import torch
 
 from flce.bench import traces
 from flce.bench.errors import BenchError
-from flce.bench.measure import Meter, Step
+from flce.bench.measure import BACKLOG_BYTES, Meter, Step, queued
 from flce.bench.verify import eager_results, verify
 from flce.bench.workloads import Inputs, LossFunction, Mode, Operation, Workload, copy_of, loss_step
 
@@ -76,6 +76,7 @@ def measure_workload(
     set_up = Result("", "full")
     with _noting_failure(set_up):
         inputs = operation.make_inputs(workload, meter.device)
+        backlog = torch.zeros(BACKLOG_BYTES // 4 if workload.queued else 0, device=meter.device)
         functions = _verified(operation, workload, inputs, checks)
 
     for mode in settings.modes:
@@ -92,6 +93,8 @@ def measure_workload(
                 else:
                     own = copy_of(inputs) if name in operation.overwrite_inputs else inputs
                     steps[name] = loss_step(functions[name], own, mode)
+                if workload.queued:
+                    steps[name] = queued(steps[name], backlog)
                 steps[name]()
         for _ in range(settings.rounds):
             for result in _working(results):

@@ -35,6 +35,7 @@ class Workload:
     vocab: int
     dtype: torch.dtype = torch.bfloat16
     ignored: float = 0.0  # the share of labels, picked at random
+    queued: bool = False  # each call waits behind other work, which hides the host's time
 
 
 @dataclass(frozen=True)

@@ -158,6 +158,7 @@ def test_cpu_peak_memory_counts_what_is_held_at_once():
         (f"{SMALL} --tokens 1 2 --sweep H", "a sweep has one axis, got H and N"),
         (f"{SMALL} --kernel-name jsd", "jsd has no hidden size"),
         (f"{SMALL} --memory-snapshot out", "--memory-snapshot needs a CUDA GPU"),
+        (f"{SMALL} --queued", "--queued needs a CUDA GPU"),
         ("plot missing.csv", "cannot read missing.csv"),
     ],
 )
@@ -207,3 +208,11 @@ def test_on_a_gpu_with_a_memory_snapshot(flce, rows, tmp_path):
     (memory,) = rows(kernel_provider="floor", metric_name="memory")
     assert float(memory["y_value_50"]) * 2**20 >= 256 * 256 * 2
     assert len(list((tmp_path / "out").glob("*.pickle"))) == 3
+
+
+@pytest.mark.gpu
+def test_queued_calls_get_rows_of_their_own(flce, rows):
+    for flag in ("", "--queued"):
+        flce(f"{SMALL} --device cuda --tokens 256 --providers eager --modes backward {flag}")
+    configs = [json.loads(row["extra_benchmark_config_str"]) for row in rows(metric_name="speed")]
+    assert [config.get("queued") for config in configs] == [None, True]

@@ -1,0 +1,90 @@
+"""Measure a whole training step of a random Llama-3.2-1B with its own loss, Liger's and flce's.
+
+A step is forward, backward and fused AdamW, all in bfloat16. Only the loss differs between the
+rows. It needs a GPU with 48 GB, transformers, and liger-kernel for Liger's row.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import flce
+from flce.bench.measure import MIB, GpuMeter, Step
+
+LLAMA_3_2_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": True,
+    "use_cache": False,
+}
+
+
+def stock_loss(model: Any, tokens: Tensor) -> Tensor:
+    return flce.unpatch(model)(tokens, labels=tokens).loss
+
+
+def flce_loss(model: Any, tokens: Tensor) -> Tensor:
+    return flce.patch(model)(tokens, labels=tokens).loss
+
+
+def liger_loss(model: Any, tokens: Tensor) -> Tensor:
+    from liger_kernel.transformers.model.llama import lce_forward
+
+    return lce_forward(model, tokens, labels=tokens).loss
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch", type=int, default=4, help="sequences (default: 4)")
+    parser.add_argument("--length", type=int, default=4096, help="tokens each (default: 4096)")
+    parser.add_argument("--seconds", type=float, default=4.5, help="a row (default: 4.5)")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("needs a CUDA GPU, and none is available")
+
+    torch.manual_seed(0)
+    meter = GpuMeter()
+    with meter.device:
+        config = AutoConfig.for_model("llama", **LLAMA_3_2_1B)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+        tokens = torch.randint(config.vocab_size, (arguments.batch, arguments.length))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)  # every row sees one model
+
+    def training_step(loss: Callable[[Any, Tensor], Tensor]) -> Step:
+        def run() -> None:
+            loss(model, tokens).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return Step(run)
+
+    losses = {"stock": stock_loss, "liger": liger_loss, "flce": flce_loss}
+    if not find_spec("liger_kernel"):
+        print("liger-kernel is not installed, so its row is left out")
+        del losses["liger"]
+    steps = [training_step(loss) for loss in losses.values()]
+    for step in steps:
+        step()
+    durations = meter.window(steps, arguments.seconds * len(steps))
+    print(f"{meter.name}, {tokens.numel()} tokens a step")
+    print(f"{'':6} {'loss':>8} {'ms':>8} {'tokens/s':>9} {'peak MiB':>9}")
+    for (name, loss), step, calls in zip(losses.items(), steps, durations, strict=True):
+        seconds, value = statistics.median(calls), loss(model, tokens).item()
+        peak = (torch.cuda.memory_allocated() + meter.peak_bytes(step)) / MIB
+        rate = tokens.numel() / seconds
+        print(f"{name:6} {value:8.4f} {seconds * 1e3:8.1f} {rate:9.0f} {peak:9.0f}")
+
+
+if __name__ == "__main__":
+    main()
