@@ -42,8 +42,9 @@ def _block(vocab: int, itemsize: int) -> _Block:
     if INTERPRETED:  # it pays for each operation, not for each element
         lanes = min(ceil_div(vectors, 4), 256)
         return _Block(2, min(1024 // lanes, 64), lanes, vector)
-    lanes = min(max(vectors // 32, 8), 256)
-    return _Block(min(ceil_div(vectors, lanes), 4), max(128 // lanes, 1), lanes, vector)
+    lanes = min(max(vectors // 16, 8), 256)
+    rows = 1 if lanes >= 32 else 128 // lanes
+    return _Block(min(ceil_div(vectors, lanes), 4), rows, lanes, vector)
 
 
 @triton.jit
