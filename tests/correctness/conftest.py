@@ -1,10 +1,8 @@
-import dataclasses
-import os
-
 import pytest
 import torch
 from filelock import FileLock
 from harness import DEVICE, FAST_ROUTES
+from quick_interpreter import speed_up
 from ranks import Ranks
 
 from flce.backends import linear, routes
@@ -12,37 +10,7 @@ from flce.backends import linear, routes
 
 @pytest.fixture(scope="session", autouse=True)
 def _quicker_interpreter():
-    """Spare the interpreter the chores that take most of its time and change no result."""
-    if os.environ.get("TRITON_INTERPRET") != "1":
-        return
-    from triton.runtime import interpreter
-    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
-
-    # It builds its table of dtypes anew for every operation.
-    look_up, known = interpreter._get_np_dtype, {}
-
-    def numpy_dtype(dtype):
-        if dtype.scalar.name not in known:
-            known[dtype.scalar.name] = look_up(dtype)
-        return known[dtype.scalar.name]
-
-    interpreter._get_np_dtype = numpy_dtype
-
-    # It redoes each integer operation in 64 bits, for an assert that is switched off.
-    interpreter_builder.options = dataclasses.replace(
-        interpreter_builder.options, sanitize_overflow=False
-    )
-
-    # It patches triton.language anew on every nested call.
-    patch_and_call, patched = InterpretedFunction.__call__, set()
-
-    def call(function, *args, **kwargs):
-        if function.fn.__module__ in patched:
-            return function.rewrite()(*args, **kwargs)
-        patched.add(function.fn.__module__)
-        return patch_and_call(function, *args, **kwargs)
-
-    InterpretedFunction.__call__ = call
+    speed_up()
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 
 import torch
 import torch.distributed as dist
+from quick_interpreter import speed_up
 
 WORLD = 3
 _PATIENCE = 240  # seconds; a hang fails its test
@@ -16,6 +17,7 @@ def _join(rank, store):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(WORLD))
     torch.set_num_threads(1)
+    speed_up()
     timeout = datetime.timedelta(seconds=_PATIENCE)
     dist.init_process_group("gloo", f"file://{store}", timeout, WORLD, rank)
 
