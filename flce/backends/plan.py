@@ -18,7 +18,6 @@ _LEAN_SCRATCH_LOGITS = 2**26
 # The portable steps hold a few float32 copies of a block. A CPU is at full speed on small ones.
 _PORTABLE_TOKENS, _PORTABLE_CPU_TOKENS, _PORTABLE_SWEEP_CLASSES = 1024, 256, 1024
 _SWEEP_TOKENS = 8192
-_SWEEP_CLASSES = 8192
 _HOPPER_PROCESSORS = 132
 
 
@@ -51,14 +50,15 @@ def sweep_block(problem: Problem, route: Route) -> Block:
     """Plan a recomputing backward pass: long chunks of tokens against slices of the vocabulary."""
     vocab, hidden = problem.head.weight.shape
     fewer_chunks = round_up(ceil_div(problem.head.input.shape[0], MOST_NARROW_CHUNKS), 1024)
-    # A slice of dW should be a whole number of waves of 128 x 256 tiles.
-    classes_a_wave = _HOPPER_PROCESSORS * 128 / ceil_div(hidden, 256)
-    classes = max(1, round(_SWEEP_CLASSES / classes_a_wave)) * classes_a_wave
+    # A slice of dW, and if it can a chunk of dX, should be whole waves of 128 x 256 tiles.
+    wave = _HOPPER_PROCESSORS * 128 // ceil_div(hidden, 256)
+    tokens = wave if _SWEEP_TOKENS // 2 <= wave <= _SWEEP_TOKENS else _SWEEP_TOKENS
+    classes = max(1, round(_LEAN_SCRATCH_LOGITS / tokens / wave)) * wave
     if route in ("torch", "compile"):
         classes = _PORTABLE_SWEEP_CLASSES
     return Block(
-        _tokens_a_chunk(problem.head, problem.options, max(_SWEEP_TOKENS, fewer_chunks)),
-        min(vocab, max(256, int(classes) // 256 * 256)),
+        _tokens_a_chunk(problem.head, problem.options, max(tokens, fewer_chunks)),
+        min(vocab, max(256, classes // 256 * 256)),
     )
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from flce.kernels.interpreter import narrow, widen
+from flce.kernels.interpreter import fast_reciprocal, narrow, widen
 from flce.operands import Transform
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -40,7 +40,7 @@ def tanh(values: tl.tensor) -> tl.tensor:
     # The hardware's tanh has 11 bits: times a cap of 30, that is an error of 0.015 in a logit.
     square = values * values
     near_zero = values + values * square * (square * (2 / 15) - 1 / 3)
-    elsewhere = 1.0 - tl.fdiv(2.0, 1.0 + tl.exp2(values * (2 * LOG2_E)))
+    elsewhere = 1.0 - 2.0 * fast_reciprocal(1.0 + tl.exp2(values * (2 * LOG2_E)))
     return tl.where(square < 1 / 64, near_zero, elsewhere)
 
 

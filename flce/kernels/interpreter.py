@@ -35,6 +35,17 @@ def fast_log(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fast_reciprocal(values: tl.tensor) -> tl.tensor:
+    """The hardware's reciprocal, right to one rounding. It flushes subnormal numbers to 0."""
+    if INTERPRETED:
+        return 1.0 / values
+    else:
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [values], tl.float32, is_pure=True, pack=1
+        )
+
+
+@triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         left, right = widen(left), widen(right)

@@ -36,15 +36,14 @@ class _Block(NamedTuple):
 
 
 @functools.cache
-def _block(vocab: int, itemsize: int) -> _Block:
-    vector = 16 // itemsize
+def _block(vocab: int, vector: int) -> _Block:
     vectors = next_power_of_two(ceil_div(vocab, vector))
     if INTERPRETED:  # it pays for each operation, not for each element
-        lanes = min(ceil_div(vectors, 4), 256)
-        return _Block(2, min(1024 // lanes, 64), lanes, vector)
+        lanes = min(ceil_div(vectors, 4), 2048 // vector)
+        return _Block(2, min(8192 // (lanes * vector), 64), lanes, vector)
     lanes = min(max(vectors // 16, 8), 256)
     rows = 1 if lanes >= 32 else 128 // lanes
-    return _Block(min(ceil_div(vectors, lanes), 4), rows, lanes, vector)
+    return _Block(min(ceil_div(vectors, lanes), 16 if vector == 1 else 4), rows, lanes, vector)
 
 
 @triton.jit
@@ -133,7 +132,8 @@ def row_statistics(
 ) -> None:
     """Fill `results` for the tokens that the rows of `logits` belong to."""
     row_count, vocab = logits.shape
-    steps, rows, lanes, vector = _block(vocab, logits.itemsize)
+    aligned = (vocab | logits.stride(0) | logits.data_ptr()) % 16 == 0  # or Triton loads singly
+    steps, rows, lanes, vector = _block(vocab, 16 // logits.itemsize if aligned else 1)
     _row_statistics[(ceil_div(row_count, rows),)](
         logits, logits.stride(0), first_token, row_count, vocab, transform, criterion, results,
         steps, rows, lanes, vector, vocab % (steps * lanes * vector) != 0,

@@ -33,6 +33,7 @@ from flce.kernels.fused.tiles import (
     tiled_output,
     write_tile,
 )
+from flce.kernels.interpreter import fast_log
 from flce.kernels.launch import processor_count
 from flce.kernels.token_terms import times_class_weight
 from flce.operands import Criterion, Transform
@@ -100,13 +101,16 @@ def _exp_product(
         if statistics.argmax is not None:
             first = tl.min(tl.where(logits == peak[:, None], columns[None, :], COLUMNS), 1)
             tl.store(statistics.argmax + at, j * COLUMNS + first)
-        shifted = logits - tile_shift(peak, target_logit)[:, None]
+        shift = tile_shift(peak, target_logit)[:, None]
+        shifted = logits - shift
         terms = tl.where(columns[None, :] == target_column[:, None], 0.0, exp(shifted))
         exp_sum = tl.sum(terms, 1)
         if statistics.moment is not None:
             tl.store(statistics.moment + at, tl.sum(terms * finite_exponent(shifted), 1))
         if out is not None:
-            write_tile(out, i * ROWS, j * COLUMNS, through_softcap(terms, logits, transform), False)
+            if transform.softcap is not None:  # keeping the logits until here would spill registers
+                terms = through_softcap(terms, shift + finite_exponent(fast_log(terms)), transform)
+            write_tile(out, i * ROWS, j * COLUMNS, terms, False)
         tl.store(statistics.peak + at, peak)
         tl.store(statistics.exp_sum + at, exp_sum)
 
@@ -121,9 +125,10 @@ def exp_product(
     out: Tensor | None,  # (rows, V); None stores nothing
 ) -> None:
     vocab, hidden = weight.shape
+    band = 32 if hidden <= 2048 else 16  # tile rows of X that stay in L2 while W streams past
     _exp_product[(processor_count(weight.device),)](
         *chunk, tiled(gathered.inputs, TILE_ROWS, TILE_DEPTH),
         tiled(weight, TILE_COLUMNS, TILE_DEPTH), None if out is None else tiled_output(out),
         gathered, statistics, statistics.peak.stride(0), vocab, hidden, transform, criterion,
-        RAGGED=vocab % TILE_COLUMNS != 0, GROUP=16, num_warps=WARPS, num_stages=3,
+        RAGGED=vocab % TILE_COLUMNS != 0, GROUP=band, num_warps=WARPS, num_stages=3,
     )  # fmt: skip

@@ -16,6 +16,7 @@ from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.fused.tiles import (
     COLUMNS,
     DEPTH,
+    FOUR_STAGE_STRIP,
     ROWS,
     TILE_COLUMNS,
     TILE_DEPTH,
@@ -31,7 +32,6 @@ from flce.kernels.launch import processor_count
 
 _MOST_SPLITS = tl.constexpr(64)
 _STEPS_TO_WRITE_A_TILE = tl.constexpr(8)
-_STRIP_BYTES = 32768  # leaves room for a fourth stage
 
 
 class InputPieces(NamedTuple):
@@ -110,6 +110,6 @@ def input_product(
 ) -> None:
     _input_product[(processor_count(weight.device),)](
         *chunk, tiled(gradient, TILE_ROWS, TILE_DEPTH), tiled(weight, TILE_DEPTH, TILE_COLUMNS),
-        tiled_output(pieces.sums, _STRIP_BYTES), pieces.splits, pieces.sums.shape[0], *weight.shape,
-        ADD=add, GROUP=8, num_warps=WARPS, num_stages=4,
+        tiled_output(pieces.sums, FOUR_STAGE_STRIP), pieces.splits, pieces.sums.shape[0],
+        *weight.shape, ADD=add, GROUP=8, num_warps=WARPS, num_stages=4,
     )  # fmt: skip

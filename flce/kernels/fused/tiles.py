@@ -12,14 +12,16 @@ ROWS = tl.constexpr(TILE_ROWS)
 COLUMNS = tl.constexpr(TILE_COLUMNS)
 DEPTH = tl.constexpr(TILE_DEPTH)
 WARPS = 8
+# The bytes of output that fit in shared memory beside three or four stages of operands.
+_THREE_STAGE_STRIP, FOUR_STAGE_STRIP = 65536, 32768
 
 
 def tiled(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
     return TensorDescriptor(matrix, list(matrix.shape), [matrix.stride(0), 1], [rows, columns])
 
 
-def tiled_output(matrix: Tensor, strip_bytes: int = 65536) -> TensorDescriptor:
-    """A tile leaves in strips, which share shared memory with three stages of operands."""
+def tiled_output(matrix: Tensor, strip_bytes: int = _THREE_STAGE_STRIP) -> TensorDescriptor:
+    """A tile leaves through shared memory, in strips."""
     return tiled(matrix, TILE_ROWS, min(TILE_COLUMNS, strip_bytes // (TILE_ROWS * matrix.itemsize)))
 
 

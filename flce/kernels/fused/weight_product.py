@@ -11,6 +11,7 @@ from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.fused.tiles import (
     COLUMNS,
     DEPTH,
+    FOUR_STAGE_STRIP,
     ROWS,
     TILE_COLUMNS,
     TILE_DEPTH,
@@ -80,6 +81,6 @@ def weight_product(
 ) -> None:
     _weight_product[(processor_count(out.device),)](
         *chunk, tiled(gradient, TILE_DEPTH, TILE_ROWS), tiled(inputs, TILE_DEPTH, TILE_COLUMNS),
-        tiled_output(out), smoothing, *out.shape, SMOOTHED=smoothing is not None,
-        ADD=chunk.start > 0, GROUP=8, num_warps=WARPS, num_stages=3,
+        tiled_output(out, FOUR_STAGE_STRIP), smoothing, *out.shape, SMOOTHED=smoothing is not None,
+        ADD=chunk.start > 0, GROUP=8, num_warps=WARPS, num_stages=4,
     )  # fmt: skip
