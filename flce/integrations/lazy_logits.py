@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from flce.ops.linear_cross_entropy import linear_cross_entropy
 
@@ -34,7 +35,9 @@ class LazyLogits:
     options: Mapping[str, Any]
     dtype: torch.dtype
     classes: int  # the leading ones; a model may slice off its head's padding
-    head_dtype: torch.dtype  # of the weight in the head's call, after a mixed-precision policy
+    # As in the head's call. FSDP's mixed-precision policy may change either afterwards.
+    hidden_dtype: torch.dtype
+    head_dtype: torch.dtype
     scale: float = 1.0
     outer_scale: float | None = None
 
@@ -46,7 +49,8 @@ class LazyLogits:
                 "flce.patch needs the whole LM head, got a DTensor even in the head's own forward; "
                 "under tensor parallelism, call flce.vocab_parallel_linear_cross_entropy"
             )
-        return cls(hidden, head, options, hidden.dtype, head.weight.shape[0], head.weight.dtype)
+        classes = head.weight.shape[0]
+        return cls(hidden, head, options, hidden.dtype, classes, hidden.dtype, head.weight.dtype)
 
     @property
     def shape(self) -> torch.Size:
@@ -135,7 +139,7 @@ class LazyLogits:
         if self.classes != weight.shape[0]:
             weight, bias = weight[: self.classes], None if bias is None else bias[: self.classes]
         return linear_cross_entropy(
-            self.hidden,
+            self.hidden.to(self.hidden_dtype),
             weight,
             target,
             linear_bias=bias,
@@ -175,3 +179,11 @@ class LazyLogits:
 
     def float(self) -> "LazyLogits":
         return dataclasses.replace(self, dtype=torch.float32)
+
+
+# FSDP2 gathers a unit again in backward only if it finds a tensor in the unit's output.
+pytree.register_pytree_node(
+    LazyLogits,
+    lambda logits: ([logits.hidden], dataclasses.replace(logits, hidden=None)),
+    lambda leaves, rest: dataclasses.replace(rest, hidden=next(iter(leaves))),
+)

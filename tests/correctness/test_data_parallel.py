@@ -67,13 +67,13 @@ def test_ddp(ranks, tied, fused_by):
     ranks.run(check_ddp, tied, fused_by)
 
 
-def fully_sharded(model, layout, tied, dtype=None):
+def fully_sharded(model, layout, tied, dtype=None, output_dtype=None):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from torch.distributed.tensor import DeviceMesh
 
     settings = {
         "mesh": DeviceMesh.from_group(dist.group.WORLD, "cpu"),
-        "mp_policy": MixedPrecisionPolicy(dtype, torch.float32),
+        "mp_policy": MixedPrecisionPolicy(dtype, torch.float32, output_dtype),
     }
     fully_shard(model.model.layers[0], **settings)
     if layout != "root":
@@ -113,11 +113,11 @@ def test_fsdp_with_the_function(ranks, layout, tied):
     ranks.run(check_fsdp, layout, tied, "function")
 
 
-def check_mixed_precision(layout):
+def check_mixed_precision(layout, output_dtype):
     exact, model = make_model(False, "patch")
     unfused = copy.deepcopy(exact)
     ours, theirs = (
-        sharded_gradients(fully_sharded(each, layout, False, torch.bfloat16))
+        sharded_gradients(fully_sharded(each, layout, False, torch.bfloat16, output_dtype))
         for each in (model, unfused)
     )
     exact(**batches()[0]).loss.backward()
@@ -126,9 +126,11 @@ def check_mixed_precision(layout):
         assert_near(ours[name], parameter.grad, 6e-3, theirs[name], name)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_fsdp_with_a_mixed_precision_policy(ranks, layout):
-    ranks.run(check_mixed_precision, layout)
+@pytest.mark.parametrize(
+    ("layout", "output_dtype"), [*((name, None) for name in LAYOUTS), ("own unit", torch.float32)]
+)
+def test_fsdp_with_a_mixed_precision_policy(ranks, layout, output_dtype):
+    ranks.run(check_mixed_precision, layout, output_dtype)
 
 
 def check_fsdp_errors():
