@@ -38,6 +38,18 @@ def test_half_ignored(gate):
     gate(*beside_the_floor(make_inputs(Workload(*SHAPES[0], ignored=0.5), CUDA)))
 
 
+def test_nine_tenths_ignored(gate):
+    gate(*beside_the_floor(make_inputs(Workload(*SHAPES[0], ignored=0.9), CUDA)))
+
+
+def test_z_loss(gate):
+    gate(*beside_the_floor(make_inputs(Workload(*SHAPES[1]), CUDA), z_loss=1e-4))
+
+
+def test_label_smoothing(gate):
+    gate(*beside_the_floor(make_inputs(Workload(*SHAPES[1]), CUDA), label_smoothing=0.1))
+
+
 def test_frozen_head(gate):
     input, head, target = make_inputs(Workload(*SHAPES[1]), CUDA)
     gate(*beside_the_floor((input, head.detach(), target)))
