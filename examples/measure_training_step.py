@@ -1,7 +1,7 @@
 """Measure a whole training step of a random Llama-3.2-1B with its own loss, Liger's and flce's.
 
 A step is forward, backward and fused AdamW, all in bfloat16. Only the loss differs between the
-rows. It needs a GPU with 48 GB, transformers, and liger-kernel for Liger's row.
+rows. It needs a GPU with 80 GB, transformers, and liger-kernel for Liger's row.
 """
 
 import argparse

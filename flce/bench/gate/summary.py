@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Mapping
+from pathlib import Path
 
 from flce.bench.gate.judge import Outcome
 from flce.bench.measure import MIB
@@ -27,7 +28,8 @@ def summary_lines(outcomes: Mapping[str, Outcome], passed: Mapping[str, bool]) -
 
 
 def _name(test: str) -> str:
-    return test.rpartition("::")[2].removeprefix("test_")
+    file, _, case = test.partition("::")
+    return f"{Path(file).stem.removeprefix('test_perf_')}: {case.removeprefix('test_')}"
 
 
 def _row(test: str, outcome: Outcome | None, passed: bool) -> list[str]:
