@@ -20,7 +20,11 @@ MORE_SIZES = {
     **dict.fromkeys(["moe_intermediate_size", "ffn_dim", "decoder_ffn_dim", "encoder_ffn_dim"], 48),
     **dict.fromkeys(["decoder_layers", "num_experts_per_tok", "n_group", "topk_group"], 1),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
+    **dict.fromkeys(["qk_rope_head_dim", "rotary_dim", "hidden_size_per_layer_input"], 16),
+    **dict.fromkeys(["decoder_vocab_size", "vocab_size_per_layer_input"], VOCAB),
     "decoder_attention_heads": 2,
+    "num_kv_shared_layers": 0,
+    "use_cache": False,  # a hybrid model of one layer may have no attention to cache
     **dict.fromkeys(["chunk_size", "mamba_chunk_size"], 4),  # or a state-space scan takes gigabytes
 }
 
@@ -58,7 +62,8 @@ def test_same_loss_and_gradients_without_logits(architecture):
 def shrink(config):
     """Give a config, and the configs inside it, the small value of each size that it has."""
     for name, value in {**SMALL, **MORE_SIZES}.items():
-        if isinstance(vars(config).get(config.attribute_map.get(name, name)), int):
+        known = vars(config).get(config.attribute_map.get(name, name), "absent")
+        if isinstance(known, int) or (known is None and name in SMALL):
             setattr(config, name, value)
     for name, value in vars(config).items():
         if isinstance(value, transformers.PretrainedConfig):
