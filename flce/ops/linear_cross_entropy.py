@@ -80,8 +80,9 @@ def linear_cross_entropy(  # type: ignore[misc]
     Returns:
         The loss in float32, or in float64 for float64 input.
     """
+    head = Head(input, linear_weight, linear_bias)
     options = Options(
-        checks.check_head(Head(input, linear_weight, linear_bias)),
+        checks.check_head(head),
         reduction=reduction,
         ignore_index=-100 if ignore_index is None else ignore_index,
         label_smoothing=label_smoothing,
@@ -94,8 +95,22 @@ def linear_cross_entropy(  # type: ignore[misc]
         backend=backend,
         **chunking(chunk_size),
     )
+    vocab = linear_weight.shape[0]
+    return run_loss(OPERATOR, head, vocab, target, weight, token_weights, divisor, options)
+
+
+def run_loss(
+    operator: LinearOperator,
+    head: Head,
+    vocab: int,  # of all ranks, where the head is a shard
+    target: Tensor,
+    weight: Tensor | None,
+    token_weights: Tensor | None,
+    divisor: float | Tensor | None,
+    options: Options,
+) -> Tensor | LossStats:
     checks.check_options(options)
-    checks.check_criterion(input, linear_weight.shape[0], target, weight, token_weights)
-    checks.check_divisor(divisor, reduction, input.device)
-    head = Head(as_rows(input), linear_weight, linear_bias)
-    return run_criterion(OPERATOR, head, target, weight, token_weights, divisor, options)
+    checks.check_criterion(head.input, vocab, target, weight, token_weights)
+    checks.check_divisor(divisor, options.reduction, head.input.device)
+    rows = Head(as_rows(head.input), head.weight, head.bias)
+    return run_criterion(operator, rows, target, weight, token_weights, divisor, options)

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from flce.operands import Head
 from flce.ops import checks
-from flce.ops.criterion import run_criterion
+from flce.ops.linear_cross_entropy import run_loss
 from flce.ops.linear_logprobs import TokenScores, run_scores
 from flce.ops.linear_operators import LinearOperator, ScoresOperator
-from flce.ops.operator import as_rows
 from flce.ops.reduction import LossStats
 from flce.ops.shard_layout import local_operands
 from flce.options import Backend, ChunkSize, Reduction, ShardedOptions, chunking
@@ -96,11 +95,9 @@ def vocab_parallel_linear_cross_entropy(  # type: ignore[misc]
         **chunking(chunk_size),
         **layout,
     )
-    checks.check_options(options)
-    checks.check_criterion(head.input, options.vocab, target, weight, token_weights)
-    checks.check_divisor(divisor, reduction, head.input.device)
-    head = head._replace(input=as_rows(head.input))
-    return run_criterion(LOSS_OPERATOR, head, target, weight, token_weights, divisor, options)
+    return run_loss(
+        LOSS_OPERATOR, head, options.vocab, target, weight, token_weights, divisor, options
+    )
 
 
 def vocab_parallel_linear_logprobs(
