@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flce.integers import ceil_div
+from flce.integers import ceil_div, next_power_of_two
 from flce.kernels.elementwise import load_wide
 
-_GROUP_ROWS, _BLOCK_ROWS, _BLOCK_COLUMNS = 512, 32, 256
+# Wide blocks read long runs of memory, and leave each thread its own columns.
+_GROUP_ROWS, _BLOCK_ELEMENTS, _MOST_COLUMNS = 256, 16384, 2048
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -41,9 +42,10 @@ def column_sums(matrix: Tensor, weights: Tensor | None) -> Tensor:
     """Sum the weighted rows. A row of weight 0 is not read, so it may hold anything."""
     row_count, width = matrix.shape
     groups = matrix.new_empty((ceil_div(row_count, _GROUP_ROWS), width), dtype=torch.float32)
-    _column_sums[(ceil_div(width, _BLOCK_COLUMNS), groups.shape[0])](
+    columns = min(max(next_power_of_two(width), 256), _MOST_COLUMNS)
+    _column_sums[(ceil_div(width, columns), groups.shape[0])](
         matrix, matrix.stride(0), weights, 1 if weights is None else weights.stride(0), groups,
-        row_count, width,
-        GROUP_ROWS=_GROUP_ROWS, BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS, num_warps=8,
+        row_count, width, GROUP_ROWS=_GROUP_ROWS, BLOCK_ROWS=_BLOCK_ELEMENTS // columns,
+        BLOCK_COLUMNS=columns, num_warps=8,
     )  # fmt: skip
     return groups.sum(0)

@@ -59,6 +59,62 @@ def tile_shift(peak: tl.tensor, target_logit: tl.tensor) -> tl.tensor:
     return tl.where(peak - usual > _HEADROOM, peak, usual)
 
 
+@triton.jit
+def _fetch_tile(
+    index: tl.tensor,
+    row_tiles: tl.tensor,
+    class_tiles: tl.tensor,
+    gathered: ChunkRows,
+    GROUP: tl.constexpr,
+) -> tl.tuple:
+    """Return a tile's place, and its rows' target logits and labels."""
+    i, j = tile_at(tl.minimum(index, row_tiles * class_tiles - 1), row_tiles, class_tiles, GROUP)
+    rows = i * ROWS + tl.arange(0, ROWS)
+    return i, j, tl.load(gathered.target_logit + rows), tl.load(gathered.labels + rows)
+
+
+@triton.jit
+def _finish_tile(
+    logits: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    target_logit: tl.tensor,
+    labels: tl.tensor,
+    out: "tl.tensor_descriptor | None",
+    statistics: TileStatistics,
+    statistics_stride: tl.tensor,
+    vocab: tl.tensor,
+    transform: Transform,
+    criterion: Criterion,
+    RAGGED: tl.constexpr,
+) -> None:
+    rows, columns = i * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    classes, at = j * COLUMNS + columns, tl.cast(j, tl.int64) * statistics_stride + rows
+    valid = (columns < vocab - j * COLUMNS)[None, :] if RAGGED else True
+    logits = transform_logits(logits, classes, classes < vocab, transform)
+    if statistics.logit_sum is not None:
+        weighted = times_class_weight(tl.where(valid, logits, 0.0), classes, criterion, vocab)
+        tl.store(statistics.logit_sum + at, tl.sum(weighted, 1))
+    if RAGGED:
+        logits = tl.where(valid, logits, -INFINITY)
+    peak = tl.max(logits, 1)
+    if statistics.argmax is not None:
+        first = tl.min(tl.where(logits == peak[:, None], columns[None, :], COLUMNS), 1)
+        tl.store(statistics.argmax + at, j * COLUMNS + first)
+    shift = tile_shift(peak, target_logit)[:, None]
+    shifted = logits - shift
+    terms = tl.where(columns[None, :] == (labels - j * COLUMNS)[:, None], 0.0, exp(shifted))
+    exp_sum = tl.sum(terms, 1)
+    if statistics.moment is not None:
+        tl.store(statistics.moment + at, tl.sum(terms * finite_exponent(shifted), 1))
+    if out is not None:
+        if transform.softcap is not None:  # keeping the logits until here would spill registers
+            terms = through_softcap(terms, shift + finite_exponent(fast_log(terms)), transform)
+        write_tile(out, i * ROWS, j * COLUMNS, terms, False)
+    tl.store(statistics.peak + at, peak)
+    tl.store(statistics.exp_sum + at, exp_sum)
+
+
 @triton.jit(do_not_specialize=CHUNK_BOUNDS)
 def _exp_product(
     order: TokenOrder,
@@ -77,42 +133,32 @@ def _exp_product(
     RAGGED: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    row_tiles, class_tiles = tl.cdiv(live_rows(order, start, size), ROWS), tl.cdiv(vocab, COLUMNS)
-    programs = tl.num_programs(0)
-    finished = tl.program_id(0) - programs  # the epilogue's own counter lets the loops fuse
-    for tile in tl.range(tl.program_id(0), row_tiles * class_tiles, programs, flatten=True):
-        i, j = tile_at(tile, row_tiles, class_tiles, GROUP)
-        logits = logit_tile(inputs, weight, i * ROWS, j * COLUMNS, hidden)
-
-        finished += programs
-        i, j = tile_at(finished, row_tiles, class_tiles, GROUP)
-        rows, columns = i * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
-        target_logit = tl.load(gathered.target_logit + rows)
-        target_column = tl.load(gathered.labels + rows) - j * COLUMNS
-        classes, at = j * COLUMNS + columns, j.to(tl.int64) * statistics_stride + rows
-        valid = (columns < vocab - j * COLUMNS)[None, :] if RAGGED else True
-        logits = transform_logits(logits, classes, classes < vocab, transform)
-        if statistics.logit_sum is not None:
-            weighted = times_class_weight(tl.where(valid, logits, 0.0), classes, criterion, vocab)
-            tl.store(statistics.logit_sum + at, tl.sum(weighted, 1))
-        if RAGGED:
-            logits = tl.where(valid, logits, -INFINITY)
-        peak = tl.max(logits, 1)
-        if statistics.argmax is not None:
-            first = tl.min(tl.where(logits == peak[:, None], columns[None, :], COLUMNS), 1)
-            tl.store(statistics.argmax + at, j * COLUMNS + first)
-        shift = tile_shift(peak, target_logit)[:, None]
-        shifted = logits - shift
-        terms = tl.where(columns[None, :] == target_column[:, None], 0.0, exp(shifted))
-        exp_sum = tl.sum(terms, 1)
-        if statistics.moment is not None:
-            tl.store(statistics.moment + at, tl.sum(terms * finite_exponent(shifted), 1))
-        if out is not None:
-            if transform.softcap is not None:  # keeping the logits until here would spill registers
-                terms = through_softcap(terms, shift + finite_exponent(fast_log(terms)), transform)
-            write_tile(out, i * ROWS, j * COLUMNS, terms, False)
-        tl.store(statistics.peak + at, peak)
-        tl.store(statistics.exp_sum + at, exp_sum)
+    row_tiles, class_tiles = tl.cdiv(live_rows(order, start, size), ROWS), vocab // COLUMNS
+    programs, first = tl.num_programs(0), tl.program_id(0)
+    if RAGGED:  # only the last column of tiles pays for a mask
+        for i in range(first, row_tiles, programs):
+            rows = i * ROWS + tl.arange(0, ROWS)
+            _finish_tile(
+                logit_tile(inputs, weight, i * ROWS, class_tiles * COLUMNS, hidden), i, class_tiles,
+                tl.load(gathered.target_logit + rows), tl.load(gathered.labels + rows), out,
+                statistics, statistics_stride, vocab, transform, criterion, True,
+            )  # fmt: skip
+        first = (first + programs - row_tiles % programs) % programs  # the others go next
+    tiles, finished = row_tiles * class_tiles, first
+    if first < tiles:
+        # An epilogue fetches for the next one, so that the tensor cores never wait on a load.
+        i, j, target_logit, labels = _fetch_tile(finished, row_tiles, class_tiles, gathered, GROUP)
+        for tile in tl.range(first, tiles, programs, flatten=True):
+            row_tile, class_tile = tile_at(tile, row_tiles, class_tiles, GROUP)
+            logits = logit_tile(inputs, weight, row_tile * ROWS, class_tile * COLUMNS, hidden)
+            _finish_tile(
+                logits, i, j, target_logit, labels, out, statistics, statistics_stride, vocab,
+                transform, criterion, False,
+            )  # fmt: skip
+            finished += programs  # the epilogue's own counter lets the loops fuse
+            i, j, target_logit, labels = _fetch_tile(
+                finished, row_tiles, class_tiles, gathered, GROUP
+            )
 
 
 def exp_product(
