@@ -136,7 +136,7 @@ class Gradients(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """One call of the linear loss, with the head already in the compute dtype."""
+    """One call of the linear loss."""
 
     head: Head
     criterion: Criterion

@@ -66,7 +66,7 @@ def linear_jsd(
         student = heads.prepare(student, options.compute_dtype)
         teacher = heads.prepare(teacher, options.teacher_dtype)
         chunk_tokens = plan.distillation_tokens(student, route, options)
-        gradients = heads.empty_gradients(student, chunk_tokens, wanted, options.accum_dtype)
+        gradients = heads.empty_gradients(student, chunk_tokens, wanted, options)
         distillation = Distillation(
             Transform.of(student.bias, options.student_logit_scale, options.student_softcap),
             Transform.of(teacher.bias, options.teacher_logit_scale, options.teacher_softcap),

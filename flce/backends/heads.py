@@ -9,6 +9,7 @@ from torch import Tensor
 from flce.backends.plan import weight_sum_dtype
 from flce.integers import ceil_div
 from flce.operands import GradientDtypes, Gradients, Head
+from flce.options import BaseOptions
 
 
 @contextlib.contextmanager
@@ -45,7 +46,7 @@ def nan_unless_finite(inputs: Tensor) -> Tensor:
 
 
 def empty_gradients(
-    head: Head, chunk_tokens: int, wanted: GradientDtypes, accum_dtype: torch.dtype | None
+    head: Head, chunk_tokens: int, wanted: GradientDtypes, options: BaseOptions
 ) -> Gradients:
     """Return buffers in the dtypes to sum in. Only the bias's is cleared."""
     inputs, weight, _ = head
@@ -54,7 +55,7 @@ def empty_gradients(
         grad_input = inputs.new_empty(inputs.shape, dtype=wanted.input)
     if wanted.weight is not None:
         chunks = ceil_div(inputs.shape[0], chunk_tokens)
-        dtype = accum_dtype or weight_sum_dtype(wanted.weight, chunks)
+        dtype = weight_sum_dtype(wanted.weight, chunks, options)
         grad_weight = weight.new_empty(weight.shape, dtype=dtype)
     if wanted.bias is not None:
         dtype = torch.promote_types(wanted.bias, torch.float32)

@@ -12,8 +12,8 @@ from flce.backends.sharded_steps import sharded_steps
 from flce.backends.shards import Shard, alike_on_every_rank
 from flce.backends.steps import row_steps
 from flce.backends.unfused import UnfusedSchedules
-from flce.operands import Criterion, GradientDtypes, Gradients, Head, Problem, TokenResults
-from flce.options import Options, ShardedOptions
+from flce.operands import GradientDtypes, Gradients, Problem, TokenResults
+from flce.options import ShardedOptions
 
 
 class Schedules(Protocol):
@@ -29,22 +29,18 @@ class Schedules(Protocol):
 
 
 def forward(
-    head: Head,
-    criterion: Criterion,
-    options: Options,
-    upstream: Tensor | None,
-    wanted: GradientDtypes,
+    problem: Problem, upstream: Tensor | None, wanted: GradientDtypes
 ) -> tuple[TokenResults, Gradients]:
+    head, criterion, options = problem
     with heads.running_on(head.input):
-        problem, shard = _prepare(head, criterion, options)
+        problem, shard = _prepare(problem)
         route = choose_route(problem.head.weight, options)
         results = TokenResults.empty(criterion.target, options)
         if shard is not None:
             shard.check_same_batch(criterion)
         if not head.input.shape[0]:
             return results, heads.zero_gradients(head, wanted)
-        block = plan.forward_block(shard.as_largest(problem) if shard else problem, route, wanted)
-        block = block._replace(classes=head.weight.shape[0])
+        block = plan.forward_block(problem, route, wanted)
         with _making_gradients(problem, shard, block, wanted) as gradients:
             _schedules(route, problem, shard).forward(block, results, upstream, gradients)
         if options.softcap is not None:
@@ -57,30 +53,25 @@ def forward(
 
 
 def backward(
-    head: Head,
-    criterion: Criterion,
-    options: Options,
-    softmax: Tensor,
-    upstream: Tensor,
-    wanted: GradientDtypes,
+    problem: Problem, softmax: Tensor, upstream: Tensor, wanted: GradientDtypes
 ) -> Gradients:
-    if not head.input.shape[0]:
-        return heads.zero_gradients(head, wanted)
-    with heads.running_on(head.input):
-        problem, shard = _prepare(head, criterion, options)
-        route = choose_route(problem.head.weight, options)
+    if not problem.head.input.shape[0]:
+        return heads.zero_gradients(problem.head, wanted)
+    with heads.running_on(problem.head.input):
+        problem, shard = _prepare(problem)
+        route = choose_route(problem.head.weight, problem.options)
         block = plan.sweep_block(problem, route)
         with _making_gradients(problem, shard, block, wanted) as gradients:
             _schedules(route, problem, shard).backward(block, softmax, upstream, gradients)
         return heads.cast(gradients, wanted)
 
 
-def _prepare(head: Head, criterion: Criterion, options: Options) -> tuple[Problem, Shard | None]:
-    head = heads.prepare(head, options.compute_dtype)
-    if not isinstance(options, ShardedOptions):
-        return Problem(head, criterion, options), None
-    shard = Shard(head.weight.shape[0], options)
-    return Problem(alike_on_every_rank(head), criterion, options), shard
+def _prepare(problem: Problem) -> tuple[Problem, Shard | None]:
+    head = heads.prepare(problem.head, problem.options.compute_dtype)
+    if not isinstance(problem.options, ShardedOptions):
+        return problem._replace(head=head), None
+    shard = Shard(head.weight.shape[0], problem.options)
+    return problem._replace(head=alike_on_every_rank(head)), shard
 
 
 @contextlib.contextmanager
@@ -90,7 +81,7 @@ def _making_gradients(
     if shard is not None and wanted.input is not None:
         # The shards' parts of dX can nearly cancel, so they are rounded only after their sum.
         wanted = wanted._replace(input=problem.options.loss_dtype)
-    out = heads.empty_gradients(problem.head, block.tokens, wanted, problem.options.accum_dtype)
+    out = heads.empty_gradients(problem.head, block.tokens, wanted, problem.options)
     yield out
     if shard is not None and out.input is not None:
         shard.add_up(out.input)

@@ -114,9 +114,11 @@ def _statistics(
     if criterion.smoothing is not None:
         weight = criterion.class_weight
         mean_logit = (logits if weight is None else logits * weight).mean(1)
-    moment = logits.exp().mul_(_finite(logits)).sum(1) if with_entropy else None
+    exponents = _finite(logits) if with_entropy else None
+    terms = logits.exp_()
+    moment = None if exponents is None else exponents.mul_(terms).sum(1)
     # The target is left out of the sum, so that 1 - p[target] keeps its digits.
-    rest = logits.exp_().masked_fill_(classes == labels[:, None], 0).sum(1)
+    rest = terms.masked_fill_(classes == labels[:, None], 0).sum(1)
     log_total = torch.where(gap == 0, rest.log1p(), (rest + (-gap).exp()).log())
 
     uniform_nll = None
@@ -184,13 +186,12 @@ def _gradient(
     logits = transformed(products, classes, transform)
     slope = softcap_slope(logits, transform)
     log_probability = logits.sub_(shift).sub_(log_total)
-    of_scores = None
-    if score_factors is not None:
+    exponents = None if score_factors is None else _finite(log_probability)
+    probability, of_scores = log_probability.exp_(), None
+    if score_factors is not None and exponents is not None:
         constant, of_log = score_factors.split(1, 1)
-        probability = log_probability.exp()
-        of_scores = (probability * _finite(log_probability)).mul_(of_log)
-        of_scores.addcmul_(probability, constant)
-    gradient = log_probability.exp_().mul_(on_target + everywhere)
+        of_scores = exponents.mul_(probability).mul_(of_log).addcmul_(probability, constant)
+    gradient = probability.mul_(on_target + everywhere)
     torch.where(classes == labels, at_target, gradient, out=gradient)
     if criterion.smoothing is not None:
         weight = 1.0 if criterion.class_weight is None else criterion.class_weight[classes]

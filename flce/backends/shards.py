@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from flce.operands import Criterion, Head, Problem
+from flce.operands import Criterion, Head
 from flce.options import ShardedOptions
 
 
@@ -22,7 +22,7 @@ class Shard:
     def __init__(self, classes: int, options: ShardedOptions) -> None:
         self.group = dist.distributed_c10d._resolve_process_group(options.group_name)  # type: ignore[arg-type]
         self.first_class, self.classes = options.first_class, classes
-        self.vocab, self.largest = options.vocab, options.largest_shard
+        self.vocab = options.vocab
 
     def gather(self, values: Tensor) -> Tensor:
         return gather(values, self.group)
@@ -51,11 +51,6 @@ class Shard:
             return criterion
         own = criterion.class_weight.narrow(0, self.first_class, self.classes)
         return criterion._replace(class_weight=own)
-
-    def as_largest(self, problem: Problem) -> Problem:
-        """Return the problem to plan for, so that all ranks cut the same chunks."""
-        weight = problem.head.weight[:1].expand(self.largest, -1)
-        return problem._replace(head=problem.head._replace(weight=weight))
 
 
 def alike_on_every_rank(head: Head) -> Head:

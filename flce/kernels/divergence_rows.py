@@ -10,7 +10,7 @@ from flce.kernels.elementwise import load_wide, store_narrow
 from flce.kernels.launch import row_block, token_stride
 from flce.operands import Mixture
 
-_BLOCK_ELEMENTS, _WARPS, _STAGES = 2048, 8, 1
+_BLOCK_ELEMENTS, _WARPS = 2048, 8
 
 
 @triton.jit(do_not_specialize=["first_token", "row_count", "upstream_stride"])
@@ -29,7 +29,6 @@ def _divergence_rows(
     upstream_stride: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     tokens, present = first_token + rows, rows < row_count
@@ -37,7 +36,7 @@ def _divergence_rows(
     if out is not None:
         scale = load_wide(upstream + tokens * upstream_stride, counted)[:, None]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in tl.range(0, vocab, COLUMNS, num_stages=STAGES):
+    for start in range(0, vocab, COLUMNS):
         classes = start + tl.arange(0, COLUMNS)[None, :]
         # What is masked reads as two equal models, whose terms are 0.
         mask = counted[:, None] & (classes < vocab)
@@ -64,6 +63,6 @@ def divergence_rows(
     rows, columns = row_block(vocab, _BLOCK_ELEMENTS)
     _divergence_rows[(ceil_div(row_count, rows),)](
         log_q, log_q.stride(0), log_p, log_p.stride(0), out, first_token, row_count, vocab,
-        mixture, loss, upstream, token_stride(upstream), ROWS=rows, COLUMNS=columns,
-        STAGES=_STAGES, num_warps=_WARPS,
+        mixture, loss, upstream, token_stride(upstream),
+        ROWS=rows, COLUMNS=columns, num_warps=_WARPS,
     )  # fmt: skip

@@ -42,14 +42,14 @@ class LinearOperator(LossOperator[Options]):
         if upstream is not None and options.compute_dtype == torch.float16:
             lifted = float16_upstream(problem.criterion, options)
             upstream, unit = lifted, upstream / lifted
-        results, stored = linear.forward(*problem, upstream, GradientDtypes(*wanted))
+        results, stored = linear.forward(problem, upstream, GradientDtypes(*wanted))
         return Forward(results.loss, self.state(results), results.argmax, unit, stored)
 
     def backward(
         self, tensors: Tensors, options: Options, state: Tensor, upstream: Tensor, wanted: Dtypes
     ) -> Tensors:
         problem = _problem(tensors, options)
-        return linear.backward(*problem, state, upstream, GradientDtypes(*wanted))
+        return linear.backward(problem, state, upstream, GradientDtypes(*wanted))
 
     def empty_forward(self, tensors: Tensors, options: Options) -> Forward:
         results = TokenResults.empty(tensors[3], options)
@@ -72,12 +72,13 @@ class ScoresOperator(LinearOperator):
     def backward(
         self, tensors: Tensors, options: Options, state: Tensor, upstream: Tensor, wanted: Dtypes
     ) -> Tensors:
-        head, criterion, _ = _problem(tensors, options)
+        problem = _problem(tensors, options)
         if upstream.ndim == 2:
             upstream, of_state = upstream[:, 0], upstream[:, 1:]
             of_lse, of_entropy = of_state[:, LSE_COLUMN], of_state[:, ENTROPY_COLUMN]
             # The gradient of lse is p, and that of the entropy is -p * (entropy + log(p)).
             factors = torch.stack([of_lse - of_entropy * state[:, ENTROPY_COLUMN], -of_entropy], 1)
-            criterion = criterion._replace(score_factors=factors * options.logit_scale)
+            criterion = problem.criterion._replace(score_factors=factors * options.logit_scale)
+            problem = problem._replace(criterion=criterion)
         softmax = state[:, :LSE_COLUMN].contiguous()
-        return linear.backward(head, criterion, options, softmax, upstream, GradientDtypes(*wanted))
+        return linear.backward(problem, softmax, upstream, GradientDtypes(*wanted))

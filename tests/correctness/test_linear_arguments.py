@@ -6,6 +6,7 @@ from harness import make_batch
 
 import flce
 from flce.backends import plan, routes
+from flce.backends.stored import stored_dtype
 from flce.operands import GradientDtypes, Head, Problem
 from flce.options import Options
 
@@ -96,10 +97,11 @@ def test_triton_refuses_cpu_tensors_outside_the_interpreter(monkeypatch):
         call(backend="triton")
 
 
-def planned_tokens(tokens, hidden, vocab, **options):
+def planned_tokens(tokens, hidden, vocab, dtype=torch.bfloat16, **options):
     head = Head(*(torch.empty(rows, hidden, device="meta") for rows in (tokens, vocab)), None)
-    problem = Problem(head, None, Options(torch.bfloat16, **options))
-    return plan.forward_block(problem, "fused", GradientDtypes(*[torch.bfloat16] * 2)).tokens
+    problem = Problem(head, None, Options(dtype, **options))
+    wanted = stored_dtype(dtype, problem.options)
+    return plan.forward_block(problem, "fused", GradientDtypes(wanted, wanted)).tokens
 
 
 def test_chunk_size_auto_is_the_least_memory_rule():
@@ -108,5 +110,17 @@ def test_chunk_size_auto_is_the_least_memory_rule():
 
 
 def test_default_chunks_stop_growing_with_the_batch():
-    sizes = [planned_tokens(tokens, 4096, 128256) for tokens in (100, 16384, 32768, 163840)]
-    assert sizes == [100, 2048, 4096, 2048]
+    batches = (100, 16384, 32768, 163840, 1638400)
+    sizes = [planned_tokens(tokens, 4096, 128256) for tokens in batches]
+    assert sizes == [100, 2048, 4096, 4096, 4096]
+
+
+def test_default_chunks_are_even_and_a_given_size_is_kept():
+    assert planned_tokens(4097, 4096, 128256) == 1408
+    assert planned_tokens(4097, 4096, 128256, chunk_size=2048) == 2048
+
+
+@pytest.mark.parametrize("wide", [{"dtype": torch.float16}, {"accum_dtype": torch.float32}])
+def test_scratch_takes_the_room_of_the_rounded_copy_of_a_wide_dw(wide):
+    assert planned_tokens(14336, 3584, 256000) == 2048
+    assert planned_tokens(14336, 3584, 256000, **wide) == 3584
