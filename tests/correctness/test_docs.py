@@ -1,19 +1,109 @@
+"""The manual's examples run, its commands parse, and its links lead somewhere."""
+
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
+from harness import assert_near
+
+import flce
+from flce import reference
+from flce.bench import cli
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_api_examples_run_and_give_gradients():
-    names = {}
-    for block in re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text("utf-8"), re.S
-    ):
-        exec(block, names)
-    assert names["head"].grad.isfinite().all()
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
+
+
+def run_examples(page, about="", **names):
+    """Run the Python blocks that mention `about`, and return their variables."""
+    examples = [block for block in blocks(page, "python") if about in block]
+    assert examples
+    for example in examples:
+        exec(example, names)
+    return names
+
+
+def small_head():
+    return torch.randn(2, 5, 8), torch.nn.Linear(8, 12, bias=False), torch.randint(12, (2, 5))
+
+
+def test_every_page_with_examples_has_a_test_here():
+    with_examples = {page.stem for page in PAGES if blocks(page, "python")}
+    assert with_examples == {"README", "api", "distributed", "integrations", "transformers"}
+
+
+def test_the_readme_example():
+    hidden, head, labels = small_head()
+    loss = run_examples("README.md", hidden=hidden, head=head, labels=labels)["loss"]
+    assert_near(loss, reference.linear_cross_entropy(hidden, head.weight, labels), 1e-5)
+    assert head.weight.grad.any()
+
+
+def test_the_api_examples():
+    assert run_examples("docs/api.md")["head"].grad.isfinite().all()
+
+
+def test_the_transformers_example():
+    from tiny_models import make_model
+
+    model, tokens = make_model(), torch.arange(6)[None]
+    run_examples("docs/transformers.md", flce=flce, model=model)
+    assert model(tokens, labels=tokens).logits is None
+
+
+def test_the_liger_example():
+    hidden, head, labels = small_head()
+    module = run_examples("docs/integrations.md", "liger")["LigerFusedLinearCrossEntropyLoss"]()
+    loss = module(head.weight, hidden.flatten(0, 1), labels.flatten())
+    assert_near(loss, reference.linear_cross_entropy(hidden, head.weight, labels), 1e-5)
+
+
+def test_the_trl_example(monkeypatch):
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    utils = pytest.importorskip("trl.trainer.utils")
+    own = utils._ChunkedLogProbFunction
+    monkeypatch.setattr(utils, "_ChunkedLogProbFunction", own)  # to be put back afterwards
+    run_examples("docs/integrations.md", "trl")
+    assert utils._ChunkedLogProbFunction is not own
+
+
+def test_the_verl_example():
+    hidden, head, labels = small_head()
+    given = {"hidden": hidden, "weight": head.weight.detach(), "labels": labels}
+    names = run_examples("docs/integrations.md", "verl", **given, temperature=0.7, group=None)
+    expected = reference.linear_logprobs(*given.values(), temperature=0.7)
+    assert_near(names["logprobs"], expected[0].flatten(), 1e-5)
+
+
+def check_distributed_example():
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    hidden, head, labels = small_head()
+    whole, mesh = head.weight.detach(), init_device_mesh("cpu", (dist.get_world_size(),))
+    head.weight = torch.nn.Parameter(distribute_tensor(whole, mesh, [Shard(0)]))
+    names = run_examples(
+        "docs/distributed.md", flce=flce, hidden=hidden, head=head, labels=labels,
+        local_rows=head.weight.to_local(), group=mesh.get_group(),
+    )  # fmt: skip
+    assert_near(names["loss"], reference.linear_cross_entropy(hidden, whole, labels), 1e-5)
+    assert_near(names["scores"].entropy, reference.linear_logprobs(hidden, whole, labels)[2], 1e-5)
+
+
+def test_the_distributed_example(ranks):
+    ranks.run(check_distributed_example)
+
+
+def test_the_commands_parse():
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("flce ")]
+    assert {cli._parser().parse_args(words[1:]).command for words in commands} == {"bench", "plot"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

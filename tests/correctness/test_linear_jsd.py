@@ -285,3 +285,14 @@ def test_a_cuda_graph_replays_with_other_labels(route):
     call["target"][:6] = -100
     graph.replay()
     assert_results(results, call, route.dtype)
+
+
+@on_routes(ROWWISE_BF16, Route("torch", torch.bfloat16))
+def test_accum_dtype_decides_how_often_dw_is_rounded(route):
+    call = make_call(route.dtype, tokens=64, vocab=32)
+    whole = run(call, route)[2]
+    wide, narrow = (
+        run(call, route, chunk_size=8, accum_dtype=dtype)[2]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert (wide != whole).float().mean() < 0.02 < (narrow != whole).float().mean()

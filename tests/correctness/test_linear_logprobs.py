@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from harness import (
     ALL_DTYPES,
     COMPILED,
-    DEVICE,
     FAST_ROUTES,
     FUSED,
     GRADIENT_BOUND,
@@ -186,12 +185,11 @@ def test_bad_options_are_named(options, error, message):
 @on_routes(FUSED)
 def test_a_real_head_matches_float64_without_a_host_sync(route):
     batch = make_batch(route.dtype, tokens=2500, hidden=1024, vocab=50257)
-    check(batch, route, temperature=0.8)
-    input, head, _ = batch.leaves()
+    leaves, upstreams = batch.leaves(), random_upstreams(batch.target)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        scores = flce.linear_logprobs(input, head, batch.target, entropy=True)
-        (scores.logprobs + scores.entropy).sum().backward()
+        scores = flce.linear_logprobs(*leaves[:2], batch.target, temperature=0.8, entropy=True)
+        results = scores_and_gradients(scores, leaves, upstreams)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert head.grad.device.type == DEVICE
+    assert_scores(results, batch, route, upstreams, temperature=0.8)
