@@ -185,6 +185,7 @@ def test_bad_options_are_named(options, error, message):
 @on_routes(FUSED)
 def test_a_real_head_matches_float64_without_a_host_sync(route):
     batch = make_batch(route.dtype, tokens=2500, hidden=1024, vocab=50257)
+    check(batch, route, temperature=0.8)  # on poisoned memory
     leaves, upstreams = batch.leaves(), random_upstreams(batch.target)
     torch.cuda.set_sync_debug_mode("error")
     try:
