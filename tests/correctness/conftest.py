@@ -6,6 +6,7 @@ from quick_interpreter import speed_up
 from ranks import Ranks
 
 from flce.backends import linear, routes
+from flce.integrations.trl import unpatch_trl
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,6 +43,14 @@ def ranks(tmp_path_factory):
     ranks = Ranks(lambda: tmp_path_factory.mktemp("ranks"))
     yield ranks
     ranks.stop()
+
+
+@pytest.fixture
+def trl_utils(monkeypatch):
+    """TRL's module that the hook patches, restored afterwards."""
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    yield pytest.importorskip("trl.trainer.utils")
+    unpatch_trl()
 
 
 @pytest.fixture

@@ -65,13 +65,10 @@ def test_the_liger_example():
     assert_near(loss, reference.linear_cross_entropy(hidden, head.weight, labels), 1e-5)
 
 
-def test_the_trl_example(monkeypatch):
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    utils = pytest.importorskip("trl.trainer.utils")
-    own = utils._ChunkedLogProbFunction
-    monkeypatch.setattr(utils, "_ChunkedLogProbFunction", own)  # to be put back afterwards
+def test_the_trl_example(trl_utils):
+    own = trl_utils._ChunkedLogProbFunction
     run_examples("docs/integrations.md", "trl")
-    assert utils._ChunkedLogProbFunction is not own
+    assert trl_utils._ChunkedLogProbFunction is not own
 
 
 def test_the_verl_example():

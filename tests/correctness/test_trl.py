@@ -12,13 +12,6 @@ from flce.integrations import trl as hook
 
 
 @pytest.fixture
-def utils(monkeypatch):
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    yield pytest.importorskip("trl.trainer.utils")
-    hook.unpatch_trl()
-
-
-@pytest.fixture
 def calls(monkeypatch):
     spy = mock.Mock(wraps=flce.linear_logprobs)
     monkeypatch.setattr(flce, "linear_logprobs", spy)
@@ -48,7 +41,7 @@ def train(model, folder):
     return [entry[name] for entry in trainer.state.log_history if "loss" in entry for name in names]
 
 
-def test_sft_trainer_calls_flce_and_logs_the_same(utils, calls, tmp_path):
+def test_sft_trainer_calls_flce_and_logs_the_same(trl_utils, calls, tmp_path):
     from tiny_models import make_model
 
     model = make_model("gemma2")
@@ -59,12 +52,12 @@ def test_sft_trainer_calls_flce_and_logs_the_same(utils, calls, tmp_path):
     assert calls.call_count == 6
 
 
-def score(utils, outputs, **ids):
+def score(trl_utils, outputs, **ids):
     torch.manual_seed(0)
     batch = make_batch(torch.float32, bias=True, ignored=0)
     input, head, bias = leaves = batch.leaves()
     batch.target[:10] = (input @ head.T + bias).argmax(1)[:10]
-    scores = utils._ChunkedLogProbFunction.apply(
+    scores = trl_utils._ChunkedLogProbFunction.apply(
         input, head, bias, batch.target, 0.7, 128, 9.0, 1.3, outputs, None, ids.get("score_ids")
     )
     objective = scores[0] @ torch.randn(70, device=DEVICE) + scores[1].sum()
@@ -78,30 +71,30 @@ def assert_same(found, expected):
             assert_near(ours.detach(), theirs.detach(), 1e-5)
 
 
-def test_the_same_scores_and_gradients(utils, calls):
-    expected = score(utils, ("log_probs", "entropy", "is_top1"))
+def test_the_same_scores_and_gradients(trl_utils, calls):
+    expected = score(trl_utils, ("log_probs", "entropy", "is_top1"))
     hook.patch_trl()
-    assert_same(score(utils, ("log_probs", "entropy", "is_top1")), expected)
+    assert_same(score(trl_utils, ("log_probs", "entropy", "is_top1")), expected)
     assert calls.call_count == 1
 
 
 @pytest.mark.parametrize("lacking", ["mean_logits", "score_ids"])
-def test_what_flce_lacks_goes_back_to_trl_with_a_warning(utils, calls, lacking):
+def test_what_flce_lacks_goes_back_to_trl_with_a_warning(trl_utils, calls, lacking):
     outputs = ("entropy", "mean_logits") if lacking == "mean_logits" else ("entropy",)
     ids = {"score_ids": torch.ones(70, 2, device=DEVICE).long()} if lacking == "score_ids" else {}
-    expected = score(utils, outputs, **ids)
+    expected = score(trl_utils, outputs, **ids)
     hook.patch_trl()
     with pytest.warns(UserWarning, match=f"TRL's own head, for {lacking}"):
-        assert_same(score(utils, outputs, **ids), expected)
+        assert_same(score(trl_utils, outputs, **ids), expected)
     assert not calls.called
 
 
-def test_patching_repeats_and_reverses(utils):
-    original = utils._ChunkedLogProbFunction
+def test_patching_repeats_and_reverses(trl_utils):
+    original = trl_utils._ChunkedLogProbFunction
     hook.patch_trl()
     hook.patch_trl()
     hook.unpatch_trl()
-    assert utils._ChunkedLogProbFunction is original
+    assert trl_utils._ChunkedLogProbFunction is original
 
 
 def test_another_release_of_trl_is_refused(monkeypatch):
