@@ -38,7 +38,7 @@ def forward_block(problem: Problem, route: Route, wanted: GradientDtypes) -> Blo
         tokens = _quickest_tokens(total, hidden, vocab, wanted.weight, options)
     holds_logits = route != "fused" or wanted.input is not None
     if options.recompute and holds_logits:
-        tokens = min(tokens, max(128, _LEAN_SCRATCH_LOGITS // vocab // 128 * 128))
+        tokens = min(tokens, max(1, round(_LEAN_SCRATCH_LOGITS / vocab / 256)) * 256)
     return Block(_tokens_a_chunk(total, hidden, vocab, options, tokens), classes)
 
 
@@ -57,7 +57,7 @@ def _quickest_tokens(
         summed_in = weight_sum_dtype(weight_dtype, ceil_div(total, tokens), options)
         if summed_in != weight_dtype or options.compute_dtype == torch.float16:
             tokens = max(tokens, hidden)
-    return round_up(ceil_div(total, ceil_div(total, tokens)), 128)  # as many chunks, but even
+    return round_up(ceil_div(total, ceil_div(total, tokens)), 256)  # as many chunks, but even
 
 
 def _fewer_chunks(total: int) -> int:
@@ -68,9 +68,9 @@ def _fewer_chunks(total: int) -> int:
 def sweep_block(problem: Problem, route: Route) -> Block:
     """Plan a recomputing backward pass: long chunks of tokens against slices of the vocabulary."""
     total, (vocab, hidden) = problem.head.input.shape[0], problem.head.weight.shape
-    # A slice of dW, and if it can a chunk of dX, should be whole waves of 128 x 256 tiles.
-    wave = _HOPPER_PROCESSORS * 128 // ceil_div(hidden, 256)
-    tokens = wave if _SWEEP_TOKENS // 2 <= wave <= _SWEEP_TOKENS else _SWEEP_TOKENS
+    # A slice of dW, and if it can a chunk of dX, should be whole waves of 256 x 128 tiles.
+    wave = _HOPPER_PROCESSORS * 256 // ceil_div(hidden, 128)
+    tokens = wave // 256 * 256 if _SWEEP_TOKENS // 2 <= wave <= _SWEEP_TOKENS else _SWEEP_TOKENS
     classes = max(1, round(_LEAN_SCRATCH_LOGITS / tokens / wave)) * wave
     if route in ("torch", "compile"):
         classes = _PORTABLE_SWEEP_CLASSES

@@ -116,7 +116,7 @@ def test_default_chunks_stop_growing_with_the_batch():
 
 
 def test_default_chunks_are_even_and_a_given_size_is_kept():
-    assert planned_tokens(4097, 4096, 128256) == 1408
+    assert planned_tokens(4097, 4096, 128256) == 1536
     assert planned_tokens(4097, 4096, 128256, chunk_size=2048) == 2048
 
 

@@ -55,6 +55,20 @@ def test_shapes(route, routes_taken, recompute, tokens, hidden, vocab):
     assert set(routes_taken) == {route.name}
 
 
+@pytest.mark.sanitizer
+@on_routes(FUSED)
+@pytest.mark.parametrize("ending", ["divisor", "none"])
+@pytest.mark.parametrize("hidden", [392, 576, 3208], ids=["ragged", "half a tile", "two bands"])
+def test_heads_of_several_tiles(route, hidden, ending):
+    check_options(route, [*TOGETHER, "label_smoothing", ending], hidden=hidden)
+
+
+@on_routes(FUSED)
+@pytest.mark.parametrize("recompute", [False, True], ids=["stored", "recompute"])
+def test_split_sums_of_tokens_that_end_inside_a_tile(route, recompute):
+    check(make_batch(route.dtype, 300, 64, 2100, ignored=0.0), route, recompute=recompute)
+
+
 @pytest.mark.parametrize("hidden", [1, 10, 33])
 def test_hidden_sizes_that_tma_refuses_go_rowwise(routes_taken, hidden):
     check(make_batch(torch.bfloat16, hidden=hidden), Route("rowwise", torch.bfloat16))

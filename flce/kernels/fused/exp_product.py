@@ -30,10 +30,8 @@ from flce.kernels.fused.tiles import (
     logit_tile,
     tile_at,
     tiled,
-    tiled_output,
-    write_tile,
 )
-from flce.kernels.interpreter import fast_log
+from flce.kernels.interpreter import fast_log, narrow
 from flce.kernels.launch import processor_count
 from flce.kernels.token_terms import times_class_weight
 from flce.operands import Criterion, Transform
@@ -60,6 +58,12 @@ def tile_shift(peak: tl.tensor, target_logit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _targets(gathered: ChunkRows, row_tile: tl.tensor) -> tl.tuple:
+    rows = row_tile * ROWS + tl.arange(0, ROWS)
+    return tl.load(gathered.target_logit + rows), tl.load(gathered.labels + rows)
+
+
+@triton.jit
 def _fetch_tile(
     index: tl.tensor,
     row_tiles: tl.tensor,
@@ -69,8 +73,8 @@ def _fetch_tile(
 ) -> tl.tuple:
     """Return a tile's place, and its rows' target logits and labels."""
     i, j = tile_at(tl.minimum(index, row_tiles * class_tiles - 1), row_tiles, class_tiles, GROUP)
-    rows = i * ROWS + tl.arange(0, ROWS)
-    return i, j, tl.load(gathered.target_logit + rows), tl.load(gathered.labels + rows)
+    target_logit, labels = _targets(gathered, i)
+    return i, j, target_logit, labels
 
 
 @triton.jit
@@ -110,7 +114,7 @@ def _finish_tile(
     if out is not None:
         if transform.softcap is not None:  # keeping the logits until here would spill registers
             terms = through_softcap(terms, shift + finite_exponent(fast_log(terms)), transform)
-        write_tile(out, i * ROWS, j * COLUMNS, terms, False)
+        out.store([i * ROWS, j * COLUMNS], narrow(terms, out.dtype))
     tl.store(statistics.peak + at, peak)
     tl.store(statistics.exp_sum + at, exp_sum)
 
@@ -137,11 +141,10 @@ def _exp_product(
     programs, first = tl.num_programs(0), tl.program_id(0)
     if RAGGED:  # only the last column of tiles pays for a mask
         for i in range(first, row_tiles, programs):
-            rows = i * ROWS + tl.arange(0, ROWS)
+            logits = logit_tile(inputs, weight, i * ROWS, class_tiles * COLUMNS, hidden)
             _finish_tile(
-                logit_tile(inputs, weight, i * ROWS, class_tiles * COLUMNS, hidden), i, class_tiles,
-                tl.load(gathered.target_logit + rows), tl.load(gathered.labels + rows), out,
-                statistics, statistics_stride, vocab, transform, criterion, True,
+                logits, i, class_tiles, *_targets(gathered, i), out, statistics, statistics_stride,
+                vocab, transform, criterion, True,
             )  # fmt: skip
         first = (first + programs - row_tiles % programs) % programs  # the others go next
     tiles, finished = row_tiles * class_tiles, first
@@ -174,7 +177,8 @@ def exp_product(
     band = 32 if hidden <= 2048 else 16  # tile rows of X that stay in L2 while W streams past
     _exp_product[(processor_count(weight.device),)](
         *chunk, tiled(gathered.inputs, TILE_ROWS, TILE_DEPTH),
-        tiled(weight, TILE_COLUMNS, TILE_DEPTH), None if out is None else tiled_output(out),
+        tiled(weight, TILE_COLUMNS, TILE_DEPTH),
+        None if out is None else tiled(out, TILE_ROWS, TILE_COLUMNS),
         gathered, statistics, statistics.peak.stride(0), vocab, hidden, transform, criterion,
         RAGGED=vocab % TILE_COLUMNS != 0, GROUP=band, num_warps=WARPS, num_stages=3,
     )  # fmt: skip

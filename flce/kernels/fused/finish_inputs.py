@@ -10,7 +10,7 @@ from flce.integers import ceil_div
 from flce.kernels.elementwise import load_wide, store_narrow
 from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.fused.input_product import InputPieces
-from flce.kernels.fused.tiles import ROWS
+from flce.kernels.fused.tiles import COLUMNS
 from flce.kernels.interpreter import INTERPRETED
 
 _BLOCK_ROWS = 64 if INTERPRETED else 8
@@ -55,7 +55,7 @@ def _finish_inputs(
     if out is not None:
         total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
         for split in range(tl.load(pieces.splits)):
-            piece_rows = split * tl.cdiv(live, ROWS) * ROWS + rows
+            piece_rows = split * tl.cdiv(live, COLUMNS) * COLUMNS + rows
             total += load_wide(pieces.sums + piece_rows * hidden + columns, counted & valid)
         if SCALED:
             total *= row_scale

@@ -18,9 +18,8 @@ from flce.kernels.fused.tiles import (
     logit_tile,
     tile_at,
     tiled,
-    tiled_output,
-    write_tile,
 )
+from flce.kernels.interpreter import narrow
 from flce.kernels.launch import processor_count, token_stride
 from flce.kernels.token_terms import gradient_factors, logit_gradient
 from flce.operands import Criterion, Transform
@@ -109,7 +108,7 @@ def _gradient_product(
         gradient = logit_gradient(
             logits, classes, tl.load(labels + rows), of_rows, criterion, transform, vocab
         )
-        write_tile(out, i * ROWS, j * COLUMNS, gradient, False)
+        out.store([i * ROWS, j * COLUMNS], narrow(gradient, out.dtype))
 
 
 def gradient_product(
@@ -125,7 +124,7 @@ def gradient_product(
     vocab, hidden = weight.shape
     _gradient_product[(processor_count(weight.device),)](
         *chunk, tiled(gathered.inputs, TILE_ROWS, TILE_DEPTH),
-        tiled(weight, TILE_COLUMNS, TILE_DEPTH), tiled_output(out), gathered.labels, factors,
-        first_class, out.shape[1], vocab, hidden, transform, criterion,
+        tiled(weight, TILE_COLUMNS, TILE_DEPTH), tiled(out, TILE_ROWS, TILE_COLUMNS),
+        gathered.labels, factors, first_class, out.shape[1], vocab, hidden, transform, criterion,
         GROUP=16, num_warps=WARPS, num_stages=3,
     )  # fmt: skip

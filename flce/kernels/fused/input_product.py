@@ -11,21 +11,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flce.integers import ceil_div
+from flce.integers import ceil_div, round_up
 from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.fused.tiles import (
     COLUMNS,
     DEPTH,
-    FOUR_STAGE_STRIP,
     ROWS,
     TILE_COLUMNS,
     TILE_DEPTH,
     TILE_ROWS,
     WARPS,
-    tile_at,
+    hidden_tile_at,
+    in_strips,
     tiled,
-    tiled_output,
-    write_tile,
+    write_transposed,
 )
 from flce.kernels.interpreter import dot
 from flce.kernels.launch import processor_count
@@ -42,7 +41,8 @@ class InputPieces(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def piece_rows(rows: int, hidden: int, classes: int, processors: int) -> int:
     """Return the fewest rows of `InputPieces.sums` with which a full chunk runs near its best."""
-    tiles = rows // TILE_ROWS * ceil_div(hidden, TILE_COLUMNS)
+    rows = round_up(rows, TILE_COLUMNS)
+    tiles = ceil_div(hidden, TILE_ROWS) * rows // TILE_COLUMNS
     steps = ceil_div(classes, TILE_DEPTH)
     costs = [
         ceil_div(tiles * splits, processors)
@@ -55,12 +55,12 @@ def piece_rows(rows: int, hidden: int, classes: int, processors: int) -> int:
 
 @triton.jit
 def _fastest_split(
-    row_tiles: tl.tensor, column_tiles: tl.tensor, steps: tl.tensor, capacity: tl.tensor
+    hidden_tiles: tl.tensor, token_tiles: tl.tensor, steps: tl.tensor, capacity: tl.tensor
 ) -> tl.tensor:
     splits = 1 + tl.arange(0, _MOST_SPLITS)
-    waves = tl.cdiv(row_tiles * column_tiles * splits, tl.num_programs(0))
+    waves = tl.cdiv(hidden_tiles * token_tiles * splits, tl.num_programs(0))
     costs = waves * (tl.cdiv(steps, splits) + _STEPS_TO_WRITE_A_TILE)
-    costs = tl.where(splits * row_tiles * ROWS <= capacity, costs, 2**31 - 1)
+    costs = tl.where(splits * token_tiles * COLUMNS <= capacity, costs, 2**31 - 1)
     return tl.min(tl.where(costs == tl.min(costs, 0), splits, _MOST_SPLITS), 0)
 
 
@@ -77,28 +77,28 @@ def _input_product(
     classes: tl.tensor,
     hidden: tl.tensor,
     ADD: tl.constexpr,
-    GROUP: tl.constexpr,
 ) -> None:
-    row_tiles, column_tiles = tl.cdiv(live_rows(order, start, size), ROWS), tl.cdiv(hidden, COLUMNS)
+    hidden_tiles = tl.cdiv(hidden, ROWS)
+    token_tiles = tl.cdiv(live_rows(order, start, size), COLUMNS)
     if ADD:
         splits = tl.load(chosen_splits)
     else:
-        splits = _fastest_split(row_tiles, column_tiles, tl.cdiv(classes, DEPTH), capacity)
+        splits = _fastest_split(hidden_tiles, token_tiles, tl.cdiv(classes, DEPTH), capacity)
         tl.store(chosen_splits, splits, mask=tl.program_id(0) == 0)
     steps = tl.cdiv(classes, DEPTH * splits)  # the last piece reads zeros past the end
-    tiles, programs = row_tiles * column_tiles, tl.num_programs(0)
+    tiles, programs = hidden_tiles * token_tiles, tl.num_programs(0)
     finished = tl.program_id(0) - programs
     for work in tl.range(tl.program_id(0), tiles * splits, programs, flatten=True):
-        i, j = tile_at(work % tiles, row_tiles, column_tiles, GROUP)
+        i, j = hidden_tile_at(work % tiles, hidden_tiles, token_tiles)
         first_step = work // tiles * steps
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(steps):
             at = (first_step + step) * DEPTH
-            total = dot(gradient.load([i * ROWS, at]), weight.load([at, j * COLUMNS]), total)
+            total = dot(weight.load([at, i * ROWS]).T, gradient.load([j * COLUMNS, at]).T, total)
 
         finished += programs
-        i, j = tile_at(finished % tiles, row_tiles, column_tiles, GROUP)
-        write_tile(out, (finished // tiles * row_tiles + i) * ROWS, j * COLUMNS, total, ADD)
+        i, j = hidden_tile_at(finished % tiles, hidden_tiles, token_tiles)
+        write_transposed(out, (finished // tiles * token_tiles + j) * COLUMNS, i * ROWS, total, ADD)
 
 
 def input_product(
@@ -109,7 +109,7 @@ def input_product(
     add: bool,
 ) -> None:
     _input_product[(processor_count(weight.device),)](
-        *chunk, tiled(gradient, TILE_ROWS, TILE_DEPTH), tiled(weight, TILE_DEPTH, TILE_COLUMNS),
-        tiled_output(pieces.sums, FOUR_STAGE_STRIP), pieces.splits, pieces.sums.shape[0],
-        *weight.shape, ADD=add, GROUP=8, num_warps=WARPS, num_stages=4,
+        *chunk, tiled(gradient, TILE_COLUMNS, TILE_DEPTH), tiled(weight, TILE_DEPTH, TILE_ROWS),
+        in_strips(pieces.sums), pieces.splits, pieces.sums.shape[0], *weight.shape,
+        ADD=add, num_warps=WARPS, num_stages=4,
     )  # fmt: skip

@@ -1,4 +1,7 @@
-"""The tiling that all the fused products share."""
+"""The tiling that all the fused products share.
+
+Products 2 and 3 make their outputs transposed, so that H is padded only to a tile's short side.
+"""
 
 import triton
 import triton.language as tl
@@ -12,29 +15,39 @@ ROWS = tl.constexpr(TILE_ROWS)
 COLUMNS = tl.constexpr(TILE_COLUMNS)
 DEPTH = tl.constexpr(TILE_DEPTH)
 WARPS = 8
-# The bytes of output that fit in shared memory beside three or four stages of operands.
-_THREE_STAGE_STRIP, FOUR_STAGE_STRIP = 65536, 32768
+_STRIP_BYTES = 32768  # what fits in shared memory beside four stages of operands
+_MOST_HIDDEN_TILES_A_BAND = tl.constexpr(24)
 
 
 def tiled(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
     return TensorDescriptor(matrix, list(matrix.shape), [matrix.stride(0), 1], [rows, columns])
 
 
-def tiled_output(matrix: Tensor, strip_bytes: int = _THREE_STAGE_STRIP) -> TensorDescriptor:
-    """A tile leaves through shared memory, in strips."""
-    return tiled(matrix, TILE_ROWS, min(TILE_COLUMNS, strip_bytes // (TILE_ROWS * matrix.itemsize)))
+def in_strips(matrix: Tensor) -> TensorDescriptor:
+    """Describe an output of `write_transposed`, which a tile reaches through shared memory."""
+    return tiled(matrix, _STRIP_BYTES // (TILE_ROWS * matrix.itemsize), TILE_ROWS)
 
 
 @triton.jit
 def tile_at(
-    index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, GROUP: tl.constexpr
+    index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, band: tl.tensor
 ) -> tl.tuple:
-    """Walk down bands of GROUP tile rows, so that tiles in flight share their operands in L2."""
-    band_size = GROUP * column_tiles
-    top = index // band_size * GROUP
-    height = tl.minimum(row_tiles - top, GROUP)
+    """Walk down bands of tile rows, so that tiles in flight share their operands in L2.
+
+    Neighbouring programs share the wider operand, which is quicker than sharing the other.
+    """
+    band_size = band * column_tiles
+    top = index // band_size * band
+    height = tl.minimum(row_tiles - top, band)
     within = index % band_size
     return top + within % height, within // height
+
+
+@triton.jit
+def hidden_tile_at(index: tl.tensor, hidden_tiles: tl.tensor, column_tiles: tl.tensor) -> tl.tuple:
+    """Cut H into few and even bands, since each band reads the logit gradient again."""
+    bands = tl.cdiv(hidden_tiles, _MOST_HIDDEN_TILES_A_BAND)
+    return tile_at(index, hidden_tiles, column_tiles, tl.cdiv(hidden_tiles, bands))
 
 
 @triton.jit
@@ -53,16 +66,16 @@ def logit_tile(
 
 
 @triton.jit
-def write_tile(
+def write_transposed(
     out: tl.tensor_descriptor, row: tl.tensor, column: tl.tensor, tile: tl.tensor, ADD: tl.constexpr
 ) -> None:
-    """Store or add a float32 tile. One program owns it, so adding is deterministic."""
+    """Store or add a float32 tile's transpose. One program owns it, so adding is deterministic."""
     WIDTH: tl.constexpr = tile.shape[1]
-    if out.block_shape[1] < WIDTH:
+    if out.block_shape[0] < WIDTH:
         left, right = tile.reshape(ROWS, 2, WIDTH // 2).permute(0, 2, 1).split()
-        write_tile(out, row, column, left, ADD)
-        write_tile(out, row, column + WIDTH // 2, right, ADD)
+        write_transposed(out, row, column, left, ADD)
+        write_transposed(out, row + WIDTH // 2, column, right, ADD)
     elif ADD:
-        add_block(out, row, column, narrow(tile, out.dtype))
+        add_block(out, row, column, narrow(tile, out.dtype).T)
     else:
-        out.store([row, column], narrow(tile, out.dtype))
+        out.store([row, column], narrow(tile, out.dtype).T)

@@ -11,16 +11,15 @@ from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.fused.tiles import (
     COLUMNS,
     DEPTH,
-    FOUR_STAGE_STRIP,
     ROWS,
     TILE_COLUMNS,
     TILE_DEPTH,
     TILE_ROWS,
     WARPS,
-    tile_at,
+    hidden_tile_at,
+    in_strips,
     tiled,
-    tiled_output,
-    write_tile,
+    write_transposed,
 )
 from flce.kernels.interpreter import dot
 from flce.kernels.launch import processor_count
@@ -46,30 +45,29 @@ def _weight_product(
     hidden: tl.tensor,
     SMOOTHED: tl.constexpr,
     ADD: tl.constexpr,
-    GROUP: tl.constexpr,
 ) -> None:
     steps = tl.cdiv(live_rows(order, start, size), DEPTH)
-    class_tiles, column_tiles = tl.cdiv(classes, ROWS), tl.cdiv(hidden, COLUMNS)
-    tiles, programs = class_tiles * column_tiles, tl.num_programs(0)
+    hidden_tiles, class_tiles = tl.cdiv(hidden, ROWS), tl.cdiv(classes, COLUMNS)
+    tiles, programs = hidden_tiles * class_tiles, tl.num_programs(0)
     if ADD:
         tiles = tl.where(steps > 0, tiles, 0)
     finished = tl.program_id(0) - programs
     for tile in tl.range(tl.program_id(0), tiles, programs, flatten=True):
-        i, j = tile_at(tile, class_tiles, column_tiles, GROUP)
+        i, j = hidden_tile_at(tile, hidden_tiles, class_tiles)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(steps):
-            left = gradient.load([step * DEPTH, i * ROWS]).T
-            total = dot(left, inputs.load([step * DEPTH, j * COLUMNS]), total)
+            left = inputs.load([step * DEPTH, i * ROWS]).T
+            total = dot(left, gradient.load([step * DEPTH, j * COLUMNS]), total)
 
         finished += programs
-        i, j = tile_at(finished, class_tiles, column_tiles, GROUP)
+        i, j = hidden_tile_at(finished, hidden_tiles, class_tiles)
         if SMOOTHED:
             rows, columns = i * ROWS + tl.arange(0, ROWS), j * COLUMNS + tl.arange(0, COLUMNS)
-            term = load_wide(smoothing.input_sum + columns, columns < hidden)[None, :]
+            term = load_wide(smoothing.input_sum + rows, rows < hidden)[:, None]
             if smoothing.class_weight is not None:
-                term *= load_wide(smoothing.class_weight + rows, rows < classes)[:, None]
+                term *= load_wide(smoothing.class_weight + columns, columns < classes)[None, :]
             total -= term
-        write_tile(out, i * ROWS, j * COLUMNS, total, ADD)
+        write_transposed(out, j * COLUMNS, i * ROWS, total, ADD)
 
 
 def weight_product(
@@ -80,7 +78,7 @@ def weight_product(
     smoothing: SmoothingTerm | None = None,
 ) -> None:
     _weight_product[(processor_count(out.device),)](
-        *chunk, tiled(gradient, TILE_DEPTH, TILE_ROWS), tiled(inputs, TILE_DEPTH, TILE_COLUMNS),
-        tiled_output(out, FOUR_STAGE_STRIP), smoothing, *out.shape, SMOOTHED=smoothing is not None,
-        ADD=chunk.start > 0, GROUP=8, num_warps=WARPS, num_stages=4,
+        *chunk, tiled(gradient, TILE_DEPTH, TILE_COLUMNS), tiled(inputs, TILE_DEPTH, TILE_ROWS),
+        in_strips(out), smoothing, *out.shape, SMOOTHED=smoothing is not None,
+        ADD=chunk.start > 0, num_warps=WARPS, num_stages=4,
     )  # fmt: skip
