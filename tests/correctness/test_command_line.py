@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -140,6 +141,21 @@ def test_the_usual_sweeps():
         (16384, 2**17),
         (8192, 2**18),
     ]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "arguments"),
+    [
+        (16384, 768, {"chunk_size": 4096}),
+        (16384, 4096, {"chunk_size": 4224}),
+        (4096, 4096, {"chunk_size": 4224, "use_scaled_exp": False}),
+    ],
+)
+def test_quack_is_spared_the_chunk_that_it_raises_on(monkeypatch, tokens, hidden, arguments):
+    quack = SimpleNamespace(chunked_linear_cross_entropy=dict)
+    monkeypatch.setitem(sys.modules, "quack.linear_cross_entropy", quack)
+    provider = OPERATIONS["fused_linear_cross_entropy"].providers["quack"]
+    assert provider(Workload(tokens, hidden, 128256))() == arguments
 
 
 def test_cpu_peak_memory_counts_what_is_held_at_once():

@@ -24,6 +24,7 @@ from flce.bench.workloads import (
 from flce.integers import ceil_div, round_up
 
 _LARGE_CHUNK = 4096
+_QUACK_DEFAULT_CHUNK = 4096
 _CHUNK_COUNTS = (4, 8, 16, 32, 64)
 
 
@@ -117,10 +118,16 @@ def _cut_cross_entropy(_: Workload) -> LossFunction:
     return linear_cross_entropy
 
 
-def _quack(_: Workload) -> LossFunction:
+def _quack(chunk_size: int, workload: Workload) -> LossFunction:
     from quack.linear_cross_entropy import chunked_linear_cross_entropy
 
-    return chunked_linear_cross_entropy
+    # Its quickest pipeline raises on a chunk of H tokens, once padded to 128.
+    if chunk_size == workload.hidden:
+        chunk_size += 128
+    loss = functools.partial(chunked_linear_cross_entropy, chunk_size=chunk_size)
+    if round_up(workload.tokens % chunk_size, 128) == workload.hidden:
+        return functools.partial(loss, use_scaled_exp=False)
+    return loss
 
 
 LINEAR_CROSS_ENTROPY = Operation(
@@ -130,6 +137,7 @@ LINEAR_CROSS_ENTROPY = Operation(
     providers={
         **flce_providers(flce.linear_cross_entropy),
         "flce-recompute": lambda _: functools.partial(flce.linear_cross_entropy, recompute=True),
+        "flce-chunk-8192": lambda _: functools.partial(flce.linear_cross_entropy, chunk_size=8192),
         "eager": lambda _: eager,
         "compile": lambda _: compiled(eager),
         **{f"auto-chunker-{n}": functools.partial(_auto_chunker, n) for n in _CHUNK_COUNTS},
@@ -137,9 +145,12 @@ LINEAR_CROSS_ENTROPY = Operation(
         "liger-large-chunks": _liger_large_chunks,
         "torch-chunked": _torch_chunked,
         "cut-cross-entropy": _cut_cross_entropy,
-        "quack": _quack,
+        "quack": functools.partial(_quack, _QUACK_DEFAULT_CHUNK),
+        "quack-chunk-8192": functools.partial(_quack, 8192),
     },
-    opt_in=FLCE_BACKENDS | {f"auto-chunker-{n}" for n in _CHUNK_COUNTS if n != 8},
+    opt_in=FLCE_BACKENDS
+    | {"flce-chunk-8192", "quack-chunk-8192"}
+    | {f"auto-chunker-{n}" for n in _CHUNK_COUNTS if n != 8},
     floor=floor,
     throughput_unit="TFLOP/s",
     work=teraflop,
