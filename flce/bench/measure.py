@@ -15,6 +15,7 @@ MIB = 2**20
 _LEAST_TURNS = 3
 _MOST_TURNS = 5000
 BACKLOG_BYTES = 2**32  # a GPU takes a millisecond or more to read them
+_BACKLOG_READS = 6  # enough to outlast a linear loss's host time on a slow host
 
 
 class Step(NamedTuple):
@@ -30,12 +31,13 @@ class Step(NamedTuple):
 
 
 def queued(step: Step, backlog: torch.Tensor) -> Step:
-    """Return `step` behind a read of `backlog`: the host gets ahead, and L2 forgets the inputs."""
+    """Return `step` behind reads of `backlog`: the host gets ahead, and L2 forgets the inputs."""
 
     def prepare() -> None:
         if step.prepare is not None:
             step.prepare()
-        backlog.sum()
+        for _ in range(_BACKLOG_READS):
+            backlog.sum()
 
     return Step(step.run, prepare)
 
