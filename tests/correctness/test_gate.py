@@ -145,7 +145,7 @@ def test_a_large_gain_passes_and_is_reported(project):
     result.stdout.fnmatch_lines(gain)
     summary = pytest.LineMatcher((project.root / "summary.md").read_text().splitlines())
     summary.fnmatch_lines(
-        ["| *: loss[[]large[]] | 16 *| 1.600 * | -20.0% | 1000.0 *| passed |", *gain]
+        ["| test_cases: loss[[]large[]] | 16 *| 1.600 * | -20.0% | 1000.0 *| passed |", *gain]
     )
 
 
