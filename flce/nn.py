@@ -51,6 +51,7 @@ class LinearCrossEntropyLoss(_Loss):
         accum_dtype: torch.dtype | None = None,
         recompute: bool = False,
         backend: Backend = "auto",
+        options: None = None,
     ) -> None:
         super().__init__(locals())
 

@@ -38,7 +38,8 @@ class Criterion(NamedTuple):
     class_weight: Tensor | None  # (V,)
     token_weights: Tensor | None  # (N,)
     smoothing: float | None
-    mean_class_weight: Tensor | None  # a scalar, given smoothing and class weights
+    smoothing_weight: Tensor | None  # (V,): each class's part in the smoothing; None is all ones
+    mean_smoothing_weight: Tensor | None  # a scalar, beside it
     z_loss: float | None
     # (N, 2), in backward through lse or entropy: the products' gradient gains p * (a + b log p).
     score_factors: Tensor | None = None
@@ -51,11 +52,9 @@ class Criterion(NamedTuple):
         token_weights: Tensor | None,
         options: Options,
     ) -> "Criterion":
-        mean_class_weight = None
         if class_weight is not None:
             class_weight = class_weight.to(options.loss_dtype).contiguous()
-            if options.label_smoothing:
-                mean_class_weight = class_weight.mean()
+        smoothing_weight = class_weight if options.label_smoothing else None
         if token_weights is not None:
             token_weights = token_weights.to(options.loss_dtype).contiguous()
         return cls(
@@ -64,9 +63,17 @@ class Criterion(NamedTuple):
             class_weight,
             token_weights,
             float(options.label_smoothing) or None,
-            mean_class_weight,
+            smoothing_weight,
+            None if smoothing_weight is None else smoothing_weight.mean(),
             float(options.z_loss) or None,
         )
+
+    def smoothing_over(self, unmasked: Tensor) -> "Criterion":
+        """Share the smoothing among the classes that are 1 in `unmasked`, and not 0."""
+        weight = unmasked / unmasked.mean()
+        if self.class_weight is not None:
+            weight = (weight * self.class_weight).where(unmasked != 0, 0)
+        return self._replace(smoothing_weight=weight, mean_smoothing_weight=weight.mean())
 
 
 class Mixture(NamedTuple):

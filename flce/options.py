@@ -1,7 +1,7 @@
 """The options of a loss call, after they were checked."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -62,10 +62,3 @@ class DivergenceOptions(BaseOptions):
     teacher_logit_scale: float = 1.0
     teacher_softcap: float | None = None
     teacher_dtype: torch.dtype = torch.float32
-
-
-def chunking(chunk_size: ChunkSize) -> dict[str, Any]:
-    """Return the options that stand for the public `chunk_size`."""
-    if isinstance(chunk_size, str) and chunk_size == "auto":
-        return {"least_memory": True}
-    return {"chunk_size": chunk_size}

@@ -11,10 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def transform_logits(logits: Tensor, logit_scale: float, softcap: float | None) -> Tensor:
+def transform_logits(
+    logits: Tensor, logit_scale: float, softcap: float | None, masked: Tensor | None = None
+) -> Tensor:
     if logit_scale != 1:
         logits = logits * logit_scale
-    return logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    if softcap is None:
+        return logits
+    logits = softcap * torch.tanh(logits / softcap)
+    return logits if masked is None else logits.masked_fill(masked, -math.inf)
+
+
+def _masked_by(bias: Tensor | None) -> Tensor | None:
+    """Return the classes that a bias of -inf takes out, if there are any."""
+    return bias.isneginf() if bias is not None and bias.isneginf().any() else None
 
 
 def cross_entropy(
@@ -30,12 +40,19 @@ def cross_entropy(
     z_loss: float = 0.0,
     token_weights: Tensor | None = None,
     divisor: float | Tensor | None = None,
+    masked: Tensor | None = None,
 ) -> Tensor:
     counted = target != ignore_index
-    logits, labels = transform_logits(input[counted], logit_scale, softcap), target[counted].long()
-    losses = F.cross_entropy(
-        logits, labels, weight, reduction="none", label_smoothing=label_smoothing
-    )
+    logits = transform_logits(input[counted], logit_scale, softcap, masked)
+    labels = target[counted].long()
+    if masked is None:
+        losses = F.cross_entropy(
+            logits, labels, weight, reduction="none", label_smoothing=label_smoothing
+        )
+    else:  # the smoothing goes to the other classes alone
+        uniform = -logits.log_softmax(-1)[:, ~masked] * (1 if weight is None else weight[~masked])
+        losses = F.cross_entropy(logits, labels, weight, reduction="none")
+        losses = (1 - label_smoothing) * losses + label_smoothing * uniform.mean(-1)
     if z_loss:
         losses = losses + z_loss * logits.logsumexp(-1).square()
     if token_weights is not None:
@@ -57,7 +74,8 @@ def linear_cross_entropy(
     linear_bias: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    return cross_entropy(F.linear(input, linear_weight, linear_bias), target, **options)
+    logits = F.linear(input, linear_weight, linear_bias)
+    return cross_entropy(logits, target, masked=_masked_by(linear_bias), **options)
 
 
 def linear_logprobs(
@@ -68,7 +86,8 @@ def linear_logprobs(
     linear_bias: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, ...]:
-    return logprobs(F.linear(input, linear_weight, linear_bias), target, **options)
+    logits = F.linear(input, linear_weight, linear_bias)
+    return logprobs(logits, target, masked=_masked_by(linear_bias), **options)
 
 
 def logprobs(
@@ -79,10 +98,11 @@ def logprobs(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     temperature: float = 1.0,
+    masked: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Return the targets' log-probabilities, lse, entropy and argmax."""
     counted = target != ignore_index
-    logits = transform_logits(input[counted], logit_scale, softcap) / temperature
+    logits = transform_logits(input[counted], logit_scale, softcap, masked) / temperature
     log_p = logits.log_softmax(-1)
     scores = (
         log_p.gather(1, target[counted].long()[:, None])[:, 0],
@@ -141,6 +161,11 @@ def linear_jsd(
 ) -> Tensor:
     student = F.linear(student_input, student_weight, student_bias)
     teacher = F.linear(teacher_input, teacher_weight, teacher_bias)
-    student = transform_logits(student, student_logit_scale, student_softcap) / temperature
-    teacher = transform_logits(teacher, teacher_logit_scale, teacher_softcap) / temperature
-    return jsd(student.log_softmax(-1), teacher.log_softmax(-1), target, **options)
+    student = transform_logits(
+        student, student_logit_scale, student_softcap, _masked_by(student_bias)
+    )
+    teacher = transform_logits(
+        teacher, teacher_logit_scale, teacher_softcap, _masked_by(teacher_bias)
+    )
+    log_q, log_p = ((logits / temperature).log_softmax(-1) for logits in (student, teacher))
+    return jsd(log_q, log_p, target, **options)

@@ -1,4 +1,4 @@
-"""Run a portable step plainly, or compiled so that no number of rows compiles it again."""
+"""Run a portable step plainly, or compiled so that no number of rows or float compiles it again."""
 
 import functools
 from collections.abc import Callable
@@ -29,7 +29,10 @@ def _call_plainly(step: Step, by_row: ByRow, shared: tuple[Any, ...], _: int | N
 
 @functools.cache
 def _compiled(step: Step) -> Step:
-    return torch.compile(step, fullgraph=True, dynamic=False)
+    # Otherwise it would skip a cast there and back, and find that rounding took nothing.
+    return torch.compile(
+        step, fullgraph=True, dynamic=False, options={"emulate_precision_casts": True}
+    )
 
 
 def _call_compiled(step: Step, by_row: ByRow, shared: tuple[Any, ...], written: int | None) -> Any:
@@ -37,7 +40,7 @@ def _call_compiled(step: Step, by_row: ByRow, shared: tuple[Any, ...], written: 
         return _call_on_one_row(step, by_row, shared, written)
     limits = {"recompile_limit": _MOST_VARIANTS, "accumulated_recompile_limit": _MOST_VARIANTS}
     with torch.no_grad(), torch._dynamo.config.patch(limits):
-        return _compiled(step)(*map(_with_free_rows, by_row), *shared)
+        return _compiled(step)(*map(_with_free_rows, by_row), *map(_with_free_floats, shared))
 
 
 def _with_free_rows(tensor: Tensor | None) -> Tensor | None:
@@ -47,6 +50,13 @@ def _with_free_rows(tensor: Tensor | None) -> Tensor | None:
     tensor = tensor.detach() if tensor.ndim > 1 else tensor.clone()
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return tensor
+
+
+def _with_free_floats(value: Any) -> Any:
+    """A float would be a constant of the step, and a scheduled option would compile each time."""
+    if isinstance(value, float):
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
+    return value._make(map(_with_free_floats, value)) if hasattr(value, "_make") else value
 
 
 def _call_on_one_row(

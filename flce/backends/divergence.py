@@ -97,6 +97,8 @@ def _run_chunks(
         gradient_scratch = teacher_scratch.view(student.weight.dtype)[:, :vocab]
     else:
         gradient_scratch = products.empty_logits(loss, chunk_tokens, vocab, student.weight.dtype)
+    narrows = out.input is not None and student.weight.dtype != dtype
+    typical_row = products.typical_row(student.weight) if narrows else None
 
     for start in range(0, len(loss), chunk_tokens):
         tokens = slice(start, start + chunk_tokens)
@@ -108,10 +110,13 @@ def _run_chunks(
         gradient = None if gradient_scratch is None else gradient_scratch[: len(inputs)]
         products.project(inputs, student.weight, 0, logits)
         products.project(teacher_inputs, teacher.weight, 0, teacher_logits)
-        step(logits, teacher_logits, gradient, start, distillation, loss, upstream)
+        rounding = loss.new_empty(len(inputs)) if narrows else None
+        step(logits, teacher_logits, gradient, start, distillation, loss, upstream, rounding)
         for rows, side in ((inputs, distillation.student), (teacher_inputs, distillation.teacher)):
             if side.softcap is not None:
                 loss[tokens] += heads.nan_unless_finite(rows)
         if gradient is not None:
             with products.summing_input_gradient(out, tokens, dtype) as sums:
                 products.add_gradients(gradient, (start, 0), inputs, student.weight, sums)
+                if sums.input is not None and rounding is not None and typical_row is not None:
+                    sums.input.addr_(rounding, typical_row)

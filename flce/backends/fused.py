@@ -12,7 +12,7 @@ from flce.integers import ceil_div, round_up
 from flce.kernels.fused.chunk import Chunk, order_tokens
 from flce.kernels.fused.column_sums import column_sums
 from flce.kernels.fused.exp_product import TileStatistics, exp_product
-from flce.kernels.fused.finish_inputs import RowScales, finish_inputs
+from flce.kernels.fused.finish_inputs import Rounding, RowScales, finish_inputs
 from flce.kernels.fused.finish_rows import RowGradient, finish_rows
 from flce.kernels.fused.gather import ChunkRows, gather_rows
 from flce.kernels.fused.gradient_product import FACTORS_A_ROW, gradient_product, row_factors
@@ -45,9 +45,12 @@ class FusedSchedules:
             exps = self._empty_logits(rows, self.classes)
             uniform = None if criterion.smoothing is None else self._empty_floats(rows)
             row_scale = self._empty_floats(rows)
-            gradient = RowGradient(upstream, exps, statistics.peak, row_scale, uniform)
+            rounding = None if pieces is None else self._empty_floats(rows)
+            gradient = RowGradient(
+                upstream, exps, statistics.peak, row_scale, uniform, statistics.rounding, rounding
+            )
         if criterion.smoothing is not None and out.input is not None:
-            weight_sum = column_sums(weight, self.by_row.class_weight)
+            weight_sum = column_sums(weight, self.by_row.smoothing_weight)
 
         for chunk in self._gathered_chunks(block.tokens, gathered):
             if self.shard is not None:
@@ -56,14 +59,14 @@ class FusedSchedules:
             whole = self._of_every_shard(chunk, gathered, statistics)
             finish_rows(chunk, gathered, whole, self.vocab, transform, criterion, results, gradient)
             if gradient is not None:
-                self._add_gradients(chunk, gathered.inputs, gradient, pieces, weight_sum, out)
+                self._add_gradients(chunk, gathered, gradient, pieces, weight_sum, out)
 
     def _of_every_shard(
         self, chunk: Chunk, gathered: ChunkRows, statistics: TileStatistics
     ) -> TileStatistics:
         if self.shard is None:
             return statistics
-        present = [*(member is not None for member in statistics[:-1]), True]
+        present = [*(member is not None for member in statistics[:-2]), True, False]
         own = self._empty_floats(sum(present), len(gathered.labels))
         join_shard(chunk, gathered, statistics, self.shard.first_class, _spread(own, present))
         return _spread(self.shard.gather(own).transpose(0, 1), present)
@@ -71,26 +74,27 @@ class FusedSchedules:
     def _add_gradients(
         self,
         chunk: Chunk,
-        inputs: Tensor,
+        gathered: ChunkRows,
         gradient: RowGradient,
         pieces: InputPieces | None,
         weight_sum: Tensor | None,
         out: Gradients,
     ) -> None:
-        _, exps, _, row_scale, uniform = gradient
-        class_weight = self.by_row.class_weight
+        (_, exps, _, row_scale, uniform, _, amounts), inputs = gradient, gathered.inputs
+        smoothing_weight = self.by_row.smoothing_weight
         if out.bias is not None:
             out.bias.add_(column_sums(exps[: chunk.size], row_scale))
             if uniform is not None:
                 total = uniform[: chunk.size].sum()
-                out.bias.sub_(total if class_weight is None else total * class_weight)
+                out.bias.sub_(total if smoothing_weight is None else total * smoothing_weight)
         smoothing = None
         if uniform is not None and out.weight is not None:
-            smoothing = SmoothingTerm(class_weight, column_sums(inputs[: chunk.size], uniform))
+            smoothing = SmoothingTerm(smoothing_weight, column_sums(inputs[: chunk.size], uniform))
         if pieces is not None:
             input_product(chunk, exps, self.head.weight, pieces, add=False)
         scales = RowScales(row_scale, uniform, weight_sum, None if out.weight is None else inputs)
-        finish_inputs(chunk, self.hidden, pieces, out.input, scales)
+        rounding = None if amounts is None else Rounding(amounts, gathered.labels, self.head.weight)
+        finish_inputs(chunk, self.hidden, pieces, rounding, out.input, scales)
         if out.weight is not None:
             weight_product(chunk, exps, inputs, out.weight, smoothing)
 
@@ -102,6 +106,9 @@ class FusedSchedules:
         pieces = None if out.input is None else self._empty_pieces(rows, block.classes)
 
         for chunk in self._gathered_chunks(block.tokens, gathered):
+            lost = None
+            if pieces is not None:
+                lost = self._empty_floats(ceil_div(block.classes, TILE_COLUMNS), rows).zero_()
             row_factors(chunk, softmax, upstream, self.vocab, transform, criterion, factors)
             if out.bias is not None:
                 places = torch.arange(chunk.start, chunk.start + chunk.size, device=weight.device)
@@ -110,7 +117,7 @@ class FusedSchedules:
                 classes = slice(first, first + block.classes)
                 gradient = scratch[:, : self.classes - first]
                 gradient_product(
-                    chunk, gathered, factors, weight, first, transform, self.by_row, gradient
+                    chunk, gathered, factors, weight, first, transform, self.by_row, gradient, lost
                 )
                 if pieces is not None:
                     input_product(chunk, gradient, weight[classes], pieces, add=first > 0)
@@ -118,8 +125,9 @@ class FusedSchedules:
                     weight_product(chunk, gradient, gathered.inputs, out.weight[classes])
                 if out.bias is not None:
                     out.bias[classes] += column_sums(gradient[: chunk.size], live)
-            if pieces is not None:
-                finish_inputs(chunk, self.hidden, pieces, out.input, None)
+            if lost is not None:
+                rounding = Rounding(lost.sum(0), gathered.labels, weight)
+                finish_inputs(chunk, self.hidden, pieces, rounding, out.input, None)
 
     def _gathered_chunks(self, tokens: int, gathered: ChunkRows) -> Iterator[Chunk]:
         """Yield each chunk once `gathered` holds it. The host never learns which are empty."""
@@ -153,7 +161,8 @@ class FusedSchedules:
         self, rows: int, results: TokenResults, pieces: InputPieces | None
     ) -> TileStatistics:
         optional = (self.criterion.smoothing, results.argmax, results.entropy)
-        present = [True, True, *(member is not None for member in optional), False]
+        present = [True, True, *(member is not None for member in optional)]
+        present += [False, pieces is not None]
         shape = (sum(present), ceil_div(self.classes, TILE_COLUMNS), rows)
         size = shape[0] * shape[1] * rows
         # `finish_rows` is done with the statistics before product 2 writes its pieces.

@@ -36,7 +36,7 @@ def prepare(head: Head, dtype: torch.dtype) -> Head:
     weight = head.weight.to(dtype)
     if 1 not in weight.stride() or 0 in weight.stride():
         weight = weight.contiguous()
-    bias = None if head.bias is None else head.bias.to(dtype).contiguous()
+    bias = None if head.bias is None else head.bias.contiguous()
     return Head(dense_rows(head.input.to(dtype)), weight, bias)
 
 

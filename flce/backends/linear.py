@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from flce.backends import heads, plan
@@ -11,6 +12,7 @@ from flce.backends.routes import Route, choose_route
 from flce.backends.sharded_steps import sharded_steps
 from flce.backends.shards import Shard, alike_on_every_rank
 from flce.backends.steps import row_steps
+from flce.backends.stored import float16_upstream
 from flce.backends.unfused import UnfusedSchedules
 from flce.operands import GradientDtypes, Gradients, Problem, TokenResults
 from flce.options import ShardedOptions
@@ -30,7 +32,8 @@ class Schedules(Protocol):
 
 def forward(
     problem: Problem, upstream: Tensor | None, wanted: GradientDtypes
-) -> tuple[TokenResults, Gradients]:
+) -> tuple[TokenResults, Gradients, Tensor | None]:
+    """Also return, in float16, the unit that the gradients are multiples of."""
     head, criterion, options = problem
     with heads.running_on(head.input):
         problem, shard = _prepare(problem)
@@ -38,18 +41,30 @@ def forward(
         results = TokenResults.empty(criterion.target, options)
         if shard is not None:
             shard.check_same_batch(criterion)
+        unit = None
+        if upstream is not None and options.compute_dtype == torch.float16:
+            lifted = float16_upstream(problem.criterion, options)
+            upstream, unit = lifted, upstream / lifted
         if not head.input.shape[0]:
-            return results, heads.zero_gradients(head, wanted)
-        block = plan.forward_block(problem, route, wanted)
-        with _making_gradients(problem, shard, block, wanted) as gradients:
-            _schedules(route, problem, shard).forward(block, results, upstream, gradients)
+            return results, heads.zero_gradients(head, wanted), unit
+        schedules = _schedules(route, problem, shard)
+        if upstream is not None and plan.sweeps_in_forward(route, options):
+            block = plan.forward_block(problem, route, GradientDtypes())
+            schedules.forward(block, results, None, Gradients(None, None, None))
+            block = plan.sweep_block(problem, route)
+            with _making_gradients(problem, shard, block, wanted) as gradients:
+                schedules.backward(block, results.softmax, upstream, gradients)
+        else:
+            block = plan.forward_block(problem, route, wanted)
+            with _making_gradients(problem, shard, block, wanted) as gradients:
+                schedules.forward(block, results, upstream, gradients)
         if options.softcap is not None:
             counted = criterion.target != options.ignore_index
             poison = heads.nan_unless_finite(problem.head.input).where(counted, 0)
             for values in (results.loss, results.softmax[:, 1], results.entropy):
                 if values is not None:
                     values.add_(poison)
-        return results, heads.cast(gradients, wanted)
+        return results, heads.cast(gradients, wanted), unit
 
 
 def backward(
@@ -67,11 +82,14 @@ def backward(
 
 
 def _prepare(problem: Problem) -> tuple[Problem, Shard | None]:
-    head = heads.prepare(problem.head, problem.options.compute_dtype)
-    if not isinstance(problem.options, ShardedOptions):
-        return problem._replace(head=head), None
-    shard = Shard(head.weight.shape[0], problem.options)
-    return problem._replace(head=alike_on_every_rank(head)), shard
+    head, criterion, options = problem
+    head, shard = heads.prepare(head, options.compute_dtype), None
+    if isinstance(options, ShardedOptions):
+        head, shard = alike_on_every_rank(head), Shard(head.weight.shape[0], options)
+    if criterion.smoothing is not None and head.bias is not None:
+        unmasked = (head.bias != -torch.inf).to(options.loss_dtype)
+        criterion = criterion.smoothing_over(shard.of_all_classes(unmasked) if shard else unmasked)
+    return Problem(head, criterion, options), shard
 
 
 @contextlib.contextmanager

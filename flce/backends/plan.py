@@ -8,7 +8,7 @@ from torch import Tensor
 from flce.backends.routes import Route
 from flce.integers import ceil_div, next_power_of_two, round_up
 from flce.operands import GradientDtypes, Head, Problem
-from flce.options import BaseOptions, ShardedOptions
+from flce.options import BaseOptions, Options, ShardedOptions
 
 # Each chunk rounds a 16-bit dW once more. Eight keep the error under 5e-3.
 MOST_NARROW_CHUNKS = 8
@@ -63,6 +63,11 @@ def _quickest_tokens(
 def _fewer_chunks(total: int) -> int:
     """Return a chunk size with which dW can add up in 16 bits."""
     return round_up(ceil_div(total, MOST_NARROW_CHUNKS), 1024)
+
+
+def sweeps_in_forward(route: Route, options: Options) -> bool:
+    """The fused forward rounds p, then subtracts the smoothing. Too much of it would cancel p."""
+    return route == "fused" and options.label_smoothing > 0.5
 
 
 def sweep_block(problem: Problem, route: Route) -> Block:

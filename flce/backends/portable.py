@@ -36,7 +36,7 @@ class PortableSteps:
         upstream: Tensor,
         transform: Transform,
         criterion: Criterion,
-    ) -> None:
+    ) -> Tensor | None:
         (rows, width), (first_token, first_class) = logits.shape, corner
         tokens = slice(first_token, first_token + rows)
         target, token_weights, rest = split_criterion(criterion, tokens)
@@ -45,7 +45,8 @@ class PortableSteps:
         separate_out = None if out is logits else out
         factors = None if criterion.score_factors is None else criterion.score_factors[tokens]
         by_row = (logits, separate_out, target, token_weights, factors, softmax[tokens], upstream)
-        self._call(_gradient, by_row, (classes, vocab, transform, rest), 0 if out is logits else 1)
+        shared = (classes, vocab, transform, rest)
+        return self._call(_gradient, by_row, shared, 0 if out is logits else 1)[0]
 
 
 def assert_labels(target: Tensor, vocab: int, ignore_index: int) -> None:
@@ -76,22 +77,35 @@ def transformed(logits: Tensor, classes: Tensor, transform: Transform) -> Tensor
     if transform.softcap is not None:
         logits.masked_fill_(logits.isposinf(), torch.nan)  # the cap must not hide an overflow
         logits.div_(transform.softcap).tanh_().mul_(transform.softcap)
+        if transform.bias is not None:  # a masked class stays masked
+            logits += transform.bias[classes].where(transform.bias[classes].isneginf(), 0)
     return logits
 
 
 def softcap_slope(capped: Tensor, transform: Transform) -> Tensor | None:
     if transform.softcap is None:
         return None
-    return (capped / transform.softcap).square_().neg_().add_(1)
+    return (capped / transform.softcap).square_().neg_().add_(1).clamp_min_(0)
+
+
+def given(number: float | None, otherwise: float) -> float:
+    """Not `or`: a compiled step gets its floats as tensors."""
+    return otherwise if number is None else number
+
+
+def store_gradient(out: Tensor, gradient: Tensor, with_rounding: bool) -> Tensor | None:
+    """Write a wide gradient, and use it up to find what rounding took from each row's sum."""
+    out.copy_(gradient)
+    return gradient.sub_(out).sum(1) if with_rounding else None
 
 
 def _target_share(labels: Tensor, criterion: Criterion) -> Tensor | float:
-    share = 1.0 - (criterion.smoothing or 0.0)
+    share = 1.0 - given(criterion.smoothing, 0.0)
     return share if criterion.class_weight is None else share * criterion.class_weight[labels]
 
 
-def _mean_class_weight(criterion: Criterion) -> Tensor | float:
-    return 1.0 if criterion.mean_class_weight is None else criterion.mean_class_weight
+def _mean_smoothing_weight(criterion: Criterion) -> Tensor | float:
+    return 1.0 if criterion.mean_smoothing_weight is None else criterion.mean_smoothing_weight
 
 
 def _statistics(
@@ -112,8 +126,8 @@ def _statistics(
     logits -= peak[:, None]
     gap = -logits.gather(1, labels[:, None])[:, 0]
     if criterion.smoothing is not None:
-        weight = criterion.class_weight
-        mean_logit = (logits if weight is None else logits * weight).mean(1)
+        weight = criterion.smoothing_weight
+        mean_logit = (logits if weight is None else logits.where(weight != 0, 0) * weight).mean(1)
     exponents = _finite(logits) if with_entropy else None
     terms = logits.exp_()
     moment = None if exponents is None else exponents.mul_(terms).sum(1)
@@ -123,7 +137,7 @@ def _statistics(
 
     uniform_nll = None
     if criterion.smoothing is not None:
-        uniform_nll = _mean_class_weight(criterion) * log_total - mean_logit
+        uniform_nll = _mean_smoothing_weight(criterion) * log_total - mean_logit
     entropy = None if moment is None else log_total - moment * (-log_total).exp()
     softmax = torch.stack([peak, log_total, gap + log_total], 1)
     return token_results(softmax, uniform_nll, argmax, entropy, target, token_weights, criterion)
@@ -136,7 +150,7 @@ def _finite(exponents: Tensor) -> Tensor:
 
 def token_results(
     softmax: Tensor,
-    uniform_nll: Tensor | None,  # mean(-class weights * log(p)), under label smoothing
+    uniform_nll: Tensor | None,  # mean(-smoothing weights * log(p)), under label smoothing
     argmax: Tensor | None,
     entropy: Tensor | None,
     target: Tensor,
@@ -146,7 +160,7 @@ def token_results(
     counted, (shift, log_total, nll) = target != criterion.ignore_index, softmax.unbind(1)
     loss = _target_share(target.where(counted, 0), criterion) * nll
     if uniform_nll is not None:
-        loss = loss + uniform_nll * (criterion.smoothing or 0.0)
+        loss = loss + uniform_nll * given(criterion.smoothing, 0.0)
     if criterion.z_loss is not None:
         loss = loss + criterion.z_loss * (shift + log_total).square()
     if token_weights is not None:
@@ -171,14 +185,14 @@ def _gradient(
     vocab: int,
     transform: Transform,
     criterion: Criterion,
-) -> None:
+) -> tuple[Tensor | None]:
     counted = (target != criterion.ignore_index)[:, None]
     labels = target[:, None].where(counted, 0)
     shift, log_total, nll = softmax.split(1, 1)
     scale = upstream if token_weights is None else upstream * token_weights
-    scale = scale[:, None] * (transform.scale or 1.0)
+    scale = scale[:, None] * given(transform.scale, 1.0)
     on_target = _target_share(labels, criterion)
-    everywhere = (criterion.smoothing or 0.0) * _mean_class_weight(criterion)
+    everywhere = given(criterion.smoothing, 0.0) * _mean_smoothing_weight(criterion)
     if criterion.z_loss is not None:
         everywhere = everywhere + 2 * criterion.z_loss * (shift + log_total)
     at_target = everywhere * (-nll).exp() + on_target * (-nll).expm1()
@@ -194,11 +208,12 @@ def _gradient(
     gradient = probability.mul_(on_target + everywhere)
     torch.where(classes == labels, at_target, gradient, out=gradient)
     if criterion.smoothing is not None:
-        weight = 1.0 if criterion.class_weight is None else criterion.class_weight[classes]
+        weight = 1.0 if criterion.smoothing_weight is None else criterion.smoothing_weight[classes]
         gradient -= criterion.smoothing / vocab * weight
     gradient *= scale
     if of_scores is not None:
         gradient += of_scores
     if slope is not None:
         gradient *= slope
-    (products if out is None else out).copy_(gradient.masked_fill_(~counted, 0))
+    out = products if out is None else out
+    return (store_gradient(out, gradient.masked_fill_(~counted, 0), out.dtype != products.dtype),)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flce.backends.compiled import Caller, Step
-from flce.backends.portable import softcap_slope, transformed
+from flce.backends.portable import given, softcap_slope, store_gradient, transformed
 from flce.operands import Distillation, Mixture
 
 
@@ -33,10 +33,14 @@ def distillation_rows(
     distillation: Distillation,
     loss: Tensor,
     upstream: Tensor | None,
+    rounding: Tensor | None,
 ) -> None:
     mixture = distillation.mixture
     rest = distillation._replace(mixture=mixture._replace(target=None))
-    _run(call, _distillation, (student, teacher, out), first_token, mixture, rest, loss, upstream)
+    blocks = (student, teacher, out)
+    lost = _run(call, _distillation, blocks, first_token, mixture, rest, loss, upstream)
+    if rounding is not None and lost is not None:
+        rounding.copy_(lost)
 
 
 def _run(
@@ -48,14 +52,15 @@ def _run(
     settings: Any,  # with nothing of size N, which would compile again for each N
     loss: Tensor,
     upstream: Tensor | None,
-) -> None:
+) -> Tensor | None:
     tokens = slice(first_token, first_token + blocks[0].shape[0])
     counted = torch.ones_like(loss[tokens], dtype=torch.bool)
     if mixture.target is not None:
         counted = mixture.target[tokens] != mixture.ignore_index
     scale = None if upstream is None else upstream.expand_as(loss)[tokens]
-    (losses,) = call(step, (*blocks, counted, scale), (settings,), 2)
+    losses, rounding = call(step, (*blocks, counted, scale), (settings,), 2)
     loss[tokens] = losses.where(counted, 0)
+    return rounding
 
 
 def _terms(log_q: Tensor, log_p: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
@@ -85,8 +90,8 @@ def _gap_where_possible(log_a: Tensor, log_b: Tensor) -> Tensor:
     return (log_a - log_b).masked_fill(log_a.isneginf() & (log_b < torch.inf), 0)
 
 
-def _write(out: Tensor, gradient: Tensor, counted: Tensor, scale: Tensor) -> None:
-    out.copy_((gradient * scale[:, None]).where(counted[:, None], 0))
+def _scaled(gradient: Tensor, counted: Tensor, scale: Tensor) -> Tensor:
+    return (gradient * scale[:, None]).where(counted[:, None], 0)
 
 
 def _divergence(
@@ -96,12 +101,12 @@ def _divergence(
     counted: Tensor,
     scale: Tensor,
     mixture: Mixture,
-) -> tuple[Tensor]:
+) -> tuple[Tensor, None]:
     dtype = torch.promote_types(log_q.dtype, torch.float32)
     terms, gradient = _terms(log_q.to(dtype), log_p.to(dtype), mixture)
     if out is not None:
-        _write(out, gradient, counted, scale)
-    return (terms.sum(1),)
+        out.copy_(_scaled(gradient, counted, scale))
+    return terms.sum(1), None
 
 
 def _distillation(
@@ -111,7 +116,7 @@ def _distillation(
     counted: Tensor,
     scale: Tensor,
     distillation: Distillation,
-) -> tuple[Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     classes = torch.arange(student.shape[1], device=student.device)
     student = transformed(student, classes, distillation.student)
     teacher = transformed(teacher, classes, distillation.teacher)
@@ -119,6 +124,7 @@ def _distillation(
         (logits * distillation.inverse_temperature).log_softmax(1) for logits in (student, teacher)
     )
     terms, gradient = _terms(log_q, log_p, distillation.mixture)
+    rounding = None
     if out is not None:
         q = log_q.exp()
         # The softmax ignores a multiple of q; without it, equal models give exactly 0.
@@ -128,6 +134,7 @@ def _distillation(
             gradient = terms
         gradient = gradient - q * gradient.sum(1, keepdim=True)
         slope = softcap_slope(student, distillation.student)
-        factor = (distillation.student.scale or 1.0) * distillation.inverse_temperature
-        _write(out, gradient if slope is None else gradient * slope, counted, scale * factor)
-    return (terms.sum(1),)
+        factor = given(distillation.student.scale, 1.0) * distillation.inverse_temperature
+        gradient = _scaled(gradient if slope is None else gradient * slope, counted, scale * factor)
+        rounding = store_gradient(out, gradient, out.dtype != gradient.dtype)
+    return terms.sum(1), rounding

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from flce.integers import round_up
+from flce.integers import ceil_div, round_up
 from flce.operands import Criterion, Gradients, Mixture
 
 _ALIGNMENT = 64  # elements; cuBLAS is several times slower on an odd size or stride
+_SAMPLED_ROWS = 15
 _WIDENED_CLASSES = 4096  # rows of W that a product off CUDA holds in float32 at once
 
 
@@ -59,6 +60,16 @@ def add_gradients(
             _multiply(piece.T, inputs, out.weight[classes], add=first_token > 0)
         if out.bias is not None:
             out.bias[classes] += piece.sum(0, dtype=out.bias.dtype)
+
+
+def typical_row(weight: Tensor) -> Tensor:
+    """Return the row of W by which to give dX what rounding took from a logit gradient's sum.
+
+    That sum is about 0, so a mean that W's rows share cancels from dX, unless the sum is off.
+    The median of a few rows has that mean, and no outlier's size.
+    """
+    rows = weight[:: ceil_div(len(weight), _SAMPLED_ROWS)].float()
+    return rows.sort(0).values[len(rows) // 2]
 
 
 def _pieces(first_class: int, block: Tensor) -> Iterator[tuple[slice, slice]]:

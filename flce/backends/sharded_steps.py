@@ -42,7 +42,8 @@ class _ShardedSteps:
         nll = (parts["nll"] - log_shares).where(parts["nll"] != -1, 0).sum(0)
         uniform_nll = argmax = entropy = None
         if "uniform_nll" in parts:
-            uniform_nll = (parts["uniform_nll"] - parts["weight_share"] * log_shares).sum(0)
+            terms = parts["uniform_nll"] - parts["weight_share"] * log_shares
+            uniform_nll = terms.where(parts["weight_share"] != 0, 0).sum(0)  # 0: all masked
         if "argmax" in parts:
             argmax = parts["argmax"].gather(0, leader[None])[0].long()
         if "entropy" in parts:
@@ -69,9 +70,9 @@ class _ShardedSteps:
         # With a smoothing of 1, the loss is the uniform term alone.
         smoothing = weight = mean_weight = None
         if criterion.smoothing is not None:
-            smoothing, weight = 1.0, shard.own_weights(criterion).class_weight
+            smoothing, weight = 1.0, shard.own_weights(criterion).smoothing_weight
             mean_weight = None if weight is None else weight.mean()
-        alone = Criterion(labels, -1, weight, None, smoothing, mean_weight, None)
+        alone = Criterion(labels, -1, None, None, smoothing, weight, mean_weight, None)
         self.steps.statistics(logits, 0, transform, alone, own)
 
         shift, log_total, nll = own.softmax.double().unbind(1)
@@ -96,11 +97,11 @@ class _ShardedSteps:
         upstream: Tensor,
         transform: Transform,
         criterion: Criterion,
-    ) -> None:
+    ) -> Tensor | None:
         first = self.shard.first_class
         if transform.bias is not None:  # the step looks it up by class
             transform = transform._replace(bias=F.pad(transform.bias, (first, 0)))
-        self.steps.gradient(
+        return self.steps.gradient(
             logits, out, (corner[0], first + corner[1]), self.shard.vocab, softmax, upstream,
             transform, criterion,
         )  # fmt: skip

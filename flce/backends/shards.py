@@ -5,6 +5,7 @@ No collective here depends on data: their order and sizes follow from shapes and
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from flce.operands import Criterion, Head
@@ -46,11 +47,16 @@ class Shard:
         torch._assert_async(same, message)
 
     def own_weights(self, criterion: Criterion) -> Criterion:
-        """Return the criterion with the class weights of this shard's rows."""
-        if criterion.class_weight is None:
+        """Return the criterion with the smoothing weights of this shard's rows."""
+        if criterion.smoothing_weight is None:
             return criterion
-        own = criterion.class_weight.narrow(0, self.first_class, self.classes)
-        return criterion._replace(class_weight=own)
+        own = criterion.smoothing_weight.narrow(0, self.first_class, self.classes)
+        return criterion._replace(smoothing_weight=own)
+
+    def of_all_classes(self, own: Tensor) -> Tensor:
+        values = F.pad(own, (self.first_class, self.vocab - self.first_class - self.classes))
+        self.add_up(values)
+        return values
 
 
 def alike_on_every_rank(head: Head) -> Head:

@@ -16,8 +16,9 @@ class RowSteps(NamedTuple):
     """See `kernels.row_statistics` and `kernels.row_gradient` for the arguments."""
 
     statistics: Callable[[Tensor, int, Transform, Criterion, TokenResults], None]
+    # Where it narrows wide logits' gradient, it returns what that took from each row's sum.
     gradient: Callable[
-        [Tensor, Tensor, tuple[int, int], int, Tensor, Tensor, Transform, Criterion], None
+        [Tensor, Tensor, tuple[int, int], int, Tensor, Tensor, Transform, Criterion], Tensor | None
     ]
     wide_logits: bool  # whether 16-bit products should reach the steps unrounded
 

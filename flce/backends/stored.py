@@ -20,14 +20,19 @@ def float16_upstream(criterion: Criterion, options: Options) -> Tensor:
 
     Made with 1/N instead, most of that gradient would underflow before the loss scale arrives.
     """
-    counted = criterion.target != criterion.ignore_index
-    bound = counted.new_ones((), dtype=torch.float32)
-    if criterion.class_weight is not None:
-        bound = criterion.class_weight.abs().max()
+    target, smoothing = criterion.target, criterion.smoothing or 0.0
+    bounds = torch.ones_like(target, dtype=torch.float32)  # of each token's logit gradient
+    if criterion.class_weight is not None:  # only those of the targets: others may be far larger
+        weights = criterion.class_weight[target.clamp(0, len(criterion.class_weight) - 1)]
+        bounds = weights.abs() * (1 - smoothing)
+    if criterion.smoothing_weight is not None:
+        bounds = bounds + smoothing * criterion.smoothing_weight.abs().mean()
     if options.z_loss:
-        bound = bound + 2 * options.z_loss * _FLOAT16_MAX * max(1.0, options.logit_scale)
-    if criterion.token_weights is not None and counted.numel():
-        bound = bound * criterion.token_weights.abs().where(counted, 0).max()
+        bounds = bounds + 2 * options.z_loss * _FLOAT16_MAX * max(1.0, options.logit_scale)
+    if criterion.token_weights is not None:
+        bounds = bounds * criterion.token_weights.abs()
+    bounds = bounds.where(target != criterion.ignore_index, 0)
+    bound = bounds.max() if len(bounds) else bounds.sum()
     return _FLOAT16_MAX / 4 / (bound * options.logit_scale).clamp_min(1e-20)
 
 

@@ -1,5 +1,7 @@
 """The rowwise and portable routes: PyTorch's matrix products around a pair of row steps."""
 
+import functools
+
 from torch import Tensor
 
 from flce.backends import products
@@ -14,6 +16,10 @@ class UnfusedSchedules:
         self.transform, self.steps = problem.transform, steps
         self.wide_dtype = problem.options.loss_dtype
         self.vocab = problem.head.weight.shape[0]
+
+    @functools.cached_property
+    def typical_row(self) -> Tensor:
+        return products.typical_row(self.head.weight)
 
     def forward(
         self, block: Block, results: TokenResults, upstream: Tensor | None, out: Gradients
@@ -51,8 +57,10 @@ class UnfusedSchedules:
                     if upstream is None:
                         continue
                     gradient = logits if gradient_scratch is None else gradient_scratch[area]
-                    self.steps.gradient(
+                    rounding = self.steps.gradient(
                         logits, gradient, corner, self.vocab, softmax, upstream, transform,
                         criterion,
                     )  # fmt: skip
                     products.add_gradients(gradient, corner, inputs, weight, sums)
+                    if rounding is not None and sums.input is not None:
+                        sums.input.addr_(rounding, self.typical_row)

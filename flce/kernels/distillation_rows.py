@@ -15,7 +15,7 @@ from flce.kernels.elementwise import (
     through_softcap,
     transform_stored_logits,
 )
-from flce.kernels.launch import row_block, token_stride
+from flce.kernels.launch import FUSED_MULTIPLY_ADD, row_block, token_stride
 from flce.operands import Distillation, Transform
 
 _BLOCK_ELEMENTS, _WARPS, _STAGES = 1024, 4, 3
@@ -52,6 +52,7 @@ def _distillation_rows(
     loss: tl.tensor,
     upstream: "tl.tensor | None",
     upstream_stride: tl.tensor,
+    rounding: "tl.tensor | None",
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -91,6 +92,7 @@ def _distillation_rows(
         scale = load_wide(upstream + tokens * upstream_stride, counted)[:, None] * sharpness
         if distillation.student.scale is not None:
             scale *= distillation.student.scale
+        lost = tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, vocab, COLUMNS):
             classes = start + tl.arange(0, COLUMNS)
             q_logits = _load_logits(student, classes, counted, vocab, distillation.student)
@@ -103,7 +105,9 @@ def _distillation_rows(
             tl.debug_barrier()  # `out` may lie over logits that another warp has yet to read
             at = out + rows[:, None] * out_stride + classes[None, :]
             inside = present[:, None] & (classes < vocab)[None, :]
-            store_narrow(at, tl.where(counted[:, None], gradient, 0.0), inside)
+            lost += store_narrow(at, tl.where(counted[:, None], gradient, 0.0), inside)
+        if rounding is not None:
+            tl.store(rounding + rows, tl.sum(lost, 1), mask=present)
 
 
 def distillation_rows(
@@ -114,11 +118,12 @@ def distillation_rows(
     distillation: Distillation,
     loss: Tensor,  # (N,)
     upstream: Tensor | None,  # a scalar or (N,); given with `out`
+    rounding: Tensor | None,  # (rows,): gets what rounding takes from each row's sum in `out`
 ) -> None:
     row_count, vocab = student.shape
     rows, columns = row_block(vocab, _BLOCK_ELEMENTS)
     _distillation_rows[(ceil_div(row_count, rows),)](
         student, teacher, student.stride(0), out, 0 if out is None else out.stride(0), first_token,
-        row_count, vocab, distillation, loss, upstream, token_stride(upstream),
-        ROWS=rows, COLUMNS=columns, STAGES=_STAGES, num_warps=_WARPS,
+        row_count, vocab, distillation, loss, upstream, token_stride(upstream), rounding,
+        ROWS=rows, COLUMNS=columns, STAGES=_STAGES, num_warps=_WARPS, **FUSED_MULTIPLY_ADD,
     )  # fmt: skip

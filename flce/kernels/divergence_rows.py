@@ -7,7 +7,7 @@ from torch import Tensor
 from flce.integers import ceil_div
 from flce.kernels.divergence_terms import counted_tokens, divergence_terms
 from flce.kernels.elementwise import load_wide, store_narrow
-from flce.kernels.launch import row_block, token_stride
+from flce.kernels.launch import FUSED_MULTIPLY_ADD, row_block, token_stride
 from flce.operands import Mixture
 
 _BLOCK_ELEMENTS, _WARPS = 2048, 8
@@ -64,5 +64,5 @@ def divergence_rows(
     _divergence_rows[(ceil_div(row_count, rows),)](
         log_q, log_q.stride(0), log_p, log_p.stride(0), out, first_token, row_count, vocab,
         mixture, loss, upstream, token_stride(upstream),
-        ROWS=rows, COLUMNS=columns, num_warps=_WARPS,
+        ROWS=rows, COLUMNS=columns, num_warps=_WARPS, **FUSED_MULTIPLY_ADD,
     )  # fmt: skip

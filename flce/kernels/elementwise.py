@@ -49,11 +49,14 @@ def transform_logits(
     logits: tl.tensor, classes: tl.tensor, valid: tl.tensor, transform: Transform
 ) -> tl.tensor:
     if transform.bias is not None:
-        logits += widen(tl.load(transform.bias + classes, mask=valid, other=0.0))
+        bias = widen(tl.load(transform.bias + classes, mask=valid, other=0.0))
+        logits += bias
     if transform.scale is not None:
         logits *= transform.scale
     if transform.softcap is not None:
         logits = transform.softcap * tanh(logits * (1.0 / transform.softcap))
+        if transform.bias is not None:  # a masked class stays masked
+            logits += tl.where(bias == -INFINITY, bias, 0.0)
     return logits
 
 
@@ -73,7 +76,10 @@ def through_softcap(gradient: tl.tensor, logits: tl.tensor, transform: Transform
     """Multiply by the softcap's slope at the capped `logits`."""
     if transform.softcap is not None:
         ratio = logits * (1.0 / transform.softcap)
-        gradient *= 1.0 - ratio * ratio
+        slope = 1.0 - ratio * ratio
+        if transform.bias is not None:  # a masked class has none
+            slope = tl.maximum(slope, 0.0)
+        gradient *= slope
     return gradient
 
 
@@ -83,5 +89,8 @@ def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_narrow(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(pointers, narrow(values, pointers.dtype.element_ty), mask=mask)
+def store_narrow(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Return what the rounding took away."""
+    stored = narrow(values, pointers.dtype.element_ty)
+    tl.store(pointers, stored, mask=mask)
+    return tl.where(mask, values - widen(stored), 0.0)

@@ -6,8 +6,10 @@ import torch
 
 from flce.integers import next_power_of_two
 
+# Every launch says this: the results' bits depend on it, and Triton's releases differ in it.
+FUSED_MULTIPLY_ADD = {"enable_fp_fusion": True}
 # Triton drops device asserts without `debug`, which would also check every integer operation.
-WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
+WITH_ASSERTS = {"debug": True, "sanitize_overflow": False, **FUSED_MULTIPLY_ADD}
 
 _INTERPRETER_PROCESSORS = 4  # few, so that small tests loop and split as large problems do
 

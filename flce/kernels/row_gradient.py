@@ -6,7 +6,7 @@ from torch import Tensor
 
 from flce.integers import ceil_div
 from flce.kernels.elementwise import load_wide, store_narrow, transform_logits
-from flce.kernels.launch import row_block, token_stride
+from flce.kernels.launch import FUSED_MULTIPLY_ADD, row_block, token_stride
 from flce.kernels.token_terms import gradient_factors, logit_gradient
 from flce.operands import Criterion, Transform
 
@@ -70,5 +70,5 @@ def row_gradient(
     _row_gradient[(ceil_div(row_count, rows) * ceil_div(width, columns),)](
         logits, logits.stride(0), out, out.stride(0), first_token, row_count, first_class, width,
         vocab, softmax, upstream, token_stride(upstream), transform, criterion,
-        ROWS=rows, COLUMNS=columns, num_warps=_WARPS,
+        ROWS=rows, COLUMNS=columns, num_warps=_WARPS, **FUSED_MULTIPLY_ADD,
     )  # fmt: skip

@@ -22,7 +22,7 @@ from flce.kernels.elementwise import (
 )
 from flce.kernels.interpreter import INTERPRETED
 from flce.kernels.launch import WITH_ASSERTS
-from flce.kernels.token_terms import check_labels, finish_tokens, rebase
+from flce.kernels.token_terms import check_labels, finish_tokens, rebase, smoothing_weights
 from flce.operands import Criterion, TokenResults, Transform
 
 
@@ -94,9 +94,11 @@ def _row_statistics(
         logits = load_wide(source + strip_rows * row_stride + classes, readable & valid)
         logits = transform_stored_logits(logits, classes, valid, transform)
         if criterion.smoothing is not None:
-            weighted = tl.where(valid, logits, 0.0)
-            if criterion.class_weight is not None:
-                weighted *= load_wide(criterion.class_weight + classes, valid)
+            if criterion.smoothing_weight is not None:
+                weights = smoothing_weights(classes, criterion, vocab)
+                weighted = tl.where(weights != 0.0, logits, 0.0) * weights
+            else:
+                weighted = tl.where(valid, logits, 0.0)
             logit_sum += _lane_sum(weighted.reshape(BLOCK))
         if RAGGED:
             logits = tl.where(valid, logits, -INFINITY)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from flce.integers import ceil_div
 from flce.kernels.elementwise import load_wide, store_narrow
-from flce.kernels.launch import processor_count
+from flce.kernels.launch import FUSED_MULTIPLY_ADD, processor_count
 
 _BLOCK = 4096
 _PROGRAMS_A_PROCESSOR = 8
@@ -37,5 +37,6 @@ def scale(values: Tensor, factor: Tensor, out: Tensor) -> None:
     size = values.numel()
     programs = min(ceil_div(size, _BLOCK), _PROGRAMS_A_PROCESSOR * processor_count(values.device))
     _scale[(programs,)](
-        values, factor, out, size, IN_PLACE=out is values, BLOCK=_BLOCK, num_warps=8
-    )
+        values, factor, out, size, IN_PLACE=out is values, BLOCK=_BLOCK, num_warps=8,
+        **FUSED_MULTIPLY_ADD,
+    )  # fmt: skip

@@ -1,6 +1,6 @@
 """A token's loss, and the terms of its logit gradient, from its softmax.
 
-With p the softmax and w the class weights, the gradient of a token's loss is
+With p the softmax and w the smoothing weights, the gradient of a token's loss is
 
     (on_target + everywhere) * p  -  on_target * [class is the target]  -  smoothing / V * w
 
@@ -32,9 +32,9 @@ def check_labels(labels: tl.tensor, criterion: Criterion, vocab: tl.tensor) -> t
 
 
 @triton.jit
-def _mean_class_weight(criterion: Criterion) -> tl.tensor:
-    if criterion.mean_class_weight is not None:
-        return tl.load(criterion.mean_class_weight)
+def _mean_smoothing_weight(criterion: Criterion) -> tl.tensor:
+    if criterion.mean_smoothing_weight is not None:
+        return tl.load(criterion.mean_smoothing_weight)
     else:
         return tl.full((), 1.0, tl.float32)
 
@@ -70,7 +70,7 @@ def _token_loss(
 ) -> tl.tensor:
     loss = _target_share(labels, counted, criterion) * nll
     if criterion.smoothing is not None:
-        loss += criterion.smoothing * (_mean_class_weight(criterion) * lse - mean_logit)
+        loss += criterion.smoothing * (_mean_smoothing_weight(criterion) * lse - mean_logit)
     if criterion.z_loss is not None:
         loss += criterion.z_loss * lse * lse
     return _times_token_weight(loss, tokens, counted, criterion)
@@ -136,7 +136,7 @@ def gradient_terms(
     """Return `on_target` and `everywhere`."""
     everywhere = tl.zeros(lse.shape, tl.float32)
     if criterion.smoothing is not None:
-        everywhere += criterion.smoothing * _mean_class_weight(criterion)
+        everywhere += criterion.smoothing * _mean_smoothing_weight(criterion)
     if criterion.z_loss is not None:
         everywhere += 2.0 * criterion.z_loss * lse
     return _target_share(labels, counted, criterion), everywhere
@@ -205,14 +205,13 @@ def logit_gradient(
     gradient = factor * tl.exp2(log2_probability)
     gradient = tl.where(classes[None, :] == labels[:, None], at_target[:, None], gradient)
     if criterion.smoothing is not None:
-        gradient -= times_class_weight(uniform[:, None], classes, criterion, vocab)
+        uniform = uniform[:, None]
+        if criterion.smoothing_weight is not None:
+            uniform *= smoothing_weights(classes, criterion, vocab)[None, :]
+        gradient -= uniform
     return through_softcap(gradient, logits, transform)
 
 
 @triton.jit
-def times_class_weight(
-    values: tl.tensor, classes: tl.tensor, criterion: Criterion, vocab: tl.tensor
-) -> tl.tensor:
-    if criterion.class_weight is not None:
-        values *= load_wide(criterion.class_weight + classes, classes < vocab)[None, :]
-    return values
+def smoothing_weights(classes: tl.tensor, criterion: Criterion, vocab: tl.tensor) -> tl.tensor:
+    return load_wide(criterion.smoothing_weight + classes, classes < vocab)

@@ -1,17 +1,25 @@
 """Argument checks. Each error names the argument and what was given."""
 
 import math
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import torch
 from torch import Tensor
 
 from flce.operands import Head
 from flce.ops.sharded_heads import check_whole
-from flce.options import Backend, BaseOptions, DivergenceOptions, Options, Reduction
+from flce.options import (
+    Backend,
+    BaseOptions,
+    DivergenceOptions,
+    Options,
+    Reduction,
+    ShardedOptions,
+)
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+OptionsT = TypeVar("OptionsT", Options, DivergenceOptions, ShardedOptions)
 _REDUCTIONS, _BACKENDS = get_args(Reduction), get_args(Backend)
 
 
@@ -39,8 +47,8 @@ def check_head(
     head: Head,
     names: tuple[str, str, str] = ("input", "linear_weight", "linear_bias"),
     device: torch.device | None = None,
-) -> torch.dtype:
-    """Return the dtype of the matrix products: what `F.linear` would compute in."""
+) -> tuple[Head, torch.dtype]:
+    """Return the head, and the dtype of its products: what `F.linear` would compute in."""
     (input, weight, bias), (input_name, weight_name, bias_name) = head, names
     check_tensor(input_name, input, FLOATS, device)
     for name, parameter in ((weight_name, weight), (bias_name, bias)):
@@ -59,13 +67,15 @@ def check_head(
         )
     if bias is not None:
         check_tensor(bias_name, bias, FLOATS, input.device, weight.shape[:1])
-    dtype = _after_autocast(input)
-    for name, tensor in ((weight_name, weight), (bias_name, bias)):
-        if tensor is not None and _after_autocast(tensor) != dtype:
+    dtype = dtype_under_autocast(input)
+    # The bias is added in float32 anyway, so a 16-bit head may have a wide one.
+    bias_dtypes = (dtype, torch.promote_types(dtype, torch.float32))
+    for name, tensor, allowed in ((weight_name, weight, (dtype,)), (bias_name, bias, bias_dtypes)):
+        if tensor is not None and dtype_under_autocast(tensor) not in allowed:
             raise TypeError(
                 f"{name} must have the dtype of {input_name}, {input.dtype}, got {tensor.dtype}"
             )
-    return dtype
+    return Head(input, weight, None if bias is None else bias.to(dtype_under_autocast(bias))), dtype
 
 
 def check_classes(name: str, value: Tensor) -> None:
@@ -79,7 +89,7 @@ def check_target(target: Tensor, input: Tensor) -> None:
     check_tensor("target", target, _INTEGERS, input.device, input.shape[:-1])
 
 
-def _after_autocast(tensor: Tensor) -> torch.dtype:
+def dtype_under_autocast(tensor: Tensor) -> torch.dtype:
     kind = tensor.device.type
     if tensor.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
@@ -104,18 +114,20 @@ def _check_constant(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} gets no gradient, but got a tensor that requires one; detach it")
 
 
-def check_divisor(divisor: float | Tensor | None, reduction: str, device: torch.device) -> None:
+def checked_divisor(divisor: Any, reduction: str, device: torch.device) -> float | Tensor | None:
     if divisor is None:
-        return
+        return None
     if reduction != "mean":
         raise ValueError(f"divisor needs reduction='mean', got reduction={reduction!r}")
     if not isinstance(divisor, Tensor):
+        divisor = plain(divisor)
         check_positive("divisor", divisor)
-        return
+        return divisor
     check_tensor("divisor", divisor, (*FLOATS, *_INTEGERS), device)
     if divisor.numel() != 1:
         raise ValueError(f"divisor must hold one number, got shape {tuple(divisor.shape)}")
     _check_constant("divisor", divisor)
+    return divisor
 
 
 def check_labels_on_cpu(target: Tensor, vocab: int, ignore_index: int) -> None:
@@ -127,6 +139,41 @@ def check_labels_on_cpu(target: Tensor, vocab: int, ignore_index: int) -> None:
                 f"target must hold classes in [0, {vocab}) or ignore_index ({ignore_index}), "
                 f"got {int(bad[0])}"
             )
+
+
+def plain(value: Any) -> Any:
+    """Return a NumPy scalar as Python's own number, flag or string."""
+    if type(value) in (float, int, bool, str) or value is None:
+        return value
+    return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value
+
+
+def plain_values(**values: Any) -> dict[str, Any]:
+    return {name: plain(value) for name, value in values.items()}
+
+
+def make_options(kind: type[OptionsT], compute_dtype: torch.dtype, **given: Any) -> OptionsT:
+    """Return the checked options that a public function's arguments stand for."""
+    values = plain_values(**given)
+    if values.get("ignore_index", 0) is None:
+        del values["ignore_index"]
+    if isinstance(values.get("chunk_size"), str) and values["chunk_size"] == "auto":
+        values.update(chunk_size=None, least_memory=True)
+    options = kind(compute_dtype, **values)
+    _check_base_options(options)
+    if isinstance(options, DivergenceOptions):
+        _check_divergence_options(options)
+    else:
+        _check_cross_entropy_options(options)
+    return options
+
+
+def check_pytorchs_options(options: Any) -> None:
+    if options is not None:
+        raise TypeError(
+            "options must be None: in place of PyTorch's, pass chunk_size and accum_dtype; "
+            f"got {options!r}"
+        )
 
 
 def _check_number(name: str, value: Any) -> None:
@@ -175,12 +222,14 @@ def _check_transform(prefix: str, logit_scale: float, softcap: float | None) -> 
         check_positive(f"{prefix}softcap", softcap)
 
 
-def check_divergence_options(options: DivergenceOptions, teacher_name: str) -> None:
-    _check_base_options(options)
+def _check_divergence_options(options: DivergenceOptions) -> None:
     check_fraction("beta", options.beta)
     check_positive("temperature", options.temperature)
     _check_transform("student_", options.student_logit_scale, options.student_softcap)
     _check_transform("teacher_", options.teacher_logit_scale, options.teacher_softcap)
+
+
+def check_teacher_dtype(teacher_name: str, options: DivergenceOptions) -> None:
     if (options.teacher_dtype == torch.float64) != (options.compute_dtype == torch.float64):
         raise TypeError(
             f"{teacher_name} must be float64 exactly when the student is, "
@@ -188,8 +237,7 @@ def check_divergence_options(options: DivergenceOptions, teacher_name: str) -> N
         )
 
 
-def check_options(options: Options) -> None:
-    _check_base_options(options)
+def _check_cross_entropy_options(options: Options) -> None:
     check_fraction("label_smoothing", options.label_smoothing)
     _check_transform("", options.logit_scale, options.softcap)
     _check_number("z_loss", options.z_loss)

@@ -1,6 +1,8 @@
 """Cross-entropy for callers that already hold logits."""
 
+import dataclasses
 import functools
+import warnings
 from typing import Any, Literal, overload
 
 import torch
@@ -41,12 +43,29 @@ class _CrossEntropy(LossOperator[Options]):
         state: Tensor,
         upstream: Tensor,
         needed: list[bool],
+        floats: Tensor | None,
     ) -> Tensors:
         if not options.inplace_backward:
-            return super().traced_backward(tensors, options, state, upstream, needed)
+            return super().traced_backward(tensors, options, state, upstream, needed, floats)
         input = tensors[0].detach()
-        _overwrite_with_gradient(input, *tensors[1:], state, upstream, *self.values(options))
+        arguments = (input, *tensors[1:], state, upstream, *self.values(options))
+        if floats is None:
+            _OVERWRITE(*arguments)
+        else:
+            _OVERWRITE_SCHEDULED(*arguments, floats)
         return [input]
+
+    def backward_options(self, options: Options) -> Options:
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks
+        if not options.inplace_backward or hooks(False) is None:
+            return options
+        warnings.warn(
+            "flce.cross_entropy gives the gradient a buffer of its own, despite inplace_backward: "
+            "under activation checkpointing or other saved-tensor hooks, autograd would not "
+            "notice that another operation's saved logits were overwritten",
+            stacklevel=2,
+        )
+        return dataclasses.replace(options, inplace_backward=False)
 
     def empty_forward(self, tensors: Tensors, options: Options) -> Forward:
         return Forward(*TokenResults.empty(tensors[1], options)[:3])
@@ -60,26 +79,28 @@ OPERATOR = _CrossEntropy(
 )
 
 
-@torch.library.custom_op(
-    "flce::cross_entropy_backward_",
-    mutates_args=("input",),
-    schema=f"({OPERATOR.tensor_schema.replace('Tensor', 'Tensor(a!)', 1)}, Tensor state, "
-    f"Tensor upstream, {OPERATOR.option_schema}) -> ()",
-)
 def _overwrite_with_gradient(*arguments: Any) -> None:
-    tensors, state, upstream, options = OPERATOR.split(arguments)
+    tensors, state, upstream, options = OPERATOR.split(arguments, read_floats=True)
     (gradient,) = OPERATOR.backward(tensors, options, state, upstream, ())
     if gradient.data_ptr() != tensors[0].data_ptr():  # the kernels had to copy this layout
         tensors[0].copy_(gradient)
 
 
-def _checked_options(**values: Any) -> Options:
-    options = Options(**values)
-    checks.check_options(options)
-    return options
+def _overwriting_op(name: str, more: str, tags: list[torch.Tag]) -> Any:
+    tensors = OPERATOR.tensor_schema.replace("Tensor", "Tensor(a!)", 1)
+    schema = f"({tensors}, Tensor state, Tensor upstream, {OPERATOR.option_schema}{more}) -> ()"
+    return torch.library.custom_op(
+        f"flce::{name}", _overwrite_with_gradient, mutates_args=["input"], schema=schema, tags=tags
+    )
 
 
-_remembered_options = functools.lru_cache(maxsize=64, typed=True)(_checked_options)
+_OVERWRITE = _overwriting_op("cross_entropy_backward_", "", [])
+_OVERWRITE_SCHEDULED = _overwriting_op(
+    "cross_entropy_backward_scheduled_", ", Tensor floats", [torch.Tag.cudagraph_unsafe]
+)
+
+
+_remembered_options = functools.lru_cache(maxsize=64, typed=True)(checks.make_options)
 
 
 @overload
@@ -119,11 +140,10 @@ def cross_entropy(  # type: ignore[misc]
     """
     checks.check_classes("input", input)
     checks.check_criterion(input, input.shape[-1], target, weight, token_weights)
-    checks.check_divisor(divisor, reduction, input.device)
+    divisor = checks.checked_divisor(divisor, reduction, input.device)
     values = {
-        "compute_dtype": input.dtype,
         "reduction": reduction,
-        "ignore_index": -100 if ignore_index is None else ignore_index,
+        "ignore_index": ignore_index,
         "label_smoothing": label_smoothing,
         "logit_scale": logit_scale,
         "softcap": softcap,
@@ -133,12 +153,14 @@ def cross_entropy(  # type: ignore[misc]
         "backend": backend,
     }
     if torch.compiler.is_compiling():
-        options = _checked_options(**values)
+        options = checks.make_options(Options, input.dtype, **values)
     else:
         try:  # on narrow rows, building and checking the options takes as long as the kernel
-            options = _remembered_options(**values)
+            options = _remembered_options(Options, input.dtype, **values)
         except TypeError:  # an unhashable value, which the checks will name
-            options = _checked_options(**values)
+            options = checks.make_options(Options, input.dtype, **values)
+    if options.inplace_backward and torch._C._are_functorch_transforms_active():
+        raise ValueError("inplace_backward must be False under torch.func's transforms, got True")
     return run_criterion(
         OPERATOR, [as_rows(input)], target, weight, token_weights, divisor, options
     )

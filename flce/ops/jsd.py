@@ -1,5 +1,8 @@
 """The Jensen-Shannon divergence of a student from a teacher, with or without their heads."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,7 +11,7 @@ from flce.operands import GradientDtypes, Head, Mixture
 from flce.ops import checks
 from flce.ops.operator import Dtypes, Forward, LossOperator, Tensors, as_rows
 from flce.ops.reduction import divergence_scale
-from flce.options import Backend, ChunkSize, DivergenceOptions, Reduction, chunking
+from flce.options import Backend, ChunkSize, DivergenceOptions, Reduction
 
 
 class _Divergence(LossOperator[DivergenceOptions]):
@@ -69,6 +72,9 @@ class _LinearJsd(_Divergence):
         )
         return Forward(loss, stored=gradients)
 
+    def flops(self, shapes: Sequence[Any], gradients: Sequence[bool]) -> int:
+        return 2 * shapes[0][0] * (shapes[1].numel() * (1 + sum(gradients[:2])) + shapes[5].numel())
+
 
 JSD = _Jsd(
     "jsd", DivergenceOptions, trained="Tensor log_q", constant="Tensor? target, Tensor log_p"
@@ -109,10 +115,11 @@ def jsd(
     checks.check_tensor("log_p", log_p, checks.FLOATS, log_q.device, log_q.shape)
     if target is not None:
         checks.check_target(target, log_q)
-    options = DivergenceOptions(
-        log_q.dtype, reduction, ignore_index, backend=backend, beta=beta, teacher_dtype=log_p.dtype
-    )
-    checks.check_divergence_options(options, "log_p")
+    options = checks.make_options(
+        DivergenceOptions, log_q.dtype, teacher_dtype=log_p.dtype, reduction=reduction,
+        ignore_index=ignore_index, backend=backend, beta=beta,
+    )  # fmt: skip
+    checks.check_teacher_dtype("log_p", options)
     return JSD.run([as_rows(log_q)], target, [as_rows(log_p)], log_q.shape[:-1], options)
 
 
@@ -148,13 +155,19 @@ def linear_jsd(
 
     The other arguments are those of `jsd` and, for each side, of `linear_cross_entropy`.
     """
-    student = Head(student_input, student_weight, student_bias)
-    teacher = Head(teacher_input, teacher_weight, teacher_bias)
-    options = DivergenceOptions(
-        checks.check_head(student, ("student_input", "student_weight", "student_bias")),
-        teacher_dtype=checks.check_head(
-            teacher, ("teacher_input", "teacher_weight", "teacher_bias"), student_input.device
-        ),
+    student, dtype = checks.check_head(
+        Head(student_input, student_weight, student_bias),
+        ("student_input", "student_weight", "student_bias"),
+    )
+    teacher, teacher_dtype = checks.check_head(
+        Head(teacher_input, teacher_weight, teacher_bias),
+        ("teacher_input", "teacher_weight", "teacher_bias"),
+        student_input.device,
+    )
+    options = checks.make_options(
+        DivergenceOptions,
+        dtype,
+        teacher_dtype=teacher_dtype,
         reduction=reduction,
         ignore_index=ignore_index,
         backend=backend,
@@ -165,15 +178,15 @@ def linear_jsd(
         teacher_logit_scale=teacher_logit_scale,
         teacher_softcap=teacher_softcap,
         accum_dtype=accum_dtype,
-        **chunking(chunk_size),
+        chunk_size=chunk_size,
     )
-    checks.check_divergence_options(options, "teacher_input")
+    checks.check_teacher_dtype("teacher_input", options)
     shape, hidden = student_input.shape[:-1], teacher_weight.shape[1]
     checks.check_tensor("teacher_input", teacher_input, checks.FLOATS, shape=(*shape, hidden))
     vocab = student_weight.shape[0]
     checks.check_tensor("teacher_weight", teacher_weight, checks.FLOATS, shape=(vocab, hidden))
     if target is not None:
         checks.check_target(target, student_input)
-    trained = (as_rows(student_input), student_weight, student_bias)
-    constant = (as_rows(teacher_input), teacher_weight, teacher_bias)
+    trained = (as_rows(student_input), student_weight, student.bias)
+    constant = (as_rows(teacher_input), teacher_weight, teacher.bias)
     return LINEAR_JSD.run(trained, target, constant, shape, options)

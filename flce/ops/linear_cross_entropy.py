@@ -11,7 +11,7 @@ from flce.ops.criterion import run_criterion
 from flce.ops.linear_operators import LinearOperator
 from flce.ops.operator import as_rows
 from flce.ops.reduction import LossStats
-from flce.options import Backend, ChunkSize, Options, Reduction, chunking
+from flce.options import Backend, ChunkSize, Options, Reduction
 
 OPERATOR = LinearOperator("linear_cross_entropy", Options)
 
@@ -54,6 +54,7 @@ def linear_cross_entropy(  # type: ignore[misc]
     accum_dtype: torch.dtype | None = None,
     recompute: bool = False,
     backend: Backend = "auto",
+    options: None = None,
 ) -> Tensor | LossStats:
     """Compute `cross_entropy(linear(input, linear_weight, linear_bias), target)`, chunk by chunk.
 
@@ -76,15 +77,18 @@ def linear_cross_entropy(  # type: ignore[misc]
         accum_dtype: The dtype in which the chunks of the weight gradient are added up.
         recompute: Make the logits again in backward: slower, with almost no scratch.
         backend: `"triton"`, `"torch"`, `"compile"`, or `"auto"`: Triton wherever it can serve.
+        options: Only None, so that a call of PyTorch's function of this name carries over.
 
     Returns:
         The loss in float32, or in float64 for float64 input.
     """
-    head = Head(input, linear_weight, linear_bias)
-    options = Options(
-        checks.check_head(head),
+    checks.check_pytorchs_options(options)
+    head, dtype = checks.check_head(Head(input, linear_weight, linear_bias))
+    checked = checks.make_options(
+        Options,
+        dtype,
         reduction=reduction,
-        ignore_index=-100 if ignore_index is None else ignore_index,
+        ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         logit_scale=logit_scale,
         softcap=softcap,
@@ -93,10 +97,10 @@ def linear_cross_entropy(  # type: ignore[misc]
         accum_dtype=accum_dtype,
         recompute=recompute,
         backend=backend,
-        **chunking(chunk_size),
+        chunk_size=chunk_size,
     )
     vocab = linear_weight.shape[0]
-    return run_loss(OPERATOR, head, vocab, target, weight, token_weights, divisor, options)
+    return run_loss(OPERATOR, head, vocab, target, weight, token_weights, divisor, checked)
 
 
 def run_loss(
@@ -109,8 +113,7 @@ def run_loss(
     divisor: float | Tensor | None,
     options: Options,
 ) -> Tensor | LossStats:
-    checks.check_options(options)
     checks.check_criterion(head.input, vocab, target, weight, token_weights)
-    checks.check_divisor(divisor, options.reduction, head.input.device)
+    divisor = checks.checked_divisor(divisor, options.reduction, head.input.device)
     rows = Head(as_rows(head.input), head.weight, head.bias)
     return run_criterion(operator, rows, target, weight, token_weights, divisor, options)

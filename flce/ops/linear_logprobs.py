@@ -9,7 +9,7 @@ from flce.operands import Head
 from flce.ops import checks
 from flce.ops.linear_operators import ENTROPY_COLUMN, LSE_COLUMN, ScoresOperator
 from flce.ops.operator import as_rows
-from flce.options import Backend, ChunkSize, Options, chunking
+from flce.options import Backend, ChunkSize, Options
 
 OPERATOR = ScoresOperator("linear_logprobs", Options)
 
@@ -48,15 +48,16 @@ def linear_logprobs(
     Returns:
         `logprobs`, `lse` and `entropy`, which are differentiable, and `argmax`.
     """
-    head = Head(input, linear_weight, linear_bias)
-    options = Options(
-        checks.check_head(head),
-        ignore_index=-100 if ignore_index is None else ignore_index,
+    head, dtype = checks.check_head(Head(input, linear_weight, linear_bias))
+    options = checks.make_options(
+        Options,
+        dtype,
+        ignore_index=ignore_index,
         logit_scale=logit_scale,
         softcap=softcap,
         entropy=entropy,
         backend=backend,
-        **chunking(chunk_size),
+        chunk_size=chunk_size,
     )
     return run_scores(OPERATOR, head, target, temperature, options)
 
@@ -64,7 +65,7 @@ def linear_logprobs(
 def run_scores(
     operator: ScoresOperator, head: Head, target: Tensor, temperature: float, options: Options
 ) -> TokenScores:
-    checks.check_options(options)
+    temperature = checks.plain(temperature)
     checks.check_positive("temperature", temperature)
     checks.check_target(target, head.input)
     options = dataclasses.replace(

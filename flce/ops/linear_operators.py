@@ -1,10 +1,12 @@
 """The operators over a linear head: its loss, and its per-token scores."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from flce.backends import linear
-from flce.backends.stored import float16_upstream
 from flce.operands import Criterion, GradientDtypes, Head, Problem, TokenResults
 from flce.ops import checks
 from flce.ops.operator import Dtypes, Forward, LossOperator, Tensors
@@ -38,11 +40,7 @@ class LinearOperator(LossOperator[Options]):
     ) -> Forward:
         problem = _problem(tensors, options)
         checks.check_labels_on_cpu(problem.criterion.target, problem.vocab, options.ignore_index)
-        unit = None
-        if upstream is not None and options.compute_dtype == torch.float16:
-            lifted = float16_upstream(problem.criterion, options)
-            upstream, unit = lifted, upstream / lifted
-        results, stored = linear.forward(problem, upstream, GradientDtypes(*wanted))
+        results, stored, unit = linear.forward(problem, upstream, GradientDtypes(*wanted))
         return Forward(results.loss, self.state(results), results.argmax, unit, stored)
 
     def backward(
@@ -50,6 +48,9 @@ class LinearOperator(LossOperator[Options]):
     ) -> Tensors:
         problem = _problem(tensors, options)
         return linear.backward(problem, state, upstream, GradientDtypes(*wanted))
+
+    def flops(self, shapes: Sequence[Any], gradients: Sequence[bool]) -> int:
+        return 2 * shapes[0][0] * shapes[1].numel() * (1 + sum(gradients[:2]))
 
     def empty_forward(self, tensors: Tensors, options: Options) -> Forward:
         results = TokenResults.empty(tensors[3], options)

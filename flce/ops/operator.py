@@ -11,9 +11,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from flce.backends.stored import scale_stored, stored_dtype
+from flce.ops import scheduled, tracing
 from flce.ops.reduction import reduce
 from flce.ops.sharded_heads import check_whole
 from flce.options import BaseOptions
@@ -32,7 +32,6 @@ _SCHEMA_TYPES: dict[Any, str] = {
     float: "float",
     float | None: "float?",
 }
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 
 
 class Forward(NamedTuple):
@@ -59,23 +58,14 @@ class LossOperator(abc.ABC, Generic[OptionsT]):
         self.tensor_count = self.trained_count + constant.count("Tensor")
         fields = dataclasses.fields(options_type)
         self.option_names = tuple(field.name for field in fields)
+        self.is_float = tuple(field.type in (float, float | None) for field in fields)
         self.tensor_schema = f"{trained}, {constant}"
         names = enumerate(entry.split()[1] for entry in self.tensor_schema.split(","))
         self.head_parameters = [pair for pair in names if pair[1].endswith(("_weight", "_bias"))]
         self.option_schema = ", ".join(f"{_SCHEMA_TYPES[f.type]} {f.name}" for f in fields)
 
-        self.forward_op = self._define(
-            name, "Tensor? scale, bool[] store", 4 + self.trained_count, self._forward_kernel
-        )
-        self.forward_op.register_fake(self._forward_fake)
-        self.forward_op.register_autograd(self._op_backward, setup_context=self._op_context)
-        self.backward_op = self._define(
-            f"{name}_backward",
-            "Tensor? state, Tensor upstream, bool[] needed",
-            self.trained_count,
-            self._backward_kernel,
-        )
-        self.backward_op.register_fake(self._backward_fake)
+        self.forward_op, self.backward_op = self._define_pair(with_floats=False)
+        self.scheduled_forward_op, self.scheduled_backward_op = self._define_pair(with_floats=True)
 
     @abc.abstractmethod
     def stores(self, needed: list[bool], options: OptionsT) -> bool:
@@ -93,6 +83,10 @@ class LossOperator(abc.ABC, Generic[OptionsT]):
     ) -> Tensors:
         """Make the wanted gradients. `upstream` is a scalar, or has one value a token."""
 
+    def flops(self, shapes: Sequence[Any], gradients: Sequence[bool]) -> int:
+        """Return the work of one pass's matrix products, as if every token counted."""
+        return 0
+
     def empty_forward(self, tensors: Tensors, options: OptionsT) -> Forward:
         """Return the loss, state and argmax of `forward`, with their shapes and no values."""
         return Forward(tensors[0].new_empty(tensors[0].shape[0], dtype=options.loss_dtype))
@@ -103,10 +97,14 @@ class LossOperator(abc.ABC, Generic[OptionsT]):
         trained = tensors[: self.trained_count]
         needed = [grad_enabled and x is not None and x.requires_grad for x in trained]
         store = needed if self.stores(needed, options) else [False] * self.trained_count
-        if _traced(tensors):
-            return self.forward_op(*tensors, scale, store, *self.values(options))[:3]
+        tracing.refuse_other_derivatives(self.name, tensors)
+        if tracing.is_traced(tensors):
+            values, floats = scheduled.take_floats(self.values(options), self.is_float)
+            if floats is None:
+                return self.forward_op(*tensors, scale, store, *values)[:3]
+            return self.scheduled_forward_op(*tensors, scale, store, *values, floats)[:3]
         # The dispatcher costs more than a narrow kernel takes, so plain calls go around it.
-        if any(needed) or forward_ad._current_level >= 0:  # autograd must refuse forward mode
+        if any(needed):
             return _Direct.apply(*tensors, (self, scale, store, options))
         with torch.no_grad():
             return self.run_forward(tensors, scale, store, options)[:3]
@@ -131,12 +129,19 @@ class LossOperator(abc.ABC, Generic[OptionsT]):
         store: Sequence[bool],
         options: OptionsT,
         forward: Forward,
+        floats: Tensor | None = None,
     ) -> None:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors, scale, forward.state)
+        ctx.save_for_backward(*tensors, scale, forward.state, floats)
         # Not through save_for_backward: autograd clones a gradient that something else holds.
         stored = (forward.stored, forward.unit, _dtypes(tensors, store)) if any(store) else None
-        ctx.options, ctx.stored = options, stored
+        # An exported graph keeps the `store` of the inputs that it was traced with.
+        if any(needs and not has for needs, has in zip(ctx.needs_input_grad, store, strict=False)):
+            stored = None
+        ctx.options, ctx.stored = self.backward_options(options), stored
+
+    def backward_options(self, options: OptionsT) -> OptionsT:
+        return options
 
     def gradients(
         self, ctx: Any, upstream: Tensor | None, of_state: Tensor | None, count: int
@@ -155,14 +160,14 @@ class LossOperator(abc.ABC, Generic[OptionsT]):
         return (*found, *[None] * (count - len(found)))
 
     def _compute(self, ctx: Any, upstream: Tensor) -> Tensors:
-        *tensors, scale, state = ctx.saved_tensors
+        *tensors, scale, state, floats = ctx.saved_tensors
         for at, name in self.head_parameters:  # a sharding wrapper may have freed them since
             if tensors[at] is not None:
                 check_whole(name, tensors[at])
         needed = list(ctx.needs_input_grad[: self.trained_count])
         upstream = upstream if scale is None else upstream * scale
-        if _traced([*tensors, upstream]):
-            return self.traced_backward(tensors, ctx.options, state, upstream, needed)
+        if floats is not None or tracing.is_traced([*tensors, upstream]):
+            return self.traced_backward(tensors, ctx.options, state, upstream, needed, floats)
         return self.backward(tensors, ctx.options, state, upstream, _dtypes(tensors, needed))
 
     def traced_backward(
@@ -172,8 +177,13 @@ class LossOperator(abc.ABC, Generic[OptionsT]):
         state: Tensor,
         upstream: Tensor,
         needed: list[bool],
+        floats: Tensor | None,
     ) -> Tensors:
-        found = self.backward_op(*tensors, state, upstream, needed, *self.values(options))
+        arguments = (*tensors, state, upstream, needed, *self.values(options))
+        if floats is None:
+            found = self.backward_op(*arguments)
+        else:
+            found = self.scheduled_backward_op(*arguments, floats)
         found = (found,) if isinstance(found, Tensor) else found
         return [x if wanted else None for x, wanted in zip(found, needed, strict=True)]
 
@@ -188,7 +198,7 @@ class LossOperator(abc.ABC, Generic[OptionsT]):
         for gradient, dtype in zip(stored, dtypes, strict=True):
             if dtype is None:
                 found.append(None)
-            elif _traced([gradient, upstream]):  # the compiler reuses the stored memory by itself
+            elif tracing.is_traced([gradient, upstream]):  # the compiler reuses the memory
                 found.append((gradient.to(upstream.dtype) * upstream).to(dtype))
             else:
                 found.append(scale_stored(gradient, upstream, dtype, options))
@@ -196,19 +206,50 @@ class LossOperator(abc.ABC, Generic[OptionsT]):
 
     # Operators take only tensors and plain values, and return an empty tensor in place of None.
 
-    def _define(self, name: str, arguments: str, outputs: int, kernel: Any) -> Any:
-        returns = ", ".join(["Tensor"] * outputs)
-        schema = f"({self.tensor_schema}, {arguments}, {self.option_schema}) -> ({returns})"
-        return torch.library.custom_op(f"flce::{name}", kernel, mutates_args=(), schema=schema)
+    def _define_pair(self, with_floats: bool) -> tuple[Any, Any]:
+        forward = self._define(
+            self.name, "Tensor? scale, bool[] store", 4 + self.trained_count,
+            self._forward_kernel, with_floats,
+        )  # fmt: skip
+        forward.register_fake(self._forward_fake)
+        forward.register_autograd(self._op_backward, setup_context=self._op_context)
+        backward = self._define(
+            f"{self.name}_backward", "Tensor? state, Tensor upstream, bool[] needed",
+            self.trained_count, self._backward_kernel, with_floats,
+        )  # fmt: skip
+        backward.register_fake(self._backward_fake)
+        return forward, backward
 
-    def split(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    def _define(
+        self, name: str, arguments: str, outputs: int, kernel: Any, with_floats: bool
+    ) -> Any:
+        arguments = f"{self.tensor_schema}, {arguments}, {self.option_schema}"
+        if with_floats:
+            name, arguments = f"{name}_scheduled", f"{arguments}, Tensor floats"
+        tracing.FLOP_FORMULAS[name] = self._flop_formula
+        return torch.library.custom_op(
+            f"flce::{name}", kernel, mutates_args=(),
+            schema=f"({arguments}) -> ({', '.join(['Tensor'] * outputs)})",
+            # A CUDA graph would replay the floats that it was captured with.
+            tags=[torch.Tag.cudagraph_unsafe] if with_floats else None,
+        )  # fmt: skip
+
+    def _flop_formula(self, *arguments: Any, out_val: Any = None) -> int:
+        tensors, *_, gradients, _ = self.split(arguments)
+        return self.flops([None if x is None else x.shape for x in tensors], gradients)
+
+    def split(self, arguments: Sequence[Any], read_floats: bool = False) -> tuple[Any, ...]:
         """Return an operator's tensors, each argument after them, and its options."""
+        floats = _floats_among(arguments)
         tensors, own = arguments[: self.tensor_count], arguments[self.tensor_count :]
-        count = len(self.option_names)
-        return tensors, *own[:-count], self.options_type(*own[-count:])
+        own, count = own if floats is None else own[:-1], len(self.option_names)
+        values = own[-count:]
+        if read_floats and floats is not None:
+            values = scheduled.put_floats(values, self.is_float, floats)
+        return tensors, *own[:-count], self.options_type(*values)
 
     def _forward_kernel(self, *arguments: Any) -> Any:
-        forward = self.run_forward(*self.split(arguments))
+        forward = self.run_forward(*self.split(arguments, read_floats=True))
         stored = forward.stored or [None] * self.trained_count
         return _outputs([*forward[:4], *stored], forward.loss)
 
@@ -220,7 +261,7 @@ class LossOperator(abc.ABC, Generic[OptionsT]):
         return _outputs([reduce(loss, scale, options), state, argmax, unit, *stored], loss)
 
     def _backward_kernel(self, *arguments: Any) -> Any:
-        tensors, state, upstream, needed, options = self.split(arguments)
+        tensors, state, upstream, needed, options = self.split(arguments, read_floats=True)
         found = self.backward(tensors, options, state, upstream, _dtypes(tensors, needed))
         return _outputs(found, upstream)
 
@@ -233,7 +274,8 @@ class LossOperator(abc.ABC, Generic[OptionsT]):
         tensors, scale, store, options = self.split(inputs)
         ctx.mark_non_differentiable(*output[2 if self.differentiable_state else 1 :])
         ctx.argument_count = len(inputs)
-        self.save(ctx, tensors, scale, store, options, Forward(loss, state, argmax, unit, stored))
+        forward = Forward(loss, state, argmax, unit, stored)
+        self.save(ctx, tensors, scale, store, options, forward, _floats_among(inputs))
 
     def _op_backward(self, ctx: Any, *upstream: Any) -> tuple[Any, ...]:
         return self.gradients(ctx, upstream[0], upstream[1], ctx.argument_count)
@@ -254,14 +296,8 @@ class _Direct(torch.autograd.Function):
         return ctx.operator.gradients(ctx, upstream[0], upstream[1], ctx.operator.tensor_count + 1)
 
 
-def _traced(tensors: Tensors) -> bool:
-    """Return whether something must see an operator: a compiler, a mode or a tensor subclass."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or not _PLAIN_TYPES.issuperset(map(type, tensors))
-        or tensors[0].is_meta
-    )
+def _floats_among(arguments: Sequence[Any]) -> Tensor | None:
+    return arguments[-1] if isinstance(arguments[-1], Tensor) else None
 
 
 def _dtypes(

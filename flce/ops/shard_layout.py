@@ -43,6 +43,8 @@ def local_operands(
                 )
         sizes = _exchanged_sizes(weight, group) if sizes is None else sizes
     rank = dist.get_rank(group)
+    if type(sizes).__module__ == "numpy" or isinstance(sizes, (list, tuple)):
+        sizes = [checks.plain(size) for size in sizes]
     _check_sizes(sizes, weight.shape[0], rank, group.size())
     layout = {
         "group_name": group.group_name,

@@ -17,8 +17,8 @@ def check_whole(name: str, tensor: Tensor) -> None:
     if is_dtensor(tensor):
         raise ValueError(
             f"{name} is a DTensor, which may be a shard of tensor parallelism or of FSDP. For the "
-            "first, call flce.vocab_parallel_linear_cross_entropy. For FSDP, pass "
-            f"{name}.full_tensor(grad_placements=[Partial('avg')]), or {_REMEDY}"
+            "first, call flce.vocab_parallel_linear_cross_entropy. For FSDP, "
+            f"{_REMEDY}"
         )
     if tensor.ndim == 1 and tensor.shape[0] == 0:
         raise ValueError(f"{name} is empty, as ZeRO-3 leaves a partitioned parameter; {_REMEDY}")

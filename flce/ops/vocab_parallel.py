@@ -14,7 +14,7 @@ from flce.ops.linear_logprobs import TokenScores, run_scores
 from flce.ops.linear_operators import LinearOperator, ScoresOperator
 from flce.ops.reduction import LossStats
 from flce.ops.shard_layout import local_operands
-from flce.options import Backend, ChunkSize, Reduction, ShardedOptions, chunking
+from flce.options import Backend, ChunkSize, Reduction, ShardedOptions
 
 LOSS_OPERATOR = LinearOperator("vocab_parallel_linear_cross_entropy", ShardedOptions)
 SCORES_OPERATOR = ScoresOperator("vocab_parallel_linear_logprobs", ShardedOptions)
@@ -80,10 +80,12 @@ def vocab_parallel_linear_cross_entropy(  # type: ignore[misc]
     head, target, layout = local_operands(
         Head(input, linear_weight, linear_bias), target, group, shard_sizes
     )
-    options = ShardedOptions(
-        checks.check_head(head),
+    head, dtype = checks.check_head(head)
+    options = checks.make_options(
+        ShardedOptions,
+        dtype,
         reduction=reduction,
-        ignore_index=-100 if ignore_index is None else ignore_index,
+        ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         logit_scale=logit_scale,
         softcap=softcap,
@@ -92,7 +94,7 @@ def vocab_parallel_linear_cross_entropy(  # type: ignore[misc]
         accum_dtype=accum_dtype,
         recompute=recompute,
         backend=backend,
-        **chunking(chunk_size),
+        chunk_size=chunk_size,
         **layout,
     )
     return run_loss(
@@ -120,14 +122,16 @@ def vocab_parallel_linear_logprobs(
     head, target, layout = local_operands(
         Head(input, linear_weight, linear_bias), target, group, shard_sizes
     )
-    options = ShardedOptions(
-        checks.check_head(head),
-        ignore_index=-100 if ignore_index is None else ignore_index,
+    head, dtype = checks.check_head(head)
+    options = checks.make_options(
+        ShardedOptions,
+        dtype,
+        ignore_index=ignore_index,
         logit_scale=logit_scale,
         softcap=softcap,
         entropy=entropy,
         backend=backend,
-        **chunking(chunk_size),
+        chunk_size=chunk_size,
         **layout,
     )
     return run_scores(SCORES_OPERATOR, head, target, temperature, options)

@@ -83,6 +83,7 @@ def resources(kernel):
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "fp_fusion": kernel.metadata.enable_fp_fusion,
         "tensor_cores": "wgmma" in kernel.asm["ptx"],
     }
 

@@ -138,7 +138,10 @@ def run_reference(batch, dtype, upstream=None, **options):
     input, head, bias = leaves = batch.leaves(dtype)
     wide = torch.promote_types(dtype, torch.float32)
     logits = F.linear(input, head, bias).to(wide)
-    loss = reference.cross_entropy(logits, batch.target, **reference_options(options, wide))
+    options = reference_options(options, wide)
+    if bias is not None and bias.isneginf().any():
+        options["masked"] = bias.isneginf()
+    loss = reference.cross_entropy(logits, batch.target, **options)
     return loss_and_gradients(loss, leaves, upstream)
 
 

@@ -13,13 +13,13 @@ WORLD = 3
 _PATIENCE = 240  # seconds; a hang fails its test
 
 
-def _join(rank, store):
+def _join(rank, world, store):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu")
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(WORLD))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
     torch.set_num_threads(1)
     speed_up()
     timeout = datetime.timedelta(seconds=_PATIENCE)
-    dist.init_process_group("gloo", f"file://{store}", timeout, WORLD, rank)
+    dist.init_process_group("gloo", f"file://{store}", timeout, world, rank)
 
 
 def _seeded(function, *args):
@@ -30,14 +30,17 @@ def _seeded(function, *args):
 class Ranks:
     """Starts on first use, and again after a failure, which may leave a rank in a collective."""
 
-    def __init__(self, new_folder):
-        self.new_folder, self.pools = new_folder, []
+    def __init__(self, new_folder, world=WORLD):
+        self.new_folder, self.world, self.pools = new_folder, world, []
 
     def run(self, function, *args):
         """Return what `function(*args)` returns on each rank."""
         if not self.pools:
             spawn, store = multiprocessing.get_context("spawn"), self.new_folder() / "store"
-            self.pools = [ProcessPoolExecutor(1, spawn, _join, (at, store)) for at in range(WORLD)]
+            self.pools = [
+                ProcessPoolExecutor(1, spawn, _join, (at, self.world, store))
+                for at in range(self.world)
+            ]
         futures = [pool.submit(_seeded, function, *args) for pool in self.pools]
         try:
             done, _ = wait(futures, _PATIENCE, FIRST_EXCEPTION)

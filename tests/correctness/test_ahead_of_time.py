@@ -24,6 +24,7 @@ def compile_for(capability):
         **os.environ,
         "TRITON_INTERPRET": "0",
         "TRITON_STORE_BINARY_ONLY": "0",
+        "TRITON_DEFAULT_FP_FUSION": "0",  # no kernel may depend on it
         "PYTHONPATH": str(script.parents[2]),
     }
     command = [sys.executable, script, str(capability)]
@@ -44,5 +45,6 @@ def check_kernels(capability, kernels):
     assert on_tensor_cores == (PRODUCTS if capability == 90 else set())
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[capability]] == []
     assert [kernel for kernel in kernels if kernel["call"] == "again"] == []
+    assert [kernel for kernel in kernels if not kernel["fp_fusion"]] == []
     usual = [kernel for kernel in kernels if kernel["call"] == "usual"]
     assert [kernel for kernel in usual if kernel["tensor_cores"] and kernel["spilled"]] == []

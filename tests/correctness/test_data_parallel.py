@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import assert_near
+from manual import run_examples
 from ranks import WORLD
 
 import flce
@@ -26,12 +27,21 @@ def make_model(tied, fused_by):
 class DirectLoss(torch.nn.Module):
     def __init__(self, causal_lm):
         super().__init__()
-        self.model, self.lm_head, self.read = causal_lm.model, causal_lm.lm_head, lambda x: x
+        self.model, self.lm_head = causal_lm.model, causal_lm.lm_head
 
     def forward(self, input_ids, labels, num_items_in_batch):
-        hidden, weight = self.model(input_ids)[0][:, :-1], self.read(self.lm_head.weight)
-        loss = flce.linear_cross_entropy(hidden, weight, labels[:, 1:], divisor=num_items_in_batch)
-        return (loss,)
+        hidden, labels = self.model(input_ids)[0][:, :-1], labels[:, 1:]
+        if type(self.lm_head).forward is not torch.nn.Linear.forward:
+            return (self.lm_head(hidden, labels, divisor=num_items_in_batch),)
+        weight = self.lm_head.weight
+        return (flce.linear_cross_entropy(hidden, weight, labels, divisor=num_items_in_batch),)
+
+
+def head_of_the_manual(linear):
+    kind = run_examples("docs/distributed.md", "class", torch=torch, flce=flce)["HeadWithLoss"]
+    head = kind(linear.in_features, linear.out_features, bias=False)
+    head.weight = linear.weight
+    return head
 
 
 def batches():
@@ -91,11 +101,9 @@ def sharded_gradients(model):
 
 
 def check_fsdp(layout, tied, fused_by):
-    from torch.distributed.tensor import Partial
-
     stock, model = make_model(tied, fused_by)
     if fused_by == "function" and layout == "own unit":
-        model.read = lambda weight: weight.full_tensor(grad_placements=[Partial("avg")])
+        model.lm_head = head_of_the_manual(model.lm_head)
     assert_gradients(stock, sharded_gradients(fully_sharded(model, layout, tied)))
 
 
@@ -111,6 +119,21 @@ def test_fsdp_patched(ranks, layout, tied):
 )
 def test_fsdp_with_the_function(ranks, layout, tied):
     ranks.run(check_fsdp, layout, tied, "function")
+
+
+def check_the_manuals_recipe_under_a_divide_factor():
+    stock, model = make_model(False, "function")
+    model.lm_head = head_of_the_manual(model.lm_head)
+    fully_sharded(model, "own unit", False)
+    for unit in (model, model.model.layers[0], model.lm_head):
+        unit.set_force_sum_reduction_for_comms(True)  # gloo has no premultiplied sum
+        unit.set_gradient_divide_factor(1.0)
+    gradients = {name: value / WORLD for name, value in sharded_gradients(model).items()}
+    assert_gradients(stock, gradients)
+
+
+def test_the_manuals_recipe_under_a_divide_factor(ranks):
+    ranks.run(check_the_manuals_recipe_under_a_divide_factor)
 
 
 def check_mixed_precision(layout, output_dtype):
@@ -136,7 +159,9 @@ def test_fsdp_with_a_mixed_precision_policy(ranks, layout, output_dtype):
 def check_fsdp_errors():
     _, model = make_model(False, "function")
     fully_sharded(model, "own unit", False)
-    with pytest.raises(ValueError, match=r"linear_weight is a DTensor.*Partial\('avg'\)"):
+    with pytest.raises(
+        ValueError, match=r"linear_weight is a DTensor.*inside the forward of the module"
+    ):
         model(**batches()[1])
 
     model.lm_head.unshard()

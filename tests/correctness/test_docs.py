@@ -2,32 +2,18 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from harness import assert_near
+from manual import ROOT, blocks, run_examples
 
 import flce
 from flce import reference
 from flce.bench import cli
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
-
-
-def run_examples(page, about="", **names):
-    """Run the Python blocks that mention `about`, and return their variables."""
-    examples = [block for block in blocks(page, "python") if about in block]
-    assert examples
-    for example in examples:
-        exec(example, names)
-    return names
 
 
 def small_head():
@@ -54,7 +40,7 @@ def test_the_transformers_example():
     from tiny_models import make_model
 
     model, tokens = make_model(), torch.arange(6)[None]
-    run_examples("docs/transformers.md", flce=flce, model=model)
+    run_examples("docs/transformers.md", "flce.patch(model)", flce=flce, model=model)
     assert model(tokens, labels=tokens).logits is None
 
 
@@ -86,8 +72,8 @@ def check_distributed_example():
     whole, mesh = head.weight.detach(), init_device_mesh("cpu", (dist.get_world_size(),))
     head.weight = torch.nn.Parameter(distribute_tensor(whole, mesh, [Shard(0)]))
     names = run_examples(
-        "docs/distributed.md", flce=flce, hidden=hidden, head=head, labels=labels,
-        local_rows=head.weight.to_local(), group=mesh.get_group(),
+        "docs/distributed.md", "vocab_parallel", flce=flce, hidden=hidden, head=head,
+        labels=labels, local_rows=head.weight.to_local(), group=mesh.get_group(),
     )  # fmt: skip
     assert_near(names["loss"], reference.linear_cross_entropy(hidden, whole, labels), 1e-5)
     assert_near(names["scores"].entropy, reference.linear_logprobs(hidden, whole, labels)[2], 1e-5)

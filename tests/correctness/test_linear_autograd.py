@@ -86,9 +86,9 @@ def test_autograd_takes_the_stored_gradients_without_a_copy(route, monkeypatch):
     addresses, forward = [], linear.forward
 
     def record(*args):
-        results, gradients = forward(*args)
+        results, gradients, unit = forward(*args)
         addresses.extend(gradient.data_ptr() for gradient in gradients)
-        return results, gradients
+        return results, gradients, unit
 
     monkeypatch.setattr(linear, "forward", record)
     batch = make_batch(route.dtype, bias=True)

@@ -1,57 +1,21 @@
 """flce.patch on tiny transformers models, against the same models unpatched."""
 
-import copy
 import inspect
 import pickle
 
-import peft
+import numpy as np
 import pytest
 import torch
-import transformers
-from harness import assert_near
-from tiny_models import ARCHITECTURES, SMALL, VOCAB, make_model
+import torch.nn.functional as F
+from accelerate.utils import convert_to_fp32
+from harness import DEVICE, assert_near
+from patched import assert_fused_like_stock, step, with_lora
+from tiny_models import ARCHITECTURES, VOCAB, make_inputs, make_model
+from torch.utils import _pytree as pytree
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import flce
-from flce.integrations.lazy_logits import LazyLogits
-
-MORE_SIZES = {
-    **dict.fromkeys(["moe_intermediate_size", "ffn_dim", "decoder_ffn_dim", "encoder_ffn_dim"], 48),
-    **dict.fromkeys(["decoder_layers", "num_experts_per_tok", "n_group", "topk_group"], 1),
-    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
-    **dict.fromkeys(["qk_rope_head_dim", "rotary_dim", "hidden_size_per_layer_input"], 16),
-    **dict.fromkeys(["decoder_vocab_size", "vocab_size_per_layer_input"], VOCAB),
-    "decoder_attention_heads": 2,
-    "num_kv_shared_layers": 0,
-    "use_cache": False,  # a hybrid model of one layer may have no attention to cache
-    **dict.fromkeys(["chunk_size", "mamba_chunk_size"], 4),  # or a state-space scan takes gigabytes
-}
-
-
-def make_inputs():
-    tokens = torch.randint(3, VOCAB, (2, 9))
-    return {"input_ids": tokens, "labels": tokens.masked_fill(tokens % 4 == 0, -100)}
-
-
-def step(model, inputs):
-    """Return the output, and all the gradients as one vector."""
-    torch.manual_seed(1)  # for dropout
-    output = model(**inputs)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    gradients = torch.autograd.grad(output[0], trained, materialize_grads=True)
-    return output, torch.cat([gradient.flatten() for gradient in gradients])
-
-
-def assert_fused_like_stock(model, **extra):
-    """Compare a patched model with itself unpatched."""
-    inputs = {**make_inputs(), **extra}
-    output, gradients = step(model, inputs)
-    stock_output, stock_gradients = step(flce.unpatch(model), inputs)
-    assert output.logits is None
-    assert stock_output.logits is not None
-    assert_near(output.loss.detach(), stock_output.loss.detach(), 1e-5)
-    assert_near(gradients, stock_gradients, 1e-4)
+from flce import reference
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -59,41 +23,15 @@ def test_same_loss_and_gradients_without_logits(architecture):
     assert_fused_like_stock(flce.patch(make_model(architecture)))
 
 
-def shrink(config):
-    """Give a config, and the configs inside it, the small value of each size that it has."""
-    for name, value in {**SMALL, **MORE_SIZES}.items():
-        known = vars(config).get(config.attribute_map.get(name, name), "absent")
-        if isinstance(known, int) or (known is None and name in SMALL):
-            setattr(config, name, value)
-    for name, value in vars(config).items():
-        if isinstance(value, transformers.PretrainedConfig):
-            shrink(value)
-        elif name.endswith("layer_types") and value:
-            setattr(config, name, value[-1:])
-    return config
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("architecture", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-def test_every_architecture_matches_or_refuses(architecture):
-    try:
-        config = shrink(AutoConfig.for_model(architecture))
-        with torch.device("meta"):
-            assert AutoModelForCausalLM.from_config(config).num_parameters() < 3e7, "too large"
-        model = AutoModelForCausalLM.from_config(config).float().train()
-        output, gradients = step(model, make_inputs())
-        assert output.loss.isfinite() & gradients.isfinite().all(), "not finite"
-    except Exception as error:
-        pytest.skip(f"does not train unpatched at this size: {type(error).__name__}")
-    try:
-        assert_fused_like_stock(flce.patch(model))
-    except flce.FusionError as error:
-        pytest.xfail(str(error))
-
-
 def test_the_models_own_loss_arguments_still_apply():
     shifted = torch.randint(VOCAB, (2, 9))
     assert_fused_like_stock(flce.patch(make_model()), shift_labels=shifted, num_items_in_batch=50)
+
+
+def test_labels_given_by_position():
+    model, inputs = flce.patch(make_model()), make_inputs()
+    names = list(inspect.signature(model.forward).parameters)
+    assert model(*map(inputs.get, names[: names.index("labels") + 1])).logits is None
 
 
 def test_gradient_checkpointing():
@@ -110,11 +48,73 @@ def test_per_instance_repeatable_and_reversible():
     assert other(**make_inputs()).logits is not None
     assert_fused_like_stock(model)
     assert set(vars(flce.unpatch(model))) == attributes
+    assert type(model) is type(other)
+    assert not model.lm_head._forward_hooks
+    assert not model.lm_head._forward_pre_hooks
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("backend", "cuda", ValueError),
+        ("chunk_size", 0, ValueError),
+        ("accum_dtype", torch.float16, ValueError),
+        ("recompute", "yes", TypeError),
+        ("loss_only", 1, TypeError),
+        ("label_smoothing", 2.0, ValueError),
+        ("z_loss", -1.0, ValueError),
+        ("return_stats", None, TypeError),
+    ],
+)
+def test_a_bad_option_is_named_at_once_and_changes_nothing(name, value, error):
+    model = make_model()
+    with pytest.raises(error, match=f"^{name} .*got .*{value}"):
+        flce.patch(model, **{name: value})
+    assert model(**make_inputs()).logits is not None
 
 
 def test_the_options_reach_the_loss():
-    with pytest.raises(ValueError, match="chunk_size"):
-        flce.patch(make_model(), chunk_size=0)(**make_inputs())
+    with pytest.raises(ValueError, match="accum_dtype"):
+        flce.patch(make_model(), accum_dtype=torch.bfloat16)(**make_inputs())
+
+
+def shifted(inputs):
+    return F.pad(inputs["labels"], (0, 1), value=-100)[:, 1:]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@pytest.mark.parametrize("mode", ["training", "evaluation", "loss only"])
+def test_smoothing_and_z_loss_apply_in_every_mode(architecture, mode):
+    model, inputs = make_model(architecture).train(mode == "training"), make_inputs()
+    options = {"label_smoothing": np.float32(0.25), "z_loss": 0.05}
+    logits = model(inputs["input_ids"]).logits
+    expected = reference.cross_entropy(logits, shifted(inputs), **options)
+    gradients = torch.autograd.grad(expected, list(model.parameters()))
+    output, ours = step(flce.patch(model, loss_only=mode == "loss only", **options), inputs)
+    assert_near(output.loss.detach(), expected.detach(), 1e-5)
+    assert_near(ours, torch.cat([gradient.flatten() for gradient in gradients]), 1e-4)
+    if mode == "evaluation":
+        assert_near(output.logits.detach(), logits.detach(), 1e-6)
+    else:
+        assert output.logits is None
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_statistics_have_ligers_meaning_and_survive_wrappers(training):
+    model, inputs = make_model().train(training), make_inputs()
+    best = model(inputs["input_ids"]).logits.argmax(-1)
+    inputs["labels"][:, 1:4] = best[:, :3]
+    target = shifted(inputs)
+    stock = model(**inputs)
+    with torch.no_grad():
+        output = flce.patch(model, return_stats=True)(**inputs)
+    output.past_key_values = None
+    rebuilt = (convert_to_fp32(output), pytree.tree_map(lambda x: x, output))
+    for each in (output, pickle.loads(pickle.dumps(output)), *rebuilt):
+        assert isinstance(each, type(stock))
+        assert each.token_accuracy == (best == target).sum() / (target != -100).sum() > 0
+        assert torch.equal(each["predicted_tokens"], best.where(target != -100, -1).flatten())
+    assert torch.equal(model(**inputs, return_dict=False)[-1], output.predicted_tokens)
 
 
 def test_evaluation_gives_real_logits_unless_loss_only():
@@ -131,16 +131,9 @@ def test_saving_and_generating_are_unchanged(tmp_path):
     keys, text = list(model.state_dict()), model.generate(prompt, max_new_tokens=4)
     flce.patch(model, loss_only=True).save_pretrained(tmp_path)
     assert list(model.state_dict()) == keys
+    assert AutoConfig.from_pretrained(tmp_path).architectures == ["GPT2LMHeadModel"]
     for each in (model, AutoModelForCausalLM.from_pretrained(tmp_path)):
         assert torch.equal(each.generate(prompt, max_new_tokens=4), text)
-
-
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_is_patched_and_uses_its_own_weights(clone):
-    model = flce.patch(make_model())
-    twin = clone(model)
-    torch.nn.init.zeros_(model.lm_head.weight)
-    assert_fused_like_stock(twin)
 
 
 def test_embeddings_resized_after_patching():
@@ -149,69 +142,10 @@ def test_embeddings_resized_after_patching():
     assert_fused_like_stock(model)
 
 
-def with_lora(model, *targets):
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM", target_modules=list(targets), init_lora_weights=False
-    )
-    return peft.get_peft_model(model, config)
-
-
-def test_lora_on_the_body_before_or_after_patching():
-    assert_fused_like_stock(flce.patch(with_lora(make_model(), "v_proj")))
-    assert_fused_like_stock(with_lora(flce.patch(make_model()), "v_proj"))
-
-
-@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
-def test_lora_on_the_head_raises_before_or_after_patching():
-    with pytest.raises(flce.FusionError, match=r"plain nn\.Linear, got peft"):
-        flce.patch(with_lora(make_model(), "lm_head"))
-    with pytest.raises(flce.FusionError, match=r"plain nn\.Linear, got peft"):
-        with_lora(flce.patch(make_model()), "lm_head")(**make_inputs())
-
-
 def test_a_tuple_holds_none_for_the_logits():
     loss, logits, *_ = flce.patch(make_model())(**make_inputs(), return_dict=False)
     assert loss.requires_grad
     assert logits is None
-
-
-@pytest.mark.parametrize(
-    ("operation", "name"),
-    [
-        (lambda logits: logits.log_softmax(-1), "log_softmax"),
-        (lambda logits: torch.sigmoid(logits), "sigmoid"),
-        (lambda logits: logits + 1, "an addition"),
-        (lambda logits: logits * torch.ones(VOCAB), "a product with a tensor"),
-        (lambda logits: logits.tanh().tanh(), "a second tanh"),
-        (lambda logits: logits.view(-1), "a reshape"),
-        (lambda logits: logits[..., 1:], "the class index"),
-        (lambda logits: logits[:, :, 0], "the class index"),
-    ],
-)
-def test_anything_else_on_the_logits_is_named_and_the_head_is_restored(operation, name):
-    model = flce.patch(make_model())
-    model.lm_head.register_forward_hook(lambda module, inputs, logits: operation(logits))
-    with pytest.raises(flce.FusionError, match=f"applies {name}"):
-        model(**make_inputs())
-    assert "forward" not in vars(model.lm_head)
-
-
-@pytest.mark.parametrize(
-    "operation",
-    [
-        lambda z: z[..., :-1, :].contiguous().view(-1, z.size(-1)),
-        lambda z: z[:, 1:, :50].reshape((-1, 50)),
-        lambda z: z[torch.tensor([[True, False, True]] * 2)],
-        lambda z: (2 * torch.tanh(z.float() / 3) / 0.7).view(6, -1)[2:],
-    ],
-)
-def test_lazy_logits_follow_real_ones(operation):
-    head, hidden = torch.nn.Linear(8, VOCAB), 3 * torch.randn(2, 3, 8)
-    real = operation(head(hidden))
-    lazy = operation(LazyLogits.of(hidden, head, {}))
-    criterion, target = torch.nn.CrossEntropyLoss(label_smoothing=0.1), torch.arange(len(real))
-    assert lazy.shape == real.shape
-    assert torch.allclose(criterion(lazy, target), criterion(real, target))
 
 
 def test_a_model_without_a_head_is_refused():
@@ -219,33 +153,84 @@ def test_a_model_without_a_head_is_refused():
         flce.patch(make_model().model)
 
 
-def train(model, folder, **settings):
-    generator = torch.Generator().manual_seed(0)
-    rows = torch.randint(3, VOCAB, (24, 9), generator=generator)
-    data = [{"input_ids": row, "labels": row.masked_fill(row % 3 == 0, -100)} for row in rows]
-    arguments = transformers.TrainingArguments(
-        folder, per_device_train_batch_size=2, gradient_accumulation_steps=3, num_train_epochs=1,
-        learning_rate=1e-2, logging_steps=1, save_strategy="no", report_to=[], use_cpu=True,
-        disable_tqdm=True, **settings,
-    )  # fmt: skip
-    trainer = transformers.Trainer(model, arguments, train_dataset=data)
-    trainer.train()
-    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+def test_backward_twice_and_under_anomaly_detection():
+    model = flce.patch(make_model())
+    loss = model(**make_inputs()).loss
+    with pytest.warns(UserWarning, match="Anomaly"), torch.autograd.detect_anomaly():
+        (first,) = torch.autograd.grad(loss, model.lm_head.weight, retain_graph=True)
+    assert_near(torch.autograd.grad(loss, model.lm_head.weight)[0], first, 1e-5)
 
 
-def test_a_trainer_run_with_accumulation_matches_the_unpatched_one(tmp_path):
-    stock = make_model()
-    patched, outputs = flce.patch(copy.deepcopy(stock)), []
-    patched.lm_head.register_forward_hook(lambda module, inputs, out: outputs.append(type(out)))
-    assert train(patched, tmp_path) == pytest.approx(train(stock, tmp_path), rel=1e-4)
-    assert outputs == [LazyLogits] * 12
+@pytest.mark.parametrize("head", ["plain", "capped", "lora"])
+def test_torch_compile_compiles_once_and_stays_compiled(head):
+    torch._dynamo.reset()
+    graphs, runs = [], []
+
+    def counting(graph, _):
+        graphs.append(graph)
+        return lambda *args: runs.append(len(graph.graph.nodes)) or graph(*args)
+
+    model = make_model("gemma2" if head == "capped" else "llama")
+    model = with_lora(model, "q_proj", "lm_head") if head == "lora" else model
+    compiled = torch.compile(flce.patch(model, return_stats=True), backend=counting)
+    step(compiled, make_inputs())
+    count, first_runs = len(graphs), list(runs)
+    for _ in range(10):
+        runs.clear()
+        step(compiled, make_inputs())
+    assert (len(graphs), runs) == (count, first_runs)
+    assert max(runs) > 50, "the body is one graph"
+    for tokens in range(10, 22):
+        step(compiled, make_inputs(tokens=tokens))
+        count = len(graphs) if tokens == 10 else count
+    assert len(graphs) == count
+    assert_fused_like_stock(compiled)
 
 
-def test_the_trainers_label_smoothing_does_not_turn_fusion_off_silently(tmp_path):
-    with pytest.warns(UserWarning, match="label_smoothing_factor"):
-        train(flce.patch(make_model()), tmp_path, label_smoothing_factor=0.1, max_steps=1)
-
-
-def test_under_torch_compile():
+def test_under_a_compiler_with_autograd():
     torch._dynamo.reset()
     assert_fused_like_stock(torch.compile(flce.patch(make_model()), backend="aot_eager"))
+
+
+def test_calls_that_are_not_fused_still_compile_whole():
+    torch._dynamo.reset()
+    model, tokens = make_model().eval(), make_inputs()["input_ids"]
+    expected = model(tokens).logits
+    compiled = torch.compile(flce.patch(model), backend="eager", fullgraph=True)
+    assert torch.equal(compiled(tokens, use_cache=False).logits, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("adapted", [False, True])
+def test_on_the_fused_route_and_in_a_cuda_graph(adapted, routes_taken):
+    model = with_lora(make_model(), "q_proj", "lm_head", r=5) if adapted else make_model()
+    model = flce.patch(model.to(DEVICE, torch.bfloat16))
+    inputs = {name: value.to(DEVICE) for name, value in make_inputs().items()}
+    inputs["attention_mask"] = torch.ones(2, 1, 9, 9, dtype=torch.bool, device=DEVICE).tril()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    torch.autograd.grad(model(**inputs).loss, trained)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = torch.autograd.grad(model(**inputs).loss, trained)
+    inputs["labels"][0] = -100
+    graph.replay()
+    assert all(map(torch.equal, replayed, torch.autograd.grad(model(**inputs).loss, trained)))
+    assert set(routes_taken) == {
+        "fused" if torch.cuda.get_device_capability()[0] == 9 else "rowwise"
+    }
+    assert_fused_like_stock(model, inputs, bounds=(6e-3, 3e-2))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("_most_of_the_memory")
+def test_the_heads_gradient_is_never_copied():
+    model = make_model().to(DEVICE, torch.bfloat16)
+    model.resize_token_embeddings(2**21, mean_resizing=False)
+    model.model.requires_grad_(False)
+    inputs = {name: value.to(DEVICE) for name, value in make_inputs().items()}
+    loss = flce.patch(model)(**inputs).loss
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    loss.backward()
+    assert before < 3.5 * model.lm_head.weight.nbytes + 2**27  # the embeddings, W and dW
+    assert torch.cuda.max_memory_allocated() - before < model.lm_head.weight.nbytes / 2

@@ -20,6 +20,7 @@ from harness import (
     misaligned,
     on_routes,
     poisoned_memory,
+    run_reference,
 )
 from ranks import WORLD
 from scores import assert_scores, random_upstreams, scores_and_gradients
@@ -121,6 +122,27 @@ def check_extreme_logits(route):
 
 def test_extreme_logits(ranks, route):
     ranks.run(check_extreme_logits, route)
+
+
+def check_unkind_data(route, options):
+    batch = make_batch(route.dtype, vocab=sum(SIZES), bias=True)
+    batch.head += 30 * batch.head.std() * torch.randn_like(batch.head[0])
+    batch.bias[200:350] = -torch.inf  # a whole shard, and a part of each other one
+    batch.target[(batch.target >= 200) & (batch.target < 350)] = 0
+    input, head, bias = leaves = own_leaves(batch)
+    loss = loss_of(input, head, batch.target, linear_bias=bias, backend=route.backend, **options)
+    results = joined(loss_and_gradients(loss, leaves), 2)
+    for actual, expected in zip(
+        results, run_reference(batch, torch.float64, **options), strict=True
+    ):
+        assert_near(actual, expected, 6e-3)
+
+
+@pytest.mark.parametrize(
+    "options", [{"label_smoothing": 0.2}, {"label_smoothing": 1.0}, {"softcap": 500.0}], ids=str
+)
+def test_masked_classes_and_a_common_mean(ranks, route, options):
+    ranks.run(check_unkind_data, route, options)
 
 
 def check_subgroup(route, members, backend):

@@ -1,5 +1,6 @@
 """Causal LMs of transformers, small enough to train in milliseconds."""
 
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCAB = 97
@@ -35,3 +36,9 @@ ARCHITECTURES = {
 def make_model(architecture="llama"):
     config = AutoConfig.for_model(architecture, **SMALL, **ARCHITECTURES[architecture])
     return AutoModelForCausalLM.from_config(config).train()
+
+
+def make_inputs(seed=None, tokens=9):
+    generator = None if seed is None else torch.Generator().manual_seed(seed)
+    ids = torch.randint(3, VOCAB, (2, tokens), generator=generator)
+    return {"input_ids": ids, "labels": ids.masked_fill(ids % 4 == 0, -100)}

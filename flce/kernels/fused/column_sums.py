@@ -7,6 +7,7 @@ from torch import Tensor
 
 from flce.integers import ceil_div, next_power_of_two
 from flce.kernels.elementwise import load_wide
+from flce.kernels.launch import FUSED_MULTIPLY_ADD
 
 # Wide blocks read long runs of memory, and leave each thread its own columns.
 _GROUP_ROWS, _BLOCK_ELEMENTS, _MOST_COLUMNS = 256, 16384, 2048
@@ -46,6 +47,6 @@ def column_sums(matrix: Tensor, weights: Tensor | None) -> Tensor:
     _column_sums[(ceil_div(width, columns), groups.shape[0])](
         matrix, matrix.stride(0), weights, 1 if weights is None else weights.stride(0), groups,
         row_count, width, GROUP_ROWS=_GROUP_ROWS, BLOCK_ROWS=_BLOCK_ELEMENTS // columns,
-        BLOCK_COLUMNS=columns, num_warps=8,
+        BLOCK_COLUMNS=columns, num_warps=8, **FUSED_MULTIPLY_ADD,
     )  # fmt: skip
     return groups.sum(0)

@@ -31,9 +31,9 @@ from flce.kernels.fused.tiles import (
     tile_at,
     tiled,
 )
-from flce.kernels.interpreter import fast_log, narrow
-from flce.kernels.launch import processor_count
-from flce.kernels.token_terms import times_class_weight
+from flce.kernels.interpreter import fast_log, narrow, widen
+from flce.kernels.launch import FUSED_MULTIPLY_ADD, processor_count
+from flce.kernels.token_terms import smoothing_weights
 from flce.operands import Criterion, Transform
 
 # exp(32) = 2^46 leaves most of the exponent range to the sums and scales that follow.
@@ -45,10 +45,11 @@ class TileStatistics(NamedTuple):
 
     peak: Tensor
     exp_sum: Tensor
-    logit_sum: Tensor | None  # with class weights, for label smoothing
+    logit_sum: Tensor | None  # with the smoothing weights, for label smoothing
     argmax: Tensor | None  # int32
     moment: Tensor | None  # sum(E * log(E)), for the entropy
-    shift: Tensor | None = None  # of a shard; a tile's is `tile_shift`
+    shift: Tensor | None  # of a shard; a tile's is `tile_shift`
+    rounding: Tensor | None = None  # sum(E - stored E), for dX
 
 
 @triton.jit
@@ -97,7 +98,11 @@ def _finish_tile(
     valid = (columns < vocab - j * COLUMNS)[None, :] if RAGGED else True
     logits = transform_logits(logits, classes, classes < vocab, transform)
     if statistics.logit_sum is not None:
-        weighted = times_class_weight(tl.where(valid, logits, 0.0), classes, criterion, vocab)
+        if criterion.smoothing_weight is not None:  # 0 past the last class and for a masked one
+            weights = smoothing_weights(classes, criterion, vocab)[None, :]
+            weighted = tl.where(weights != 0.0, logits, 0.0) * weights
+        else:
+            weighted = tl.where(valid, logits, 0.0)
         tl.store(statistics.logit_sum + at, tl.sum(weighted, 1))
     if RAGGED:
         logits = tl.where(valid, logits, -INFINITY)
@@ -112,9 +117,14 @@ def _finish_tile(
     if statistics.moment is not None:
         tl.store(statistics.moment + at, tl.sum(terms * finite_exponent(shifted), 1))
     if out is not None:
+        whole = exp_sum
         if transform.softcap is not None:  # keeping the logits until here would spill registers
             terms = through_softcap(terms, shift + finite_exponent(fast_log(terms)), transform)
-        out.store([i * ROWS, j * COLUMNS], narrow(terms, out.dtype))
+            whole = tl.sum(terms, 1)
+        stored = narrow(terms, out.dtype)
+        out.store([i * ROWS, j * COLUMNS], stored)
+        if statistics.rounding is not None:
+            tl.store(statistics.rounding + at, whole - tl.sum(widen(stored), 1))
     tl.store(statistics.peak + at, peak)
     tl.store(statistics.exp_sum + at, exp_sum)
 
@@ -181,4 +191,5 @@ def exp_product(
         None if out is None else tiled(out, TILE_ROWS, TILE_COLUMNS),
         gathered, statistics, statistics.peak.stride(0), vocab, hidden, transform, criterion,
         RAGGED=vocab % TILE_COLUMNS != 0, GROUP=band, num_warps=WARPS, num_stages=3,
+        **FUSED_MULTIPLY_ADD,
     )  # fmt: skip

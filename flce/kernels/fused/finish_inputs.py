@@ -12,13 +12,25 @@ from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.fused.input_product import InputPieces
 from flce.kernels.fused.tiles import COLUMNS
 from flce.kernels.interpreter import INTERPRETED
+from flce.kernels.launch import FUSED_MULTIPLY_ADD
 
 _BLOCK_ROWS = 64 if INTERPRETED else 8
 _BLOCK_COLUMNS = 256
 
 
+class Rounding(NamedTuple):
+    """What rounding took from the sum of each row of the logit gradient, and where it goes back.
+
+    That sum is about 0, so a mean that W's rows share cancels from dX, unless the sum is off.
+    """
+
+    amounts: Tensor  # (rows,)
+    labels: Tensor  # (rows,) int32; the target's row of W takes the amount
+    weight: Tensor  # (classes, H)
+
+
 class RowScales(NamedTuple):
-    """dX = row_scale * (sum of pieces) - uniform * weight_sum."""
+    """dX = row_scale * (sum of pieces + rounding) - uniform * weight_sum."""
 
     row_scale: Tensor  # (rows,)
     uniform: Tensor | None  # (rows,)
@@ -26,12 +38,15 @@ class RowScales(NamedTuple):
     inputs: Tensor | None  # (rows, H), scaled in place
 
 
-@triton.jit(do_not_specialize=CHUNK_BOUNDS)
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "classes"])
 def _finish_inputs(
     order: TokenOrder,
     start: tl.tensor,
     size: tl.tensor,
     pieces: InputPieces,  # None when `out` is
+    rounding: Rounding,  # likewise
+    weight_stride: tl.tensor,
+    classes: tl.tensor,
     out: "tl.tensor | None",
     scales: RowScales,  # None unless SCALED
     hidden: tl.tensor,
@@ -50,13 +65,17 @@ def _finish_inputs(
     if SCALED:
         row_scale = load_wide(scales.row_scale + rows, counted)
         if scales.inputs is not None:
-            at = scales.inputs + rows * hidden + columns
-            store_narrow(at, load_wide(at, counted & valid) * row_scale, counted & valid)
+            inputs = scales.inputs + rows * hidden + columns
+            store_narrow(inputs, load_wide(inputs, counted & valid) * row_scale, counted & valid)
     if out is not None:
         total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
         for split in range(tl.load(pieces.splits)):
             piece_rows = split * tl.cdiv(live, COLUMNS) * COLUMNS + rows
             total += load_wide(pieces.sums + piece_rows * hidden + columns, counted & valid)
+        labels = tl.load(rounding.labels + rows, mask=counted, other=0)
+        labels = tl.where(labels < 0, rows % classes, labels)  # any row has the shared mean
+        at = rounding.weight + labels * weight_stride + columns
+        total += load_wide(rounding.amounts + rows, counted) * load_wide(at, counted & valid)
         if SCALED:
             total *= row_scale
             if scales.weight_sum is not None:
@@ -71,10 +90,13 @@ def finish_inputs(
     chunk: Chunk,
     hidden: int,
     pieces: InputPieces | None,
+    rounding: Rounding | None,
     out: Tensor | None,  # dX; the chunk's ignored tokens get zeros
     scales: RowScales | None,
 ) -> None:
+    layout = (0, 0) if rounding is None else (rounding.weight.stride(0), len(rounding.weight))
     _finish_inputs[(ceil_div(chunk.size, _BLOCK_ROWS) * ceil_div(hidden, _BLOCK_COLUMNS),)](
-        *chunk, pieces, out, scales, hidden,
+        *chunk, pieces, rounding, *layout, out, scales, hidden,
         SCALED=scales is not None, BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS,
+        **FUSED_MULTIPLY_ADD,
     )  # fmt: skip

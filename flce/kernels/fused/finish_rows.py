@@ -14,8 +14,9 @@ from flce.kernels.elementwise import LOWEST, exp, load_wide, store_narrow, throu
 from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.fused.exp_product import TileStatistics, tile_shift
 from flce.kernels.fused.gather import ChunkRows
-from flce.kernels.fused.join_tiles import BLOCK_ROWS, join_tiles
+from flce.kernels.fused.join_tiles import BLOCK_ROWS, join_tiles, sum_tiles
 from flce.kernels.fused.tiles import COLUMNS, TILE_ROWS
+from flce.kernels.launch import FUSED_MULTIPLY_ADD
 from flce.kernels.token_terms import finish_tokens, gradient_scale, gradient_terms
 from flce.operands import Criterion, TokenResults, Transform
 
@@ -23,13 +24,15 @@ _REPAIR_TILES = tl.constexpr(4)
 
 
 class RowGradient(NamedTuple):
-    """A chunk's logit gradient: row_scale * exps - uniform * class weights."""
+    """A chunk's logit gradient: row_scale * exps - uniform * smoothing weights."""
 
     upstream: Tensor  # a scalar
     exps: Tensor  # (rows, V)
     peaks: Tensor  # (class tiles, rows), which say how each tile of `exps` is shifted
     row_scale: Tensor  # (rows,), zero past the counted rows
     uniform: Tensor | None  # (rows,), likewise; under label smoothing
+    tile_rounding: Tensor | None  # (class tiles, rows), for dX: what rounding took from `exps`
+    rounding: Tensor | None  # (rows,): that of each finished row
 
 
 @triton.jit
@@ -41,8 +44,11 @@ def _repair(
     target_logit: tl.tensor,
     shift: tl.tensor,
     vocab: tl.tensor,
-) -> None:
-    """Bring every tile of the overflowed rows to the row's shift."""
+    tile_rounding: "tl.tensor | None",  # laid out like all the peaks
+    rows: tl.tensor,
+) -> tl.tensor:
+    """Bring every tile of the overflowed rows to the row's shift. Return their whole rounding."""
+    rounding = tl.zeros_like(shift)
     for first in range(0, tl.cdiv(vocab, COLUMNS), _REPAIR_TILES):
         tiles = first + tl.arange(0, _REPAIR_TILES)[None, :]
         mask = overflowed[:, None] & (tiles * COLUMNS < vocab)
@@ -50,8 +56,12 @@ def _repair(
         factor = exp(tl.minimum(tile_shift(peak, target_logit[:, None]) - shift[:, None], 0.0))
         classes = tiles[:, :, None] * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
         at, inside = exps[:, None, None] + classes, overflowed[:, None, None] & (classes < vocab)
-        store_narrow(at, load_wide(at, inside) * factor[:, :, None], inside)
+        again = store_narrow(at, load_wide(at, inside) * factor[:, :, None], inside)
+        if tile_rounding is not None:
+            before = tile_rounding + rows[:, None] + tiles.to(tl.int64) * peaks_stride
+            rounding += tl.sum(load_wide(before, mask) * factor + tl.sum(again, 2), 1)
     tl.debug_barrier()  # another thread writes E[target] next
+    return rounding
 
 
 @triton.jit(do_not_specialize=CHUNK_BOUNDS)
@@ -90,9 +100,12 @@ def _finish_rows(
     if WITH_GRADIENT:
         exps = gradient.exps + rows * exps_stride
         overflowed = counted & (shift > tl.maximum(target_logit, LOWEST))
+        rounding = tl.zeros_like(shift)
         if tl.max(overflowed.to(tl.int32), 0) > 0:
-            peaks = gradient.peaks + rows
-            _repair(exps, peaks, peaks_stride, overflowed, target_logit, shift, exps_width)
+            rounding = _repair(
+                exps, gradient.peaks + rows, peaks_stride, overflowed, target_logit, shift,
+                exps_width, gradient.tile_rounding, rows,
+            )  # fmt: skip
 
         own = exp(target_logit - shift)
         on_target, everywhere = gradient_terms(labels, counted, lse, criterion)
@@ -103,9 +116,13 @@ def _finish_rows(
         at_target = (everywhere * own - on_target * rest) / of_probability
         at_target = tl.where(of_probability == 0.0, 0.0, at_target)
         column = tl.load(gathered.labels + rows, mask=counted, other=-1)
-        store_narrow(
-            exps + column, through_softcap(at_target, target_logit, transform), column >= 0
-        )
+        at_target = through_softcap(at_target, target_logit, transform)
+        rounding += store_narrow(exps + column, at_target, column >= 0)
+        if gradient.rounding is not None:
+            tiles = tl.cdiv(exps_width, COLUMNS)
+            usual = counted & ~overflowed
+            rounding += sum_tiles(gradient.tile_rounding, peaks_stride, tiles, rows, usual)
+            tl.store(gradient.rounding + rows, rounding)
 
         upstream = gradient.upstream + tl.zeros_like(rows)
         scale = gradient_scale(upstream, tokens, counted, criterion, transform)
@@ -131,5 +148,5 @@ def finish_rows(
     _finish_rows[(round_up(chunk.size, TILE_ROWS) // BLOCK_ROWS,)](
         *chunk, gathered, statistics, statistics.peak.stride(0), statistics.peak.shape[0], vocab,
         transform, criterion, results, gradient, *layout,
-        WITH_GRADIENT=gradient is not None, BLOCK_ROWS=BLOCK_ROWS,
+        WITH_GRADIENT=gradient is not None, BLOCK_ROWS=BLOCK_ROWS, **FUSED_MULTIPLY_ADD,
     )  # fmt: skip

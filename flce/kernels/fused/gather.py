@@ -11,6 +11,7 @@ from flce.kernels.elementwise import load_wide, transform_logits
 from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.fused.tiles import ROWS, TILE_ROWS
 from flce.kernels.interpreter import INTERPRETED, widen
+from flce.kernels.launch import FUSED_MULTIPLY_ADD
 from flce.operands import Head, Transform
 
 _BLOCK_ROWS = 64 if INTERPRETED else 2
@@ -75,4 +76,5 @@ def gather_rows(
     _gather_rows[(round_up(chunk.size, TILE_ROWS) // _BLOCK_ROWS,)](
         *chunk, head, head.input.stride(0), head.weight.stride(0), hidden, target, first_class,
         classes, transform, out, BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS, num_warps=4,
+        **FUSED_MULTIPLY_ADD,
     )  # fmt: skip

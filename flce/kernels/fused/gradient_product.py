@@ -19,8 +19,8 @@ from flce.kernels.fused.tiles import (
     tile_at,
     tiled,
 )
-from flce.kernels.interpreter import narrow
-from flce.kernels.launch import processor_count, token_stride
+from flce.kernels.interpreter import narrow, widen
+from flce.kernels.launch import FUSED_MULTIPLY_ADD, processor_count, token_stride
 from flce.kernels.token_terms import gradient_factors, logit_gradient
 from flce.operands import Criterion, Transform
 
@@ -66,8 +66,9 @@ def row_factors(
 ) -> None:
     """Work out once for a chunk what every tile of `gradient_product` needs of its rows."""
     _row_factors[(ceil_div(chunk.size, TILE_ROWS),)](
-        *chunk, softmax, upstream, token_stride(upstream), vocab, transform, criterion, out
-    )
+        *chunk, softmax, upstream, token_stride(upstream), vocab, transform, criterion, out,
+        **FUSED_MULTIPLY_ADD,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "width"])
@@ -80,12 +81,15 @@ def _gradient_product(
     out: tl.tensor_descriptor,
     labels: tl.tensor,
     factors: tl.tensor,
+    rounding: "tl.tensor | None",
+    rounding_stride: tl.tensor,
     first_class: tl.tensor,
     width: tl.tensor,
     vocab: tl.tensor,
     hidden: tl.tensor,
     transform: Transform,
     criterion: Criterion,
+    RAGGED: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
     row_tiles, class_tiles = tl.cdiv(live_rows(order, start, size), ROWS), tl.cdiv(width, COLUMNS)
@@ -108,7 +112,16 @@ def _gradient_product(
         gradient = logit_gradient(
             logits, classes, tl.load(labels + rows), of_rows, criterion, transform, vocab
         )
-        out.store([i * ROWS, j * COLUMNS], narrow(gradient, out.dtype))
+        if rounding is not None:
+            if RAGGED:
+                gradient = tl.where((classes < first_class + width)[None, :], gradient, 0.0)
+            whole = tl.sum(gradient, 1)
+        stored = narrow(gradient, out.dtype)
+        out.store([i * ROWS, j * COLUMNS], stored)
+        if rounding is not None:
+            lost = whole - tl.sum(widen(stored), 1)
+            # One program owns each sum in a launch, so its order is fixed.
+            tl.atomic_add(rounding + j * rounding_stride + rows, lost, sem="relaxed")
 
 
 def gradient_product(
@@ -120,11 +133,13 @@ def gradient_product(
     transform: Transform,
     criterion: Criterion,
     out: Tensor,  # (rows, classes of the slice)
+    rounding: Tensor | None,  # (class tiles of a slice, rows): gains what rounding takes from `out`
 ) -> None:
     vocab, hidden = weight.shape
     _gradient_product[(processor_count(weight.device),)](
         *chunk, tiled(gathered.inputs, TILE_ROWS, TILE_DEPTH),
         tiled(weight, TILE_COLUMNS, TILE_DEPTH), tiled(out, TILE_ROWS, TILE_COLUMNS),
-        gathered.labels, factors, first_class, out.shape[1], vocab, hidden, transform, criterion,
-        GROUP=16, num_warps=WARPS, num_stages=3,
+        gathered.labels, factors, rounding, len(out), first_class, out.shape[1], vocab, hidden,
+        transform, criterion, RAGGED=vocab % TILE_COLUMNS != 0, GROUP=16,
+        num_warps=WARPS, num_stages=3, **FUSED_MULTIPLY_ADD,
     )  # fmt: skip

@@ -27,7 +27,7 @@ from flce.kernels.fused.tiles import (
     write_transposed,
 )
 from flce.kernels.interpreter import dot
-from flce.kernels.launch import processor_count
+from flce.kernels.launch import FUSED_MULTIPLY_ADD, processor_count
 
 _MOST_SPLITS = tl.constexpr(64)
 _STEPS_TO_WRITE_A_TILE = tl.constexpr(8)
@@ -111,5 +111,5 @@ def input_product(
     _input_product[(processor_count(weight.device),)](
         *chunk, tiled(gradient, TILE_COLUMNS, TILE_DEPTH), tiled(weight, TILE_DEPTH, TILE_ROWS),
         in_strips(pieces.sums), pieces.splits, pieces.sums.shape[0], *weight.shape,
-        ADD=add, num_warps=WARPS, num_stages=4,
+        ADD=add, num_warps=WARPS, num_stages=4, **FUSED_MULTIPLY_ADD,
     )  # fmt: skip

@@ -9,6 +9,7 @@ from flce.kernels.fused.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.fused.exp_product import TileStatistics, tile_shift
 from flce.kernels.fused.gather import ChunkRows
 from flce.kernels.interpreter import INTERPRETED
+from flce.kernels.launch import FUSED_MULTIPLY_ADD
 from flce.kernels.token_terms import rebase
 
 BLOCK_ROWS = 64 if INTERPRETED else 8
@@ -57,6 +58,18 @@ def join_tiles(
     return best, rest, logit_sum, argmax, moment, shift
 
 
+@triton.jit
+def sum_tiles(
+    values: tl.tensor, stride: tl.tensor, tile_count: tl.tensor, rows: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    total = tl.zeros(rows.shape, tl.float32)
+    for first in range(0, tile_count, _BLOCK_TILES):
+        tiles = first + tl.arange(0, _BLOCK_TILES)[:, None]
+        at = values + tiles.to(tl.int64) * stride + rows[None, :]
+        total += tl.sum(load_wide(at, (tiles < tile_count) & wanted[None, :]), 0)
+    return total
+
+
 @triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "first_class"])
 def _join_shard(
     order: TokenOrder,
@@ -97,5 +110,5 @@ def join_shard(
     """Sum up a shard of the vocabulary, for the other ranks to join as one tile."""
     _join_shard[(ceil_div(chunk.size, BLOCK_ROWS),)](
         *chunk, gathered, statistics, statistics.peak.stride(0), statistics.peak.shape[0],
-        first_class, out, BLOCK_ROWS=BLOCK_ROWS,
+        first_class, out, BLOCK_ROWS=BLOCK_ROWS, **FUSED_MULTIPLY_ADD,
     )  # fmt: skip

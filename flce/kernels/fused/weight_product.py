@@ -22,13 +22,13 @@ from flce.kernels.fused.tiles import (
     write_transposed,
 )
 from flce.kernels.interpreter import dot
-from flce.kernels.launch import processor_count
+from flce.kernels.launch import FUSED_MULTIPLY_ADD, processor_count
 
 
 class SmoothingTerm(NamedTuple):
     """Label smoothing takes the outer product of these from dW."""
 
-    class_weight: Tensor | None  # (V,); None is all ones
+    weights: Tensor | None  # (V,); None is all ones
     input_sum: Tensor  # (H,)
 
 
@@ -64,8 +64,8 @@ def _weight_product(
         if SMOOTHED:
             rows, columns = i * ROWS + tl.arange(0, ROWS), j * COLUMNS + tl.arange(0, COLUMNS)
             term = load_wide(smoothing.input_sum + rows, rows < hidden)[:, None]
-            if smoothing.class_weight is not None:
-                term *= load_wide(smoothing.class_weight + columns, columns < classes)[None, :]
+            if smoothing.weights is not None:
+                term *= load_wide(smoothing.weights + columns, columns < classes)[None, :]
             total -= term
         write_transposed(out, j * COLUMNS, i * ROWS, total, ADD)
 
@@ -80,5 +80,5 @@ def weight_product(
     _weight_product[(processor_count(out.device),)](
         *chunk, tiled(gradient, TILE_DEPTH, TILE_COLUMNS), tiled(inputs, TILE_DEPTH, TILE_ROWS),
         in_strips(out), smoothing, *out.shape, SMOOTHED=smoothing is not None,
-        ADD=chunk.start > 0, num_warps=WARPS, num_stages=4,
+        ADD=chunk.start > 0, num_warps=WARPS, num_stages=4, **FUSED_MULTIPLY_ADD,
     )  # fmt: skip

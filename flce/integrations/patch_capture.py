@@ -1,0 +1,183 @@
+"""Take the head's `F.linear` and leave lazy logits in its place.
+
+The head's own call runs once, as ever. So hooks, parametrizations, adapters, autocast and sharding
+wrappers have all done their work by the time that the operands get here.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from flce.integrations.lazy_formula import Product
+from flce.integrations.lazy_gradient import FusionError, refuse
+from flce.integrations.lazy_logits import LazyLogits, Recording, latest, refuse_operation
+from flce.ops.checks import dtype_under_autocast
+from flce.ops.sharded_heads import is_dtensor
+
+_LINEAR = torch._C._nn.linear  # F.linear, whatever has been put in its place since
+_hooking = threading.Lock()
+
+
+class _Running(threading.local):
+    capture: "Capture | None" = None
+
+
+_running = _Running()
+
+
+class Capture(TorchFunctionMode):
+    """One call of a patched model, on one thread. The mode is on only inside the head."""
+
+    def __init__(self, model: nn.Module, recording: Recording) -> None:
+        super().__init__()
+        self.model, self.head, self.recording = model, head_of(model), recording
+        self.copies = _may_lose_its_weights(model, self.head)
+        self.head_was_called, self.exits = False, contextlib.ExitStack()
+
+    def start(self) -> None:
+        add_hooks(self.head)  # anew, since resizing or a new adapter replaces the head
+        self.outer, _running.capture = _running.capture, self
+
+    def stop(self) -> None:
+        self.exits.close()
+        _running.capture = self.outer
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return (self._project if function is _LINEAR else function)(*args, **kwargs or {})
+
+    @torch._disable_dynamo
+    def _project(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        input = latest(input)
+        if isinstance(input, LazyLogits):
+            input = input.compute()
+        if weight.ndim != 2 or isinstance(weight, LazyLogits):
+            return _LINEAR(input, weight, bias)
+        _check_plain("weight", weight)
+        if bias is not None:
+            _check_plain("bias", bias)
+        hidden = input.to(dtype_under_autocast(input))
+        weight = weight.to(dtype_under_autocast(weight), copy=self.copies)
+        bias = None if bias is None else bias.to(dtype_under_autocast(bias), copy=self.copies)
+        return LazyLogits.of(Product(hidden, weight, bias), self.recording)
+
+    @torch._disable_dynamo
+    def enter_head(self) -> None:
+        self.head_was_called = self.recording.inside_head = True
+        self.exits.enter_context(_without_deepspeeds_linear())
+        self.exits.enter_context(self)
+
+    @torch._disable_dynamo
+    def leave_head(self, output: Any) -> None:
+        self.exits.close()
+        self.recording.inside_head = False
+        if output is None or isinstance(latest(output), LazyLogits):  # None after an exception
+            return
+        if self.recording.computed_for is not None:
+            refuse_operation(self.recording.computed_for)
+        refuse(
+            f"the LM head, a {type(self.head).__module__}.{type(self.head).__name__}, does not "
+            "return what F.linear makes; if it is quantized, leave it out of the quantization"
+        )
+
+
+def is_capturing(model: nn.Module) -> bool:
+    return _running.capture is not None and _running.capture.model is model
+
+
+def head_of(model: Any) -> nn.Module:
+    head = model.get_output_embeddings()
+    if not isinstance(head, nn.Module):
+        refuse(f"the LM head must be a module, got {type(head).__name__}")
+    return head
+
+
+# These stay on the head, and do nothing outside a fused call on their own thread.
+
+
+def _before_head(module: nn.Module, _: Any) -> None:
+    if _running.capture is not None and _running.capture.head is module:
+        _running.capture.enter_head()
+
+
+def _after_head(module: nn.Module, _: Any, output: Any) -> None:
+    if _running.capture is not None and _running.capture.head is module:
+        _running.capture.leave_head(output)
+
+
+def add_hooks(head: nn.Module) -> None:
+    with _hooking:
+        if _before_head not in head._forward_pre_hooks.values():
+            head.register_forward_pre_hook(_before_head)
+        if _after_head not in head._forward_hooks.values():
+            head.register_forward_hook(_after_head, prepend=True, always_call=True)
+
+
+def remove_hooks(module: nn.Module) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook in (_before_head, _after_head)]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
+def _may_lose_its_weights(model: nn.Module, head: nn.Module) -> bool:
+    """Return whether a wrapper or a hook runs between `F.linear` and the loss.
+
+    That is when FSDP frees a unit, so the loss then needs a copy of the weight.
+    """
+    return any(
+        # FSDP1, whose import is slow, is a module around the unit and no hook.
+        "_fsdp_wrapped_module" in module._modules
+        or any(hook is not _after_head for hook in module._forward_hooks.values())
+        for module in (*_modules_between(model, head), *head.modules())
+    )
+
+
+def _modules_between(model: nn.Module, head: nn.Module) -> list[nn.Module]:
+    paths: list[list[nn.Module]] = [[model]]
+    for path in paths:  # breadth first, since the head lies near the top
+        if head in path[-1]._modules.values():
+            return path[1:]
+        paths += [[*path, child] for child in path[-1].children()]
+    return []
+
+
+def _check_plain(name: str, parameter: Tensor) -> None:
+    kind = type(parameter)
+    if is_dtensor(parameter):
+        raise FusionError(
+            "flce.patch needs the whole LM head, got a DTensor even in the head's own forward; "
+            "under tensor parallelism, call flce.vocab_parallel_linear_cross_entropy"
+        )
+    overriders = [
+        base
+        for base in kind.__mro__
+        if base not in nn.Parameter.__mro__
+        and {"__torch_function__", "__torch_dispatch__"} & set(vars(base))
+    ]
+    if overriders:
+        refuse(
+            f"the LM head's {name} is a {kind.__name__}, which may have an F.linear of its own; "
+            "keep quantization off the head"
+        )
+
+
+@contextlib.contextmanager
+def _without_deepspeeds_linear() -> Iterator[None]:
+    """ZeRO-3 puts the same product in an autograd Function, which no mode can see."""
+    theirs = F.linear
+    if getattr(theirs, "__name__", None) != "zero3_linear_wrap":
+        yield
+        return
+    F.linear = _LINEAR
+    try:
+        yield
+    finally:
+        F.linear = theirs

@@ -1,0 +1,127 @@
+"""Route every `forward` of one model through `call_patched`.
+
+The model gets a subclass of its own class. A hook would not do, because PEFT calls `forward`
+directly. Nor would an attribute: it would have to refer to the model, and so keep it alive, and
+lead its copies and replicas back to it.
+"""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from flce.integrations.patch_call import SETTINGS, call_patched
+from flce.integrations.patch_capture import add_hooks, head_of, remove_hooks
+
+_OWN_CLASS = "_flce_own_class"
+_OLD_ATTRIBUTE = "_flce_forward"
+
+
+def install(model: nn.Module, settings: dict[str, Any]) -> None:
+    add_hooks(head_of(model))
+    _take_patched_class(model)
+    vars(model)[SETTINGS] = settings
+    if "forward" in vars(model):
+        model.forward = vars(model)["forward"]  # which wraps it
+
+
+def uninstall(model: nn.Module) -> None:
+    """What others have put around the patch since then stays, and calls through it."""
+    remove_hooks(model)
+    if vars(model).pop(SETTINGS, None) is None:
+        return
+    if _OWN_CLASS in vars(type(model)):
+        model.__class__ = getattr(model, _OWN_CLASS)
+    if _is_patched(forward := vars(model).get("forward")):
+        is_method = isinstance(forward, MethodType)
+        inner = forward.__wrapped__  # type: ignore[union-attr]
+        vars(model)["forward"] = MethodType(inner, model) if is_method else inner
+
+
+def _take_patched_class(model: Any) -> None:
+    if not hasattr(type(model), _OWN_CLASS):
+        model.__class__ = _patched_class(model.__class__)
+
+
+@functools.cache
+def _patched_class(own: Any) -> type:
+    @functools.wraps(own.forward)  # trainers read the signature to pick their inputs
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return call_patched(self, functools.partial(own.forward, self), *args, **kwargs)
+
+    def set_attribute(self: nn.Module, name: str, value: Any) -> None:
+        # Mixed precision, device_map and Liger each give an instance a forward of their own.
+        if name == "forward" and SETTINGS in vars(self) and not _is_patched(value):
+            value = _patched_forward(self, value)
+        own.__setattr__(self, name, value)
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        reduced = own.__reduce_ex__(self, protocol)
+        return (_new, (own,), *reduced[2:]) if _OWN_CLASS in vars(type(self)) else reduced
+
+    def set_state(self: nn.Module, state: dict[str, Any]) -> None:
+        own.__setstate__(self, state)
+        if _OLD_ATTRIBUTE in vars(self):
+            vars(self).pop(_OLD_ATTRIBUTE).migrate()
+
+    # It keeps the names, by which transformers finds a model's files and its architecture.
+    names = {name: getattr(own, name) for name in ("__module__", "__qualname__", "__doc__")}
+    methods = {"__setattr__": set_attribute, "__reduce_ex__": reduce, "__setstate__": set_state}
+    return type(own)(
+        own.__name__, (own,), {**names, **methods, "forward": forward, _OWN_CLASS: own}
+    )
+
+
+def _new(own: type) -> Any:
+    """Pickles name this function."""
+    return object.__new__(_patched_class(own))
+
+
+def _patched_forward(model: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    if not (isinstance(forward, MethodType) and forward.__self__ is model):
+        return functools.update_wrapper(functools.partial(call_patched, model, forward), forward)
+    function = forward.__func__  # a deep copy binds a method to the copy
+
+    @functools.wraps(function)
+    def patched(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return call_patched(self, functools.partial(function, self), *args, **kwargs)
+
+    return MethodType(patched, model)
+
+
+def _is_patched(forward: Any) -> bool:
+    if isinstance(forward, functools.partial):
+        return forward.func is call_patched
+    return getattr(forward, "__globals__", None) is globals()
+
+
+class OldForward:
+    """The `forward` in a model that 0.1.0 pickled. It turns into today's patch while it loads."""
+
+    model: Any
+    replaced: Callable[..., Any] | None
+    loss_only: bool
+    options: dict[str, Any] | None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _take_patched_class(self.model)  # whose __setstate__ comes next, and calls `migrate`
+
+    def migrate(self) -> None:
+        attributes = vars(self.model)
+        if attributes.get("forward") is self:
+            del attributes["forward"]
+            if self.replaced is not None:
+                attributes["forward"] = self.replaced
+        added = {"label_smoothing": 0.0, "z_loss": 0.0, "return_stats": False}
+        install(self.model, {"loss_only": self.loss_only, **added, **(self.options or {})})
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.replaced or MethodType(type(self.model).forward, self.model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """A wrapper that was put around it may still call it."""
+        return self.__wrapped__(*args, **kwargs)

@@ -1,0 +1,99 @@
+"""A patched model inside a real transformers.Trainer."""
+
+import copy
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from manual import run_examples
+from patched import NoLogits
+from tiny_models import VOCAB, make_inputs, make_model
+
+import flce
+
+ROWS = torch.randint(3, VOCAB, (23, 9), generator=torch.Generator().manual_seed(0))
+LABELS = ROWS.masked_fill(ROWS % 3 == 0, -100)
+DATA = [{"input_ids": row, "labels": labels} for row, labels in zip(ROWS, LABELS, strict=True)]
+
+
+def arguments(folder, **settings):
+    return transformers.TrainingArguments(
+        folder, per_device_train_batch_size=2, gradient_accumulation_steps=3, num_train_epochs=1,
+        logging_steps=1, save_strategy="no", report_to=[], use_cpu=True, disable_tqdm=True,
+        **{"learning_rate": 1e-2, **settings},
+    )  # fmt: skip
+
+
+def logged(trainer, name):
+    return [entry[name] for entry in trainer.state.log_history if name in entry]
+
+
+def train(model, folder, **settings):
+    trainer = transformers.Trainer(model, arguments(folder, **settings), train_dataset=DATA)
+    trainer.train()
+    return logged(trainer, "loss")
+
+
+def test_a_run_with_accumulation_matches_the_unpatched_one(tmp_path):
+    stock = make_model()
+    with NoLogits(18):
+        losses = train(flce.patch(copy.deepcopy(stock)), tmp_path)
+    assert losses == pytest.approx(train(stock, tmp_path), rel=1e-4)
+
+
+def test_the_trainers_label_smoothing_does_not_turn_fusion_off_silently(tmp_path):
+    with pytest.warns(UserWarning, match="label_smoothing_factor.*has label_smoothing"):
+        train(flce.patch(make_model()), tmp_path, label_smoothing_factor=0.1, max_steps=1)
+
+
+def test_the_manuals_way_to_log_token_accuracy(tmp_path):
+    model = make_model()
+    best = model(ROWS).logits.argmax(-1)[:, :-1]
+    labels = LABELS.clone()
+    labels[:, 1:3] = best[:, :2]
+    data = [{"input_ids": row, "labels": own} for row, own in zip(ROWS, labels, strict=True)]
+    expected = float((best == labels[:, 1:]).sum() / (labels[:, 1:] != -100).sum())
+    args = arguments(tmp_path, learning_rate=0.0, per_device_eval_batch_size=2)
+    given = {"model": model, "args": args, "train_data": data, "eval_data": data}
+    trainer = run_examples("docs/transformers.md", "Trainer", flce=flce, **given)["trainer"]
+    with NoLogits(18):
+        trainer.train()
+        assert trainer.evaluate()["eval_token_accuracy"] == pytest.approx(expected)
+    assert len(logged(trainer, "token_accuracy")) == len(logged(trainer, "loss")) == 4
+    assert np.mean(logged(trainer, "token_accuracy")) == pytest.approx(expected, abs=0.03)
+
+
+def test_predict_under_loss_only_says_why_it_has_nothing(tmp_path):
+    trainer = transformers.Trainer(flce.patch(make_model(), loss_only=True), arguments(tmp_path))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "flce")
+        assert trainer.evaluate(DATA)["eval_loss"] > 0
+    with pytest.warns(UserWarning, match="no predictions.*return_stats=True"):
+        trainer.predict(DATA)
+
+
+@pytest.mark.parametrize("liger_first", [False, True])
+def test_ligers_forward_keeps_flces_loss(tmp_path, monkeypatch, liger_first):
+    liger = pytest.importorskip("liger_kernel.transformers")
+    stock = make_model()
+    # Liger's other kernels need a GPU, and it would put them in the classes of the whole process.
+    only_the_loss = {"rope": False, "rms_norm": False, "swiglu": False}
+    monkeypatch.setattr(type(stock), "forward", type(stock).forward)
+    model = copy.deepcopy(stock)
+    if liger_first:
+        liger.apply_liger_kernel_to_llama(model=model, **only_the_loss)
+    flce.patch(model, z_loss=0.1)
+    settings = {"use_liger_kernel": True, "liger_kernel_config": only_the_loss}
+    losses = train(model, tmp_path, **settings)
+    assert model.forward.__name__ == "lce_forward"
+    assert losses == pytest.approx(train(flce.patch(stock, z_loss=0.1), tmp_path), rel=1e-5)
+
+
+def test_a_forward_with_a_loss_of_its_own_is_named(trl_utils):
+    model = flce.patch(make_model())
+    trl_utils.add_fused_lm_head(model)
+    with pytest.warns(UserWarning, match=r"forward from trl\.trainer\.utils never calls"):
+        assert model(**make_inputs(), fused_lm_head=True).loss > 0
+    assert model(**make_inputs()).logits is None
