@@ -1,4 +1,4 @@
-"""Measure a whole training step of a random Llama-3.2-1B with its own loss, Liger's and flce's.
+"""Measure a whole training step of a random language model with its own loss, Liger's and flce's.
 
 A step is forward, backward and fused AdamW, all in bfloat16. Only the loss differs between the
 rows. It needs a GPU with 80 GB, transformers, and liger-kernel for Liger's row.
@@ -18,6 +18,7 @@ import flce
 from flce.bench.measure import MIB, GpuMeter, Step
 
 LLAMA_3_2_1B = {
+    "model_type": "llama",
     "vocab_size": 128256,
     "hidden_size": 2048,
     "intermediate_size": 8192,
@@ -28,14 +29,21 @@ LLAMA_3_2_1B = {
     "tie_word_embeddings": True,
     "use_cache": False,
 }
+QWEN_2_5_0_5B = {
+    **LLAMA_3_2_1B,
+    "model_type": "qwen2",
+    "vocab_size": 151936,
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+}
+MODELS: dict[str, Any] = {"llama-3.2-1b": LLAMA_3_2_1B, "qwen2.5-0.5b": QWEN_2_5_0_5B}
 
 
-def stock_loss(model: Any, tokens: Tensor) -> Tensor:
-    return flce.unpatch(model)(tokens, labels=tokens).loss
-
-
-def flce_loss(model: Any, tokens: Tensor) -> Tensor:
-    return flce.patch(model)(tokens, labels=tokens).loss
+def own_loss(model: Any, tokens: Tensor) -> Tensor:
+    return model(tokens, labels=tokens).loss
 
 
 def liger_loss(model: Any, tokens: Tensor) -> Tensor:
@@ -46,6 +54,7 @@ def liger_loss(model: Any, tokens: Tensor) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, default="llama-3.2-1b", help="its shape")
     parser.add_argument("--batch", type=int, default=4, help="sequences (default: 4)")
     parser.add_argument("--length", type=int, default=4096, help="tokens each (default: 4096)")
     parser.add_argument("--seconds", type=float, default=4.5, help="a row (default: 4.5)")
@@ -56,32 +65,32 @@ def main() -> None:
     torch.manual_seed(0)
     meter = GpuMeter()
     with meter.device:
-        config = AutoConfig.for_model("llama", **LLAMA_3_2_1B)
+        config = AutoConfig.for_model(**MODELS[arguments.model])
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
         tokens = torch.randint(config.vocab_size, (arguments.batch, arguments.length))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)  # every row sees one model
 
-    def training_step(loss: Callable[[Any, Tensor], Tensor]) -> Step:
+    def training_step(loss: Callable[[Any, Tensor], Tensor], patched: bool) -> Step:
         def run() -> None:
             loss(model, tokens).backward()
             optimizer.step()
             optimizer.zero_grad()
 
-        return Step(run)
+        return Step(run, prepare=lambda: (flce.patch if patched else flce.unpatch)(model))
 
-    losses = {"stock": stock_loss, "liger": liger_loss, "flce": flce_loss}
+    losses = {"stock": own_loss, "liger": liger_loss, "flce": own_loss}
     if not find_spec("liger_kernel"):
         print("liger-kernel is not installed, so its row is left out")
         del losses["liger"]
-    steps = [training_step(loss) for loss in losses.values()]
+    steps = [training_step(loss, name == "flce") for name, loss in losses.items()]
     for step in steps:
         step()
     durations = meter.window(steps, arguments.seconds * len(steps))
     print(f"{meter.name}, {tokens.numel()} tokens a step")
     print(f"{'':6} {'loss':>8} {'ms':>8} {'tokens/s':>9} {'peak MiB':>9}")
     for (name, loss), step, calls in zip(losses.items(), steps, durations, strict=True):
-        seconds, value = statistics.median(calls), loss(model, tokens).item()
         peak = (torch.cuda.memory_allocated() + meter.peak_bytes(step)) / MIB
+        seconds, value = statistics.median(calls), loss(model, tokens).item()
         rate = tokens.numel() / seconds
         print(f"{name:6} {value:8.4f} {seconds * 1e3:8.1f} {rate:9.0f} {peak:9.0f}")
 

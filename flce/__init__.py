@@ -4,6 +4,7 @@ from flce.integrations.lazy_logits import FusionError
 from flce.integrations.transformers import patch, unpatch
 from flce.nn import CrossEntropyLoss, JSDLoss, LinearCrossEntropyLoss, LinearJSDLoss
 from flce.ops.cross_entropy import cross_entropy
+from flce.ops.explain import explain
 from flce.ops.jsd import jsd, linear_jsd
 from flce.ops.linear_cross_entropy import linear_cross_entropy
 from flce.ops.linear_logprobs import TokenScores, linear_logprobs
@@ -12,6 +13,7 @@ from flce.ops.vocab_parallel import (
     vocab_parallel_linear_cross_entropy,
     vocab_parallel_linear_logprobs,
 )
+from flce.plan.call import Plan
 
 __version__ = "0.1.0"
 
@@ -22,8 +24,10 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "LinearJSDLoss",
     "LossStats",
+    "Plan",
     "TokenScores",
     "cross_entropy",
+    "explain",
     "jsd",
     "linear_cross_entropy",
     "linear_jsd",

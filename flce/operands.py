@@ -1,21 +1,80 @@
-"""The bundles of tensors that pass between ops, backends and kernels.
+"""The bundles of tensors that pass between the layers.
 
 N is the number of tokens, H the hidden size and V the vocabulary. They are named tuples because
-Triton kernels take those whole, and compile away the members that are None.
+Triton kernels take those whole, and compile away the members that are None. In a recorded launch,
+the plan's buffers stand in for the tensors.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from flce.options import DivergenceOptions, Options, ShardedOptions
+from flce.options import BaseOptions, DivergenceOptions, Options
+
+Wanted = tuple[bool, ...]  # the gradients of the input, the weight and the bias
+GRADIENTS = ("grad_input", "grad_weight", "grad_bias")
+Parts = Mapping[str, Any]  # a pass's buffers, or its tensors, by name
+
+
+class Operands(NamedTuple):
+    """Every tensor that a pass of any loss may read, in the caller's shape."""
+
+    input: Tensor  # hidden states, or logits where there is no head
+    linear_weight: Tensor | None = None
+    linear_bias: Tensor | None = None
+    target: Tensor | None = None
+    class_weight: Tensor | None = None
+    token_weights: Tensor | None = None
+    divisor: Tensor | None = None
+    teacher_input: Tensor | None = None
+    teacher_weight: Tensor | None = None
+    teacher_bias: Tensor | None = None
+    floats: Tensor | None = None  # see `ops.scheduled`
+    # Of backward:
+    softmax: Tensor | None = None  # see `TokenResults`
+    grad_output: Tensor | None = None  # a scalar, or one value a token
+    score_factors: Tensor | None = None  # see `Criterion`
+
+
+class Results(NamedTuple):
+    """Every tensor that a pass may make. Those of each token are shaped like the target."""
+
+    loss: Tensor | None = None  # or the log-probabilities, among scores
+    lse: Tensor | None = None
+    entropy: Tensor | None = None
+    argmax: Tensor | None = None
+    z_loss: Tensor | None = None
+    counted: Tensor | None = None
+    # For backward:
+    softmax: Tensor | None = None
+    scale: Tensor | None = None  # one over the mean's divisor, or 1
+    unit: Tensor | None = None  # in float16, what the stored gradients are multiples of
+    grad_input: Tensor | None = None
+    grad_weight: Tensor | None = None
+    grad_bias: Tensor | None = None
 
 
 class Head(NamedTuple):
     input: Tensor  # (N, H)
     weight: Tensor  # (V, H)
     bias: Tensor | None  # (V,), dense
+
+    @classmethod
+    def of(cls, parts: Parts) -> "Head":
+        return cls(parts["input"], parts["linear_weight"], parts.get("linear_bias"))
+
+
+class Gradients(NamedTuple):
+    """A head's gradients, dense. None is not wanted."""
+
+    input: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+    @classmethod
+    def of(cls, parts: Parts) -> "Gradients":
+        return cls._make(map(parts.get, GRADIENTS))
 
 
 class Transform(NamedTuple):
@@ -41,39 +100,62 @@ class Criterion(NamedTuple):
     smoothing_weight: Tensor | None  # (V,): each class's part in the smoothing; None is all ones
     mean_smoothing_weight: Tensor | None  # a scalar, beside it
     z_loss: float | None
-    # (N, 2), in backward through lse or entropy: the products' gradient gains p * (a + b log p).
+    # (N, 2), in backward through lse or entropy: the logits' gradient gains p * (a + b log p).
     score_factors: Tensor | None = None
 
     @classmethod
-    def of(
-        cls,
-        target: Tensor,
-        class_weight: Tensor | None,
-        token_weights: Tensor | None,
-        options: Options,
-    ) -> "Criterion":
-        if class_weight is not None:
-            class_weight = class_weight.to(options.loss_dtype).contiguous()
-        smoothing_weight = class_weight if options.label_smoothing else None
-        if token_weights is not None:
-            token_weights = token_weights.to(options.loss_dtype).contiguous()
+    def of(cls, parts: Parts, options: Options) -> "Criterion":
         return cls(
-            target.long().contiguous(),
+            parts["target"],
             options.ignore_index,
-            class_weight,
-            token_weights,
+            parts.get("class_weight"),
+            parts.get("token_weights"),
             float(options.label_smoothing) or None,
-            smoothing_weight,
-            None if smoothing_weight is None else smoothing_weight.mean(),
+            parts.get("smoothing_weight"),
+            parts.get("mean_smoothing_weight"),
             float(options.z_loss) or None,
+            parts.get("score_factors"),
         )
 
-    def smoothing_over(self, unmasked: Tensor) -> "Criterion":
-        """Share the smoothing among the classes that are 1 in `unmasked`, and not 0."""
-        weight = unmasked / unmasked.mean()
-        if self.class_weight is not None:
-            weight = (weight * self.class_weight).where(unmasked != 0, 0)
-        return self._replace(smoothing_weight=weight, mean_smoothing_weight=weight.mean())
+
+class Mean(NamedTuple):
+    """What the mean divides by: `divisor`, or the counted targets' weights, or their number."""
+
+    target: Tensor | None  # None counts every token
+    ignore_index: int
+    class_weight: Tensor | None
+    divisor: Tensor | None
+    scale: Tensor  # gets one over that; or 1, where nothing counts or the loss is no mean
+
+    @classmethod
+    def of(cls, parts: Parts, options: BaseOptions) -> "Mean":
+        target, class_weight, divisor = map(parts.get, ("target", "class_weight", "divisor"))
+        return cls(target, options.ignore_index, class_weight, divisor, parts["scale"])
+
+
+class Totals(NamedTuple):
+    """What the caller gets, from each token's results. None is not wanted."""
+
+    token_loss: Tensor
+    scale: Tensor | None
+    loss: Tensor | None  # a scalar; None leaves the tokens' own
+    logprobs: Tensor | None
+    # The statistics, with what they are made from:
+    softmax: Tensor | None
+    lse: Tensor | None
+    z_loss: Tensor | None  # reduced like the loss
+    counted: Tensor | None
+
+    @classmethod
+    def of(cls, parts: Parts, options: BaseOptions) -> "Totals":
+        loss = None if options.reduction == "none" else parts["loss"]
+        logprobs = parts["loss"] if isinstance(options, Options) and options.scores else None
+        statistics = map(parts.get, ("softmax", "lse", "z_loss", "counted"))
+        return cls(parts["token_loss"], parts.get("scale"), loss, logprobs, *statistics)
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.loss is not None or self.lse is not None
 
 
 class Mixture(NamedTuple):
@@ -88,12 +170,12 @@ class Mixture(NamedTuple):
     minority_share: float | None
 
     @classmethod
-    def of(cls, target: Tensor | None, options: DivergenceOptions) -> "Mixture":
+    def of(cls, parts: Parts, options: DivergenceOptions) -> "Mixture":
         beta = float(options.beta)
-        dense = None if target is None else target.long().contiguous()
         smaller = min(beta, 1 - beta)
         minority = smaller if 0 < smaller < 0.05 else None
-        return cls(dense, options.ignore_index, beta or None, 1 - beta or None, minority)
+        shares = (beta or None, 1 - beta or None, minority)
+        return cls(parts.get("target"), options.ignore_index, *shares)
 
 
 class Distillation(NamedTuple):
@@ -116,46 +198,5 @@ class TokenResults(NamedTuple):
     entropy: Tensor | None  # (N,)
 
     @classmethod
-    def empty(cls, target: Tensor, options: Options) -> "TokenResults":
-        tokens = target.shape[0]
-        return cls(
-            target.new_empty(tokens, dtype=options.loss_dtype),
-            target.new_empty((tokens, 3), dtype=options.loss_dtype),
-            target.new_empty(tokens, dtype=torch.int64) if options.return_stats else None,
-            target.new_empty(tokens, dtype=options.loss_dtype) if options.entropy else None,
-        )
-
-
-class GradientDtypes(NamedTuple):
-    """The gradients to make, by their dtypes. None is not wanted."""
-
-    input: torch.dtype | None = None
-    weight: torch.dtype | None = None
-    bias: torch.dtype | None = None
-
-
-class Gradients(NamedTuple):
-    """A head's gradients, dense. None is not wanted."""
-
-    input: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
-
-
-class Problem(NamedTuple):
-    """One call of the linear loss."""
-
-    head: Head
-    criterion: Criterion
-    options: Options
-
-    @property
-    def transform(self) -> Transform:
-        return Transform.of(self.head.bias, self.options.logit_scale, self.options.softcap)
-
-    @property
-    def vocab(self) -> int:
-        """Return the number of classes, those of other ranks included."""
-        if isinstance(self.options, ShardedOptions):
-            return self.options.vocab
-        return self.head.weight.shape[0]
+    def of(cls, parts: Parts) -> "TokenResults":
+        return cls(parts["token_loss"], parts["softmax"], parts.get("argmax"), parts.get("entropy"))

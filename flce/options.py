@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 Reduction = Literal["mean", "sum", "none"]
-Backend = Literal["auto", "triton", "torch", "compile"]
+Backend = Literal["auto", "triton", "cublas", "torch", "compile"]
 ChunkSize = int | Literal["auto"] | None
 
 
@@ -21,6 +21,7 @@ class BaseOptions:
     least_memory: bool = False  # chunk_size="auto"
     accum_dtype: torch.dtype | None = None
     backend: str = "auto"
+    autocast: bool = False  # which rounds a bias too
 
     @property
     def loss_dtype(self) -> torch.dtype:
@@ -38,13 +39,10 @@ class Options(BaseOptions):
     return_stats: bool = False
     recompute: bool = False
     inplace_backward: bool = False
+    scores: bool = False  # the results are `TokenScores`
     entropy: bool = False
-
-
-@dataclass(frozen=True)
-class ShardedOptions(Options):
-    """Of a head whose rows are spread over the ranks of a process group."""
-
+    # Of a head whose rows are spread over the ranks of a process group:
+    shards: int = 0
     group_name: str = ""
     first_class: int = 0  # of this rank's rows
     vocab: int = 0  # of all ranks

@@ -91,8 +91,11 @@ def _workloads(
     given = {axis: values for axis, values in given.items() if values}
     if not operation.uses_hidden and "H" in (*given, arguments.sweep):
         raise BenchError(f"{operation.name} has no hidden size")
+    if not operation.uses_hidden and arguments.weights != "unit":
+        raise BenchError(f"{operation.name} has no weights")
     changes |= {report.AXES[axis]: values[0] for axis, values in given.items()}
     changes |= {"ignored": arguments.ignored, "queued": arguments.queued}
+    changes["weights"] = arguments.weights
     base = dataclasses.replace(operation.default, **changes)
 
     axes = {axis for axis, values in given.items() if len(values) > 1} | {arguments.sweep} - {None}

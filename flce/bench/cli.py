@@ -60,6 +60,8 @@ def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sweep", choices=["N", "H", "V"], help="sweep this size over its usual range")
     add("--dtype", choices=["bfloat16", "float16", "float32"], help="(default: the operation's)")
     add("--ignored", type=_SHARE, default=0.0, metavar="SHARE", help="labels to ignore, at random")
+    add("--weights", choices=["unit", "linear"], default="unit",
+        help="a head that gives logits of unit variance, or nn.Linear's initial one")  # fmt: skip
 
     add = parser.add_argument_group("measurement").add_argument
     add("--providers", nargs="+", metavar="NAME",

@@ -1,13 +1,15 @@
 """What the operations' providers share."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from flce.bench.workloads import LossFunction, Workload
+import flce
+from flce.bench.workloads import Inputs, LossFunction, Workload
 
 FLCE_BACKENDS = frozenset({"flce-triton", "flce-torch", "flce-compile"})
 
@@ -22,6 +24,14 @@ def flce_providers(
         return lambda _: functools.partial(function, backend=backend, **options)
 
     return {name: provider(name) for name in ("flce", *sorted(FLCE_BACKENDS))}
+
+
+def route_of(function: LossFunction, inputs: Inputs) -> str:
+    """Return the route that one of flce's providers takes, or nothing for a peer."""
+    call = inspect.unwrap(function)
+    if not (isinstance(call, functools.partial) and call.func.__module__.startswith("flce.")):
+        return ""
+    return flce.explain(*inputs, of=call.func, **call.keywords).route
 
 
 def compiled(function: LossFunction, **options: Any) -> LossFunction:

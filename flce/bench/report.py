@@ -25,7 +25,8 @@ def describe(operation: Operation, workload: Workload) -> str:
     sizes = " ".join(f"{axis}={size}" for axis, size in _sizes(operation, workload).items())
     ignored = f", {workload.ignored:.0%} ignored" if workload.ignored else ""
     queued = ", queued" if workload.queued else ""
-    return f"{sizes} {str(workload.dtype).removeprefix('torch.')}{ignored}{queued}"
+    weights = ", nn.Linear's weights" if workload.weights == "linear" else ""
+    return f"{sizes} {str(workload.dtype).removeprefix('torch.')}{ignored}{weights}{queued}"
 
 
 def _metrics(
@@ -50,6 +51,7 @@ def table(operation: Operation, workload: Workload, results: list[Result], devic
     grid.add_column("provider", no_wrap=True)
     for heading in ("ms", "20%-80%", "/ floor", operation.throughput_unit, "peak MiB", "error"):
         grid.add_column(heading, justify="right", no_wrap=True)
+    grid.add_column("route", no_wrap=True)
     measured = {r.provider: _metrics(operation, workload, r) for r in results if not r.failure}
     floor = measured[FLOOR]["speed"][1].median if FLOOR in measured else None
     for result in results:
@@ -66,6 +68,7 @@ def table(operation: Operation, workload: Workload, results: list[Result], devic
             f"{metrics['throughput'].median:.4g}" if "throughput" in metrics else "",
             f"{metrics['memory'].median:.0f}",
             "" if result.error is None else f"{result.error:.1e}",
+            result.route,
         )
     failures = "\n".join(f"{r.provider}: {r.failure}" for r in results if r.failure)
     grid.caption, grid.caption_justify = Text(failures) if failures else None, "left"
@@ -78,6 +81,8 @@ def csv_rows(
     config: dict[str, object] = {**_sizes(operation, workload), "dtype": str(workload.dtype)}
     if workload.ignored:
         config["ignored"] = workload.ignored
+    if workload.weights != "unit":
+        config["weights"] = workload.weights
     if workload.queued:
         config["queued"] = True
     shared = {

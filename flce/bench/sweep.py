@@ -12,6 +12,7 @@ import torch
 from flce.bench import traces
 from flce.bench.errors import BenchError
 from flce.bench.measure import BACKLOG_BYTES, Meter, Step, queued
+from flce.bench.peers import route_of
 from flce.bench.verify import eager_results, verify
 from flce.bench.workloads import Inputs, LossFunction, Mode, Operation, Workload, copy_of, loss_step
 
@@ -49,6 +50,7 @@ class Result:
     failure: str | None = None  # why there are no figures
     seconds: list[float] = field(default_factory=list)
     peak_bytes: list[int] = field(default_factory=list)
+    route: str = ""  # of one of flce's providers
 
 
 @contextlib.contextmanager
@@ -89,10 +91,11 @@ def measure_workload(
             with _noting_failure(result):
                 name = result.provider
                 if name == FLOOR:
-                    steps[name] = operation.floor(inputs, mode)
+                    steps[name] = (operation.published_floor or operation.floor)(inputs, mode)
                 else:
                     own = copy_of(inputs) if name in operation.overwrite_inputs else inputs
                     steps[name] = loss_step(functions[name], own, mode)
+                    result.route = route_of(functions[name], own)
                 if workload.queued:
                     steps[name] = queued(steps[name], backlog)
                 steps[name]()

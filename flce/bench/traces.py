@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from flce import _compat
 from flce.bench.measure import Step
 
 
@@ -18,9 +19,5 @@ def write_chrome_trace(step: Step, path: Path) -> None:
 
 def write_memory_snapshot(step: Step, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    torch.cuda.memory._record_memory_history(stacks="python")
-    try:
+    with _compat.memory_snapshot(str(path)):
         step()
-        torch.cuda.memory._dump_snapshot(str(path))
-    finally:
-        torch.cuda.memory._record_memory_history(enabled=None)

@@ -18,6 +18,7 @@ LossFunction = Callable[..., Tensor]
 MODELS = {  # hidden size, vocabulary
     "gpt2": (768, 50257),
     "smollm2-135m": (576, 49152),
+    "qwen2.5-0.5b": (896, 151936),
     "llama-2-7b": (4096, 32000),
     "llama-3.2-1b": (2048, 128256),
     "llama-3-8b": (4096, 128256),
@@ -36,6 +37,7 @@ class Workload:
     dtype: torch.dtype = torch.bfloat16
     ignored: float = 0.0  # the share of labels, picked at random
     queued: bool = False  # each call waits behind other work, which hides the host's time
+    weights: str = "unit"  # or "linear": the initial values of nn.Linear
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Operation:
     uses_hidden: bool = True
     opt_in: frozenset[str] = frozenset()  # providers left out by default
     overwrite_inputs: frozenset[str] = frozenset()  # providers that must run on a copy
+    # What `flce bench` shows as the floor, where that is not the gate's calibration, `floor`.
+    published_floor: Callable[[Inputs, Mode], Step] | None = None
 
 
 def random_labels(workload: Workload, generator: torch.Generator) -> Tensor:

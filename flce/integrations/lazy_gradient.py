@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from flce import _compat
+
 _Layout = tuple[torch.Size, torch.dtype, torch.device]
 _aten = torch.ops.aten
 
@@ -34,7 +36,7 @@ class Valueless(Tensor):
 
     @staticmethod
     def __new__(cls, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        return _compat.make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"
@@ -52,7 +54,7 @@ def only_aliases(operator: Any, args: Sequence[Any]) -> bool:
 
 
 class LazyGradient(Valueless):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _compat.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

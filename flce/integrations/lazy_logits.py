@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from flce import _compat
 from flce.integrations.lazy_formula import Formula, Product
 from flce.integrations.lazy_gradient import (
     End,
@@ -112,17 +112,17 @@ class LazyLogits(Valueless):
         return End.apply(self._read().compute().to(self.device, self.dtype), self)
 
     @classmethod
-    @torch._disable_dynamo
+    @_compat.disable_dynamo
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = pytree.tree_map_only(cls, latest, (args, kwargs or {}))
-        lazy = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, cls)]
+        args, kwargs = _compat.tree_map_only(cls, latest, (args, kwargs or {}))
+        lazy = [x for x in _compat.tree_leaves((args, kwargs)) if isinstance(x, cls)]
         if not lazy:
             return function(*args, **kwargs)
         name = getattr(function, "__name__", str(function))
         try:
-            with torch._C.DisableTorchFunctionSubclass():
+            with _compat.without_subclass_functions():
                 # Questions about the shape or the graph need no rule.
                 return _RULES.get(name, _plainly)(function, *args, **kwargs)
         except _NeedsValues as error:
@@ -165,7 +165,7 @@ def _on_first(rule: Callable[..., Any]) -> Callable[..., Any]:
     """Apply a rule only where the logits are the first argument, and no other."""
 
     def checked(function: Any, logits: Any = None, *args: Any, **kwargs: Any) -> Any:
-        others = pytree.tree_leaves((args, kwargs))
+        others = _compat.tree_leaves((args, kwargs))
         if not isinstance(logits, LazyLogits) or any(isinstance(x, LazyLogits) for x in others):
             raise _NeedsValues
         return rule(function, logits, *args, **kwargs)

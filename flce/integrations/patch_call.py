@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from flce import _compat
 from flce.integrations.lazy_gradient import refuse
 from flce.integrations.lazy_logits import Recording
 from flce.integrations.patch_capture import Capture, is_capturing
@@ -57,7 +58,7 @@ def _labels(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 # torch.compile breaks its graph at these three, and so never guards on the objects of one call.
 
 
-@torch._disable_dynamo
+@_compat.disable_dynamo
 def _start(
     model: nn.Module, forward: Callable[..., Any], kwargs: dict[str, Any], settings: dict[str, Any]
 ) -> Capture:
@@ -69,12 +70,12 @@ def _start(
     return capture
 
 
-@torch._disable_dynamo
+@_compat.disable_dynamo
 def _stop(capture: Capture) -> None:
     capture.stop()
 
 
-@torch._disable_dynamo
+@_compat.disable_dynamo
 def _finish(capture: Capture, forward: Callable[..., Any], output: Any, with_logits: bool) -> Any:
     name, recording = type(capture.model).__name__, capture.recording
     if not capture.head_was_called:

@@ -9,18 +9,17 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from flce import _compat
 from flce.integrations.lazy_formula import Product
 from flce.integrations.lazy_gradient import FusionError, refuse
 from flce.integrations.lazy_logits import LazyLogits, Recording, latest, refuse_operation
 from flce.ops.checks import dtype_under_autocast
 from flce.ops.sharded_heads import is_dtensor
 
-_LINEAR = torch._C._nn.linear  # F.linear, whatever has been put in its place since
 _hooking = threading.Lock()
 
 
@@ -51,15 +50,17 @@ class Capture(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        return (self._project if function is _LINEAR else function)(*args, **kwargs or {})
+        return (self._project if function is _compat.NATIVE_LINEAR else function)(
+            *args, **kwargs or {}
+        )
 
-    @torch._disable_dynamo
+    @_compat.disable_dynamo
     def _project(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         input = latest(input)
         if isinstance(input, LazyLogits):
             input = input.compute()
         if weight.ndim != 2 or isinstance(weight, LazyLogits):
-            return _LINEAR(input, weight, bias)
+            return _compat.NATIVE_LINEAR(input, weight, bias)
         _check_plain("weight", weight)
         if bias is not None:
             _check_plain("bias", bias)
@@ -68,13 +69,13 @@ class Capture(TorchFunctionMode):
         bias = None if bias is None else bias.to(dtype_under_autocast(bias), copy=self.copies)
         return LazyLogits.of(Product(hidden, weight, bias), self.recording)
 
-    @torch._disable_dynamo
+    @_compat.disable_dynamo
     def enter_head(self) -> None:
         self.head_was_called = self.recording.inside_head = True
         self.exits.enter_context(_without_deepspeeds_linear())
         self.exits.enter_context(self)
 
-    @torch._disable_dynamo
+    @_compat.disable_dynamo
     def leave_head(self, output: Any) -> None:
         self.exits.close()
         self.recording.inside_head = False
@@ -114,17 +115,14 @@ def _after_head(module: nn.Module, _: Any, output: Any) -> None:
 
 def add_hooks(head: nn.Module) -> None:
     with _hooking:
-        if _before_head not in head._forward_pre_hooks.values():
+        if _before_head not in _compat.forward_pre_hooks(head).values():
             head.register_forward_pre_hook(_before_head)
-        if _after_head not in head._forward_hooks.values():
+        if _after_head not in _compat.forward_hooks(head).values():
             head.register_forward_hook(_after_head, prepend=True, always_call=True)
 
 
 def remove_hooks(module: nn.Module) -> None:
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key in [key for key, hook in hooks.items() if hook in (_before_head, _after_head)]:
-            del hooks[key]
-            module._forward_hooks_always_called.pop(key, None)
+    _compat.remove_forward_hooks(module, (_before_head, _after_head))
 
 
 def _may_lose_its_weights(model: nn.Module, head: nn.Module) -> bool:
@@ -133,9 +131,9 @@ def _may_lose_its_weights(model: nn.Module, head: nn.Module) -> bool:
     That is when FSDP frees a unit, so the loss then needs a copy of the weight.
     """
     return any(
-        # FSDP1, whose import is slow, is a module around the unit and no hook.
-        "_fsdp_wrapped_module" in module._modules
-        or any(hook is not _after_head for hook in module._forward_hooks.values())
+        # FSDP1 is a module around the unit, and no hook.
+        _compat.is_fsdp1_unit(module)
+        or any(hook is not _after_head for hook in _compat.forward_hooks(module).values())
         for module in (*_modules_between(model, head), *head.modules())
     )
 
@@ -143,7 +141,7 @@ def _may_lose_its_weights(model: nn.Module, head: nn.Module) -> bool:
 def _modules_between(model: nn.Module, head: nn.Module) -> list[nn.Module]:
     paths: list[list[nn.Module]] = [[model]]
     for path in paths:  # breadth first, since the head lies near the top
-        if head in path[-1]._modules.values():
+        if head in path[-1].children():
             return path[1:]
         paths += [[*path, child] for child in path[-1].children()]
     return []
@@ -176,7 +174,7 @@ def _without_deepspeeds_linear() -> Iterator[None]:
     if getattr(theirs, "__name__", None) != "zero3_linear_wrap":
         yield
         return
-    F.linear = _LINEAR
+    F.linear = _compat.NATIVE_LINEAR
     try:
         yield
     finally:

@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+from flce import _compat
+
+INTERPRETED = tl.constexpr(_compat.triton_interprets())
 
 
 @triton.jit

@@ -1,33 +1,150 @@
-"""What the launchers share."""
+"""Launches as data: compiled side by side, and run without Triton's JIT wrapper.
 
-import functools
+A kernel's launcher returns a `Launch`. Its arrays are tensors, to run at once, or a plan's buffers,
+for a `Program`.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
+import triton
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from flce.integers import next_power_of_two
+from flce import _compat
+from flce.plan.buffers import Buffer
+from flce.plan.spec import ALIGNMENT
 
-# Every launch says this: the results' bits depend on it, and Triton's releases differ in it.
-FUSED_MULTIPLY_ADD = {"enable_fp_fusion": True}
 # Triton drops device asserts without `debug`, which would also check every integer operation.
-WITH_ASSERTS = {"debug": True, "sanitize_overflow": False, **FUSED_MULTIPLY_ADD}
+WITH_ASSERTS: dict[str, Any] = {"debug": True, "sanitize_overflow": False}
+# The results' bits depend on it, and Triton's releases differ in it.
+_ALWAYS = {"enable_fp_fusion": True}
+# Arrays of these names have a number a token and may start anywhere, as shifted labels do. One
+# kernel, compiled for the worst, serves them all.
+_ANY_ALIGNMENT = {"target", "token_weights", "grad_output", "divisor", "loss", "softmax"}
 
-_INTERPRETER_PROCESSORS = 4  # few, so that small tests loop and split as large problems do
-
-
-@functools.cache
-def processor_count(device: torch.device) -> int:
-    if device.type != "cuda":
-        return _INTERPRETER_PROCESSORS
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-@functools.cache
-def row_block(vocab: int, elements: int) -> tuple[int, int]:
-    """Return the rows and columns that a program takes at once: several narrow rows."""
-    columns = min(next_power_of_two(vocab), elements)
-    return min(elements // columns, 64), columns
+Array = Any  # a Tensor or a Buffer
+Launcher = Callable[[tuple[int, ...], int, Sequence[Any]], None]
+_launchers: dict[Any, Launcher] = {}  # one for each compiled kernel
 
 
-def token_stride(upstream: torch.Tensor | None) -> int:
-    """Return the step between tokens in an upstream gradient, which may be one scalar."""
-    return upstream.stride(0) if upstream is not None and upstream.ndim else 0
+class Tiled:
+    """A matrix that a kernel reads or writes by TMA, a block at a time."""
+
+    def __init__(self, matrix: Buffer, rows: int, columns: int) -> None:
+        self.matrix, self.block = matrix, (rows, columns)
+
+    def descriptor(self, base: Any) -> TensorDescriptor:
+        matrix = self.matrix
+        return TensorDescriptor(base, list(matrix.shape), [matrix.stride(0), 1], list(self.block))
+
+
+class Launch:
+    """`kernel[grid](*arguments, **constants)`. The kernel's constexpr parameters come last."""
+
+    def __init__(
+        self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
+    ) -> None:
+        self.kernel, self.grid, self.arguments = kernel, (*grid, 1, 1)[:3], arguments
+        self.constants = {**constants, **_ALWAYS}
+
+    def variant(self) -> tuple[Any, ...]:
+        """Return all that Triton compiles for. Launches that agree in it share a kernel."""
+        kinds = [
+            _kind(value, parameter.name, parameter.do_not_specialize)
+            for parameter, value in zip(self.kernel.params, self.arguments, strict=False)
+        ]
+        return (self.kernel.fn, *kinds, *self.constants.items())
+
+    def padding(self) -> tuple[None, ...]:
+        """A compiled kernel takes a value for each constexpr parameter, and ignores it."""
+        return (None,) * (len(self.kernel.arg_names) - len(self.arguments))
+
+    def compile(self) -> Any:
+        names = (parameter.name for parameter in self.kernel.params)
+        stand_ins = map(_stand_in, self.arguments, names)
+        return self.kernel.run(*stand_ins, grid=self.grid, warmup=True, **self.constants)
+
+
+def _is_aligned(array: Array, name: str) -> bool:
+    return name not in _ANY_ALIGNMENT and array.data_ptr() % ALIGNMENT == 0
+
+
+def _kind(value: Any, name: str, unspecialized: bool = False) -> Any:
+    if value is None:
+        return None
+    if type(value) is int:
+        width = -(2**31) <= value < 2**31
+        return width if unspecialized else (width, value == 1, value % 16 == 0)
+    if isinstance(value, tuple):
+        return tuple(map(_kind, value, value._fields))  # type: ignore[attr-defined]
+    if isinstance(value, Tiled):
+        return value.matrix.dtype, value.block
+    return float if isinstance(value, float) else (value.dtype, _is_aligned(value, name))
+
+
+def _stand_in(value: Any, name: str) -> Any:
+    if isinstance(value, (Tensor, Buffer)):
+        return Buffer(name, value.dtype, (), aligned=_is_aligned(value, name))
+    if isinstance(value, tuple):
+        return value._make(map(_stand_in, value, value._fields))  # type: ignore[attr-defined]
+    return value.descriptor(value.matrix) if isinstance(value, Tiled) else value
+
+
+def launchers(
+    launches: Sequence[Launch], device: int, also: Callable[[], Iterable[Launch]] = tuple
+) -> list[Launcher]:
+    """Return each launch's compiled kernel. If any is new, compile `also()` beside it."""
+    keys = [(device, launch.variant()) for launch in launches]
+    if not all(key in _launchers for key in keys):
+        everything = {(device, launch.variant()): launch for launch in (*launches, *also())}
+        missing = {key: launch for key, launch in everything.items() if key not in _launchers}
+
+        def load(launch: Launch) -> Launcher:
+            with torch.cuda.device(device):
+                return _compat.kernel_launcher(launch.compile())
+
+        triton.runtime.driver.active.get_current_target()  # set up once, not by every thread
+        with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
+            _launchers.update(zip(missing, pool.map(load, missing.values()), strict=True))
+    return [_launchers[key] for key in keys]
+
+
+_HERE = contextlib.nullcontext()
+
+
+def on_device(device: int) -> Any:
+    """Kernels launch on the current device."""
+    return _HERE if device == _compat.current_device() else torch.cuda.device(device)
+
+
+def run_now(launch: Launch) -> None:
+    """Run a launch whose arrays are tensors."""
+    if _compat.triton_interprets():
+        launch.kernel[launch.grid](*launch.arguments, **launch.constants)
+        return
+    device = _first_tensor(launch.arguments).get_device()
+    with on_device(device):
+        (launcher,) = launchers([launch], device)
+        launcher(launch.grid, _compat.current_stream(device), launch.arguments + launch.padding())
+
+
+def _first_tensor(values: tuple[Any, ...]) -> Tensor:
+    value = next(value for value in values if isinstance(value, (Tensor, tuple)))
+    return value if isinstance(value, Tensor) else _first_tensor(value)
+
+
+def token_stride(grad_output: Array | None) -> int:
+    """Return the step between tokens in a grad_output, which may be one scalar."""
+    return grad_output.stride(0) if grad_output is not None and grad_output.ndim else 0
+
+
+class Call(NamedTuple):
+    """A step of a `Program` that is no kernel, such as a collective. It gets tensors."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]

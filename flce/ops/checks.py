@@ -1,12 +1,12 @@
 """Argument checks. Each error names the argument and what was given."""
 
+import functools
 import math
 from typing import Any, TypeVar, get_args
 
 import torch
 from torch import Tensor
 
-from flce.operands import Head
 from flce.ops.sharded_heads import check_whole
 from flce.options import (
     Backend,
@@ -14,12 +14,11 @@ from flce.options import (
     DivergenceOptions,
     Options,
     Reduction,
-    ShardedOptions,
 )
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-OptionsT = TypeVar("OptionsT", Options, DivergenceOptions, ShardedOptions)
+OptionsT = TypeVar("OptionsT", Options, DivergenceOptions)
 _REDUCTIONS, _BACKENDS = get_args(Reduction), get_args(Backend)
 
 
@@ -44,12 +43,14 @@ def check_tensor(
 
 
 def check_head(
-    head: Head,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
     names: tuple[str, str, str] = ("input", "linear_weight", "linear_bias"),
     device: torch.device | None = None,
-) -> tuple[Head, torch.dtype]:
-    """Return the head, and the dtype of its products: what `F.linear` would compute in."""
-    (input, weight, bias), (input_name, weight_name, bias_name) = head, names
+) -> tuple[torch.dtype, bool]:
+    """Return the dtype that `F.linear` would compute in, and whether autocast chooses it."""
+    input_name, weight_name, bias_name = names
     check_tensor(input_name, input, FLOATS, device)
     for name, parameter in ((weight_name, weight), (bias_name, bias)):
         if isinstance(parameter, Tensor):
@@ -67,15 +68,16 @@ def check_head(
         )
     if bias is not None:
         check_tensor(bias_name, bias, FLOATS, input.device, weight.shape[:1])
-    dtype = dtype_under_autocast(input)
+    autocast = _autocast_dtype(input)
+    dtype = _cast_by(autocast, input)
     # The bias is added in float32 anyway, so a 16-bit head may have a wide one.
-    bias_dtypes = (dtype, torch.promote_types(dtype, torch.float32))
-    for name, tensor, allowed in ((weight_name, weight, (dtype,)), (bias_name, bias, bias_dtypes)):
-        if tensor is not None and dtype_under_autocast(tensor) not in allowed:
+    for name, tensor, also in ((weight_name, weight, dtype), (bias_name, bias, torch.float32)):
+        allowed = (dtype,) if dtype == torch.float64 else (dtype, also)
+        if tensor is not None and _cast_by(autocast, tensor) not in allowed:
             raise TypeError(
                 f"{name} must have the dtype of {input_name}, {input.dtype}, got {tensor.dtype}"
             )
-    return Head(input, weight, None if bias is None else bias.to(dtype_under_autocast(bias))), dtype
+    return dtype, autocast is not None
 
 
 def check_classes(name: str, value: Tensor) -> None:
@@ -89,11 +91,18 @@ def check_target(target: Tensor, input: Tensor) -> None:
     check_tensor("target", target, _INTEGERS, input.device, input.shape[:-1])
 
 
+def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    kind = "cuda" if tensor.is_cuda else tensor.device.type
+    enabled = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled else None
+
+
+def _cast_by(autocast: torch.dtype | None, tensor: Tensor) -> torch.dtype:
+    return tensor.dtype if autocast is None or tensor.dtype == torch.float64 else autocast
+
+
 def dtype_under_autocast(tensor: Tensor) -> torch.dtype:
-    kind = tensor.device.type
-    if tensor.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    return tensor.dtype
+    return _cast_by(_autocast_dtype(tensor), tensor)
 
 
 def check_criterion(
@@ -114,31 +123,23 @@ def _check_constant(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} gets no gradient, but got a tensor that requires one; detach it")
 
 
-def checked_divisor(divisor: Any, reduction: str, device: torch.device) -> float | Tensor | None:
+def split_divisor(
+    divisor: Any, reduction: str, device: torch.device
+) -> tuple[Tensor | None, float | None]:
+    """Check the divisor, and return it as one of a tensor and a number."""
     if divisor is None:
-        return None
+        return None, None
     if reduction != "mean":
         raise ValueError(f"divisor needs reduction='mean', got reduction={reduction!r}")
     if not isinstance(divisor, Tensor):
         divisor = plain(divisor)
         check_positive("divisor", divisor)
-        return divisor
+        return None, divisor
     check_tensor("divisor", divisor, (*FLOATS, *_INTEGERS), device)
     if divisor.numel() != 1:
         raise ValueError(f"divisor must hold one number, got shape {tuple(divisor.shape)}")
     _check_constant("divisor", divisor)
-    return divisor
-
-
-def check_labels_on_cpu(target: Tensor, vocab: int, ignore_index: int) -> None:
-    """On a GPU this would wait for the device, so the kernels assert instead."""
-    if target.is_cpu:
-        bad = target[((target < 0) | (target >= vocab)) & (target != ignore_index)]
-        if bad.numel():
-            raise IndexError(
-                f"target must hold classes in [0, {vocab}) or ignore_index ({ignore_index}), "
-                f"got {int(bad[0])}"
-            )
+    return divisor, None
 
 
 def plain(value: Any) -> Any:
@@ -154,6 +155,15 @@ def plain_values(**values: Any) -> dict[str, Any]:
 
 def make_options(kind: type[OptionsT], compute_dtype: torch.dtype, **given: Any) -> OptionsT:
     """Return the checked options that a public function's arguments stand for."""
+    if not torch.compiler.is_compiling():
+        try:  # building and checking them would take a small call as long as its kernels
+            return _remembered_options(kind, compute_dtype, **given)
+        except TypeError:  # an unhashable value, which the checks will name if it is wrong
+            pass
+    return _build_options(kind, compute_dtype, **given)
+
+
+def _build_options(kind: Any, compute_dtype: torch.dtype, **given: Any) -> Any:
     values = plain_values(**given)
     if values.get("ignore_index", 0) is None:
         del values["ignore_index"]
@@ -166,6 +176,14 @@ def make_options(kind: type[OptionsT], compute_dtype: torch.dtype, **given: Any)
     else:
         _check_cross_entropy_options(options)
     return options
+
+
+_remembered_options: Any = functools.lru_cache(maxsize=256, typed=True)(_build_options)
+
+
+def check_backend_without_head(options: BaseOptions) -> None:
+    if options.backend == "cublas":
+        raise ValueError("backend must not be 'cublas' where there is no head; use 'triton'")
 
 
 def check_pytorchs_options(options: Any) -> None:

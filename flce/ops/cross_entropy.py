@@ -1,117 +1,47 @@
 """Cross-entropy for callers that already hold logits."""
 
 import dataclasses
-import functools
 import warnings
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from flce.backends import logits
-from flce.operands import Criterion, TokenResults
-from flce.ops import checks
-from flce.ops.criterion import run_criterion
-from flce.ops.operator import Dtypes, Forward, LossOperator, Tensors, as_rows
-from flce.ops.reduction import LossStats
+from flce import _compat
+from flce.operands import Operands, Results, Wanted
+from flce.ops import autograd, checks, tracing
+from flce.ops.autograd import Call
+from flce.ops.operators import Operator
+from flce.ops.reduction import LossStats, loss_or_stats
 from flce.options import Backend, Options, Reduction
-
-
-class _CrossEntropy(LossOperator[Options]):
-    def stores(self, needed: list[bool], options: Options) -> bool:
-        return False
-
-    def forward(
-        self, tensors: Tensors, options: Options, upstream: Tensor | None, wanted: Dtypes
-    ) -> Forward:
-        input, target, weight, token_weights = tensors
-        checks.check_labels_on_cpu(target, input.shape[1], options.ignore_index)
-        criterion = Criterion.of(target, weight, token_weights, options)
-        return Forward(*logits.forward(input, criterion, options)[:3])
-
-    def backward(
-        self, tensors: Tensors, options: Options, state: Tensor, upstream: Tensor, wanted: Dtypes
-    ) -> Tensors:
-        input, target, weight, token_weights = tensors
-        criterion = Criterion.of(target, weight, token_weights, options)
-        return [logits.backward(input, criterion, options, state, upstream)]
-
-    def traced_backward(
-        self,
-        tensors: Tensors,
-        options: Options,
-        state: Tensor,
-        upstream: Tensor,
-        needed: list[bool],
-        floats: Tensor | None,
-    ) -> Tensors:
-        if not options.inplace_backward:
-            return super().traced_backward(tensors, options, state, upstream, needed, floats)
-        input = tensors[0].detach()
-        arguments = (input, *tensors[1:], state, upstream, *self.values(options))
-        if floats is None:
-            _OVERWRITE(*arguments)
-        else:
-            _OVERWRITE_SCHEDULED(*arguments, floats)
-        return [input]
-
-    def backward_options(self, options: Options) -> Options:
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks
-        if not options.inplace_backward or hooks(False) is None:
-            return options
-        warnings.warn(
-            "flce.cross_entropy gives the gradient a buffer of its own, despite inplace_backward: "
-            "under activation checkpointing or other saved-tensor hooks, autograd would not "
-            "notice that another operation's saved logits were overwritten",
-            stacklevel=2,
-        )
-        return dataclasses.replace(options, inplace_backward=False)
-
-    def empty_forward(self, tensors: Tensors, options: Options) -> Forward:
-        return Forward(*TokenResults.empty(tensors[1], options)[:3])
-
-
-OPERATOR = _CrossEntropy(
-    "cross_entropy",
-    Options,
-    trained="Tensor input",
-    constant="Tensor target, Tensor? weight, Tensor? token_weights",
-)
-
-
-def _overwrite_with_gradient(*arguments: Any) -> None:
-    tensors, state, upstream, options = OPERATOR.split(arguments, read_floats=True)
-    (gradient,) = OPERATOR.backward(tensors, options, state, upstream, ())
-    if gradient.data_ptr() != tensors[0].data_ptr():  # the kernels had to copy this layout
-        tensors[0].copy_(gradient)
-
-
-def _overwriting_op(name: str, more: str, tags: list[torch.Tag]) -> Any:
-    tensors = OPERATOR.tensor_schema.replace("Tensor", "Tensor(a!)", 1)
-    schema = f"({tensors}, Tensor state, Tensor upstream, {OPERATOR.option_schema}{more}) -> ()"
-    return torch.library.custom_op(
-        f"flce::{name}", _overwrite_with_gradient, mutates_args=["input"], schema=schema, tags=tags
-    )
-
-
-_OVERWRITE = _overwriting_op("cross_entropy_backward_", "", [])
-_OVERWRITE_SCHEDULED = _overwriting_op(
-    "cross_entropy_backward_scheduled_", ", Tensor floats", [torch.Tag.cudagraph_unsafe]
-)
-
-
-_remembered_options = functools.lru_cache(maxsize=64, typed=True)(checks.make_options)
+from flce.rowwise import passes
 
 
 @overload
 def cross_entropy(
-    input: Tensor, target: Tensor, *, return_stats: Literal[False] = False, **options: Any
-) -> Tensor: ...
+    input: Tensor, target: Tensor, *, weight: Tensor | None = ..., reduction: Reduction = ...,
+    ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
+    softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
+    divisor: float | Tensor | None = ..., return_stats: Literal[False] = ...,
+    inplace_backward: bool = ..., backend: Backend = ...,
+) -> Tensor: ...  # fmt: skip
 @overload
 def cross_entropy(
-    input: Tensor, target: Tensor, *, return_stats: Literal[True], **options: Any
-) -> LossStats: ...
-def cross_entropy(  # type: ignore[misc]
+    input: Tensor, target: Tensor, *, weight: Tensor | None = ..., reduction: Reduction = ...,
+    ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
+    softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
+    divisor: float | Tensor | None = ..., return_stats: Literal[True],
+    inplace_backward: bool = ..., backend: Backend = ...,
+) -> LossStats: ...  # fmt: skip
+@overload
+def cross_entropy(
+    input: Tensor, target: Tensor, *, weight: Tensor | None = ..., reduction: Reduction = ...,
+    ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
+    softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
+    divisor: float | Tensor | None = ..., return_stats: bool, inplace_backward: bool = ...,
+    backend: Backend = ...,
+) -> Tensor | LossStats: ...  # fmt: skip
+def cross_entropy(
     input: Tensor,
     target: Tensor,
     *,
@@ -138,29 +68,71 @@ def cross_entropy(  # type: ignore[misc]
 
     The other arguments, and the result, are those of `linear_cross_entropy`.
     """
+    call = check(
+        input, target, weight, token_weights, divisor, reduction=reduction,
+        ignore_index=ignore_index, label_smoothing=label_smoothing, logit_scale=logit_scale,
+        softcap=softcap, z_loss=z_loss, return_stats=return_stats,
+        inplace_backward=inplace_backward, backend=backend,
+    )  # fmt: skip
+    return loss_or_stats(autograd.apply("cross_entropy", OPERATOR, call))
+
+
+def check(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    token_weights: Tensor | None,
+    divisor: float | Tensor | None,
+    **values: Any,
+) -> Call:
     checks.check_classes("input", input)
     checks.check_criterion(input, input.shape[-1], target, weight, token_weights)
-    divisor = checks.checked_divisor(divisor, reduction, input.device)
-    values = {
-        "reduction": reduction,
-        "ignore_index": ignore_index,
-        "label_smoothing": label_smoothing,
-        "logit_scale": logit_scale,
-        "softcap": softcap,
-        "z_loss": z_loss,
-        "return_stats": return_stats,
-        "inplace_backward": inplace_backward,
-        "backend": backend,
-    }
-    if torch.compiler.is_compiling():
-        options = checks.make_options(Options, input.dtype, **values)
-    else:
-        try:  # on narrow rows, building and checking the options takes as long as the kernel
-            options = _remembered_options(Options, input.dtype, **values)
-        except TypeError:  # an unhashable value, which the checks will name
-            options = checks.make_options(Options, input.dtype, **values)
-    if options.inplace_backward and torch._C._are_functorch_transforms_active():
+    options = checks.make_options(Options, input.dtype, **values)
+    checks.check_backend_without_head(options)
+    if options.inplace_backward and _compat.in_functorch_transform():
         raise ValueError("inplace_backward must be False under torch.func's transforms, got True")
-    return run_criterion(
-        OPERATOR, [as_rows(input)], target, weight, token_weights, divisor, options
-    )
+    as_tensor, as_number = checks.split_divisor(divisor, options.reduction, input.device)
+    operands = Operands(input, None, None, target, weight, token_weights, as_tensor)
+    return Call(operands, options, as_number)
+
+
+class CrossEntropy(torch.autograd.Function):
+    """Forward keeps three numbers a row, from which backward makes the gradient in one read."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, _: None, __: None, operands: Operands, wanted: Wanted,
+        options: Options,
+    ) -> tuple[Tensor | None, ...]:  # fmt: skip
+        results = passes.cross_entropy(operands, wanted, options)
+        CrossEntropy.save(ctx, operands, results, options)
+        return results[: autograd.RETURNED]
+
+    @staticmethod
+    def save(ctx: Any, operands: Operands, results: Results, options: Options) -> None:
+        if options.inplace_backward and _compat.has_saved_tensor_hooks():
+            warnings.warn(
+                "flce.cross_entropy gives the gradient a buffer of its own, despite "
+                "inplace_backward: under activation checkpointing or other saved-tensor hooks, "
+                "autograd would not notice that another operation's saved logits were overwritten",
+                stacklevel=2,
+            )
+            options = dataclasses.replace(options, inplace_backward=False)
+        autograd.save(ctx, operands, results, options)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        autograd.refuse_double_backward("cross_entropy")
+        if grad_output is None:
+            return autograd.NO_GRADIENTS
+        operands = autograd.load(ctx, grad_output)
+        is_traced = tracing.is_traced(operands) or operands.floats is not None
+        if not (ctx.options.inplace_backward and is_traced):
+            return autograd.compute_gradients(ctx, OPERATOR, operands)
+        logits = operands.input.detach()
+        _OVERWRITE(operands._replace(input=logits), (True, False, False), ctx.options)
+        return (logits, *autograd.NO_GRADIENTS[1:])
+
+
+OPERATOR = Operator("cross_entropy", passes.cross_entropy, Options, CrossEntropy)
+_OVERWRITE = Operator("cross_entropy_", passes.cross_entropy, Options, None, overwrites_input=True)

@@ -1,90 +1,17 @@
 """The Jensen-Shannon divergence of a student from a teacher, with or without their heads."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flce.backends import divergence
-from flce.operands import GradientDtypes, Head, Mixture
-from flce.ops import checks
-from flce.ops.operator import Dtypes, Forward, LossOperator, Tensors, as_rows
-from flce.ops.reduction import divergence_scale
+from flce.linear import distillation
+from flce.operands import Operands, Results, Wanted
+from flce.ops import autograd, checks
+from flce.ops.autograd import Call
+from flce.ops.operators import Operator
 from flce.options import Backend, ChunkSize, DivergenceOptions, Reduction
-
-
-class _Divergence(LossOperator[DivergenceOptions]):
-    """Nothing of forward would shorten backward, so it is the same pass with other upstream."""
-
-    def stores(self, needed: list[bool], options: DivergenceOptions) -> bool:
-        # In float16, gradients made ahead of the loss scale would underflow.
-        return options.reduction != "none" and options.compute_dtype != torch.float16
-
-    def backward(
-        self,
-        tensors: Tensors,
-        options: DivergenceOptions,
-        state: Tensor,
-        upstream: Tensor,
-        wanted: Dtypes,
-    ) -> Tensors:
-        return self.forward(tensors, options, upstream, wanted).stored
-
-    def run(
-        self,
-        trained: Tensors,
-        target: Tensor | None,
-        teacher: Tensors,
-        shape: torch.Size,
-        options: DivergenceOptions,
-    ) -> Tensor:
-        target = None if target is None else target.long().flatten()
-        teacher = [None if tensor is None else tensor.detach() for tensor in teacher]
-        scale = divergence_scale(trained[0], target, options)
-        loss = self((*trained, target, *teacher), scale, options)[0]
-        return loss.view(shape) if options.reduction == "none" else loss
-
-
-class _Jsd(_Divergence):
-    def forward(
-        self, tensors: Tensors, options: DivergenceOptions, upstream: Tensor | None, wanted: Dtypes
-    ) -> Forward:
-        log_q, target, log_p = tensors
-        loss, gradient = divergence.jsd(
-            log_q, log_p, Mixture.of(target, options), options, upstream
-        )
-        return Forward(loss, stored=[gradient])
-
-
-class _LinearJsd(_Divergence):
-    def forward(
-        self, tensors: Tensors, options: DivergenceOptions, upstream: Tensor | None, wanted: Dtypes
-    ) -> Forward:
-        student, teacher = Head(*tensors[:3]), Head(*tensors[4:])
-        loss, gradients = divergence.linear_jsd(
-            student,
-            teacher,
-            Mixture.of(tensors[3], options),
-            options,
-            upstream,
-            GradientDtypes(*wanted),
-        )
-        return Forward(loss, stored=gradients)
-
-    def flops(self, shapes: Sequence[Any], gradients: Sequence[bool]) -> int:
-        return 2 * shapes[0][0] * (shapes[1].numel() * (1 + sum(gradients[:2])) + shapes[5].numel())
-
-
-JSD = _Jsd(
-    "jsd", DivergenceOptions, trained="Tensor log_q", constant="Tensor? target, Tensor log_p"
-)
-LINEAR_JSD = _LinearJsd(
-    "linear_jsd",
-    DivergenceOptions,
-    trained="Tensor student_input, Tensor student_weight, Tensor? student_bias",
-    constant="Tensor? target, Tensor teacher_input, Tensor teacher_weight, Tensor? teacher_bias",
-)
+from flce.rowwise import passes
 
 
 def jsd(
@@ -111,16 +38,24 @@ def jsd(
     Returns:
         The loss in float32, or in float64 for float64 input.
     """
+    call = check_jsd(
+        log_q, log_p, target, beta=beta, ignore_index=ignore_index, reduction=reduction,
+        backend=backend,
+    )  # fmt: skip
+    return autograd.apply("jsd", OPERATOR, call).loss
+
+
+def check_jsd(log_q: Tensor, log_p: Tensor, target: Tensor | None, **values: Any) -> Call:
     checks.check_classes("log_q", log_q)
     checks.check_tensor("log_p", log_p, checks.FLOATS, log_q.device, log_q.shape)
     if target is not None:
         checks.check_target(target, log_q)
     options = checks.make_options(
-        DivergenceOptions, log_q.dtype, teacher_dtype=log_p.dtype, reduction=reduction,
-        ignore_index=ignore_index, backend=backend, beta=beta,
-    )  # fmt: skip
+        DivergenceOptions, log_q.dtype, teacher_dtype=log_p.dtype, **values
+    )
+    checks.check_backend_without_head(options)
     checks.check_teacher_dtype("log_p", options)
-    return JSD.run([as_rows(log_q)], target, [as_rows(log_p)], log_q.shape[:-1], options)
+    return Call(Operands(log_q, target=target, teacher_input=log_p.detach()), options)
 
 
 def linear_jsd(
@@ -155,30 +90,35 @@ def linear_jsd(
 
     The other arguments are those of `jsd` and, for each side, of `linear_cross_entropy`.
     """
-    student, dtype = checks.check_head(
-        Head(student_input, student_weight, student_bias),
-        ("student_input", "student_weight", "student_bias"),
-    )
-    teacher, teacher_dtype = checks.check_head(
-        Head(teacher_input, teacher_weight, teacher_bias),
-        ("teacher_input", "teacher_weight", "teacher_bias"),
-        student_input.device,
+    call = check_linear_jsd(
+        student_input, student_weight, teacher_input, teacher_weight, target, student_bias,
+        teacher_bias, beta=beta, temperature=temperature, ignore_index=ignore_index,
+        reduction=reduction, student_logit_scale=student_logit_scale,
+        student_softcap=student_softcap, teacher_logit_scale=teacher_logit_scale,
+        teacher_softcap=teacher_softcap, chunk_size=chunk_size, accum_dtype=accum_dtype,
+        backend=backend,
+    )  # fmt: skip
+    return autograd.apply("linear_jsd", OPERATOR, call).loss
+
+
+def check_linear_jsd(
+    student_input: Tensor,
+    student_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    target: Tensor | None,
+    student_bias: Tensor | None,
+    teacher_bias: Tensor | None,
+    **values: Any,
+) -> Call:
+    names = ("student_input", "student_weight", "student_bias")
+    dtype, autocast = checks.check_head(student_input, student_weight, student_bias, names)
+    names = ("teacher_input", "teacher_weight", "teacher_bias")
+    teacher_dtype, _ = checks.check_head(
+        teacher_input, teacher_weight, teacher_bias, names, student_input.device
     )
     options = checks.make_options(
-        DivergenceOptions,
-        dtype,
-        teacher_dtype=teacher_dtype,
-        reduction=reduction,
-        ignore_index=ignore_index,
-        backend=backend,
-        beta=beta,
-        temperature=temperature,
-        student_logit_scale=student_logit_scale,
-        student_softcap=student_softcap,
-        teacher_logit_scale=teacher_logit_scale,
-        teacher_softcap=teacher_softcap,
-        accum_dtype=accum_dtype,
-        chunk_size=chunk_size,
+        DivergenceOptions, dtype, teacher_dtype=teacher_dtype, autocast=autocast, **values
     )
     checks.check_teacher_dtype("teacher_input", options)
     shape, hidden = student_input.shape[:-1], teacher_weight.shape[1]
@@ -187,6 +127,44 @@ def linear_jsd(
     checks.check_tensor("teacher_weight", teacher_weight, checks.FLOATS, shape=(vocab, hidden))
     if target is not None:
         checks.check_target(target, student_input)
-    trained = (as_rows(student_input), student_weight, student.bias)
-    constant = (as_rows(teacher_input), teacher_weight, teacher.bias)
-    return LINEAR_JSD.run(trained, target, constant, shape, options)
+    operands = Operands(
+        student_input, student_weight, student_bias, target,
+        teacher_input=teacher_input.detach(), teacher_weight=teacher_weight.detach(),
+        teacher_bias=None if teacher_bias is None else teacher_bias.detach(),
+    )  # fmt: skip
+    return Call(operands, options)
+
+
+def _run(operands: Operands, wanted: Wanted, options: DivergenceOptions) -> Results:
+    run = passes.jsd if operands.linear_weight is None else distillation.run
+    return run(operands, wanted, options)
+
+
+class Divergence(torch.autograd.Function):
+    """Nothing of forward would shorten backward: it scales stored gradients, or does it all."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, student_input: Tensor, student_weight: Tensor | None, student_bias: Tensor | None,
+        operands: Operands, wanted: Wanted, options: DivergenceOptions,
+    ) -> tuple[Tensor | None, ...]:  # fmt: skip
+        results = _run(operands, wanted, options)
+        Divergence.save(ctx, operands, results, options)
+        return results[: autograd.RETURNED]
+
+    @staticmethod
+    def save(ctx: Any, operands: Operands, results: Results, options: DivergenceOptions) -> None:
+        ctx.function = "jsd" if operands.linear_weight is None else "linear_jsd"
+        autograd.save(ctx, operands, results, options)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        autograd.refuse_double_backward(ctx.function)
+        if grad_output is None:
+            return autograd.NO_GRADIENTS
+        if ctx.stored is not None:
+            return autograd.scale_stored(ctx, grad_output)
+        return autograd.compute_gradients(ctx, OPERATOR, autograd.load(ctx, grad_output))
+
+
+OPERATOR = Operator("jsd", _run, DivergenceOptions, Divergence)

@@ -5,36 +5,45 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from flce.operands import Head
-from flce.ops import checks
-from flce.ops.criterion import run_criterion
-from flce.ops.linear_operators import LinearOperator
-from flce.ops.operator import as_rows
-from flce.ops.reduction import LossStats
+from flce.linear import passes
+from flce.operands import Operands, Wanted
+from flce.ops import autograd, checks
+from flce.ops.autograd import Call
+from flce.ops.operators import Operator
+from flce.ops.reduction import LossStats, loss_or_stats
 from flce.options import Backend, ChunkSize, Options, Reduction
 
-OPERATOR = LinearOperator("linear_cross_entropy", Options)
-
 
 @overload
 def linear_cross_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    return_stats: Literal[False] = False,
-    **options: Any,
-) -> Tensor: ...
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, linear_bias: Tensor | None = ...,
+    weight: Tensor | None = ..., reduction: Reduction = ..., ignore_index: int | None = ...,
+    label_smoothing: float = ..., logit_scale: float = ..., softcap: float | None = ...,
+    z_loss: float = ..., token_weights: Tensor | None = ..., divisor: float | Tensor | None = ...,
+    return_stats: Literal[False] = ..., chunk_size: ChunkSize = ...,
+    accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
+    options: None = ...,
+) -> Tensor: ...  # fmt: skip
 @overload
 def linear_cross_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    return_stats: Literal[True],
-    **options: Any,
-) -> LossStats: ...
-def linear_cross_entropy(  # type: ignore[misc]
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, linear_bias: Tensor | None = ...,
+    weight: Tensor | None = ..., reduction: Reduction = ..., ignore_index: int | None = ...,
+    label_smoothing: float = ..., logit_scale: float = ..., softcap: float | None = ...,
+    z_loss: float = ..., token_weights: Tensor | None = ..., divisor: float | Tensor | None = ...,
+    return_stats: Literal[True], chunk_size: ChunkSize = ...,
+    accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
+    options: None = ...,
+) -> LossStats: ...  # fmt: skip
+@overload
+def linear_cross_entropy(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, linear_bias: Tensor | None = ...,
+    weight: Tensor | None = ..., reduction: Reduction = ..., ignore_index: int | None = ...,
+    label_smoothing: float = ..., logit_scale: float = ..., softcap: float | None = ...,
+    z_loss: float = ..., token_weights: Tensor | None = ..., divisor: float | Tensor | None = ...,
+    return_stats: bool, chunk_size: ChunkSize = ..., accum_dtype: torch.dtype | None = ...,
+    recompute: bool = ..., backend: Backend = ..., options: None = ...,
+) -> Tensor | LossStats: ...  # fmt: skip
+def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
     target: Tensor,
@@ -76,44 +85,64 @@ def linear_cross_entropy(  # type: ignore[misc]
         chunk_size: Tokens a chunk. None is tuned for speed, `"auto"` for the least scratch.
         accum_dtype: The dtype in which the chunks of the weight gradient are added up.
         recompute: Make the logits again in backward: slower, with almost no scratch.
-        backend: `"triton"`, `"torch"`, `"compile"`, or `"auto"`: Triton wherever it can serve.
+        backend: `"triton"`, `"cublas"`, `"torch"`, `"compile"`, or `"auto"`: the quickest there is.
         options: Only None, so that a call of PyTorch's function of this name carries over.
 
     Returns:
         The loss in float32, or in float64 for float64 input.
     """
-    checks.check_pytorchs_options(options)
-    head, dtype = checks.check_head(Head(input, linear_weight, linear_bias))
-    checked = checks.make_options(
-        Options,
-        dtype,
-        reduction=reduction,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        z_loss=z_loss,
-        return_stats=return_stats,
-        accum_dtype=accum_dtype,
-        recompute=recompute,
-        backend=backend,
-        chunk_size=chunk_size,
-    )
-    vocab = linear_weight.shape[0]
-    return run_loss(OPERATOR, head, vocab, target, weight, token_weights, divisor, checked)
+    call = check(
+        input, linear_weight, target, linear_bias, weight, token_weights, divisor, options,
+        reduction=reduction, ignore_index=ignore_index, label_smoothing=label_smoothing,
+        logit_scale=logit_scale, softcap=softcap, z_loss=z_loss, return_stats=return_stats,
+        chunk_size=chunk_size, accum_dtype=accum_dtype, recompute=recompute, backend=backend,
+    )  # fmt: skip
+    return loss_or_stats(autograd.apply("linear_cross_entropy", OPERATOR, call))
 
 
-def run_loss(
-    operator: LinearOperator,
-    head: Head,
-    vocab: int,  # of all ranks, where the head is a shard
+def check(
+    input: Tensor,
+    linear_weight: Tensor,
     target: Tensor,
+    linear_bias: Tensor | None,
     weight: Tensor | None,
     token_weights: Tensor | None,
     divisor: float | Tensor | None,
-    options: Options,
-) -> Tensor | LossStats:
-    checks.check_criterion(head.input, vocab, target, weight, token_weights)
-    divisor = checks.checked_divisor(divisor, options.reduction, head.input.device)
-    rows = Head(as_rows(head.input), head.weight, head.bias)
-    return run_criterion(operator, rows, target, weight, token_weights, divisor, options)
+    options: None = None,
+    **values: Any,
+) -> Call:
+    checks.check_pytorchs_options(options)
+    dtype, autocast = checks.check_head(input, linear_weight, linear_bias)
+    checked = checks.make_options(Options, dtype, autocast=autocast, **values)
+    vocab = checked.vocab or linear_weight.shape[0]
+    checks.check_criterion(input, vocab, target, weight, token_weights)
+    as_tensor, as_number = checks.split_divisor(divisor, checked.reduction, input.device)
+    operands = Operands(input, linear_weight, linear_bias, target, weight, token_weights, as_tensor)
+    return Call(operands, checked, as_number)
+
+
+class LinearCrossEntropy(torch.autograd.Function):
+    """Forward makes the gradients too, where the plan can. Backward then only scales them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None,
+        operands: Operands, wanted: Wanted, options: Options,
+    ) -> tuple[Tensor | None, ...]:  # fmt: skip
+        results = passes.run(operands, wanted, options)
+        LinearCrossEntropy.save(ctx, operands, results, options)
+        return results[: autograd.RETURNED]
+
+    save = staticmethod(autograd.save)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        autograd.refuse_double_backward("linear_cross_entropy")
+        if grad_output is None:
+            return autograd.NO_GRADIENTS
+        if ctx.stored is not None:
+            return autograd.scale_stored(ctx, grad_output)
+        return autograd.compute_gradients(ctx, OPERATOR, autograd.load(ctx, grad_output))
+
+
+OPERATOR = Operator("linear_cross_entropy", passes.run, Options, LinearCrossEntropy)

@@ -1,17 +1,17 @@
 """Per-token scores of an LM head, without its logits."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from flce.operands import Head
-from flce.ops import checks
-from flce.ops.linear_operators import ENTROPY_COLUMN, LSE_COLUMN, ScoresOperator
-from flce.ops.operator import as_rows
+from flce.linear import passes
+from flce.operands import Operands, Results, Wanted
+from flce.ops import autograd, checks
+from flce.ops.autograd import Call
+from flce.ops.operators import Operator
 from flce.options import Backend, ChunkSize, Options
-
-OPERATOR = ScoresOperator("linear_logprobs", Options)
 
 
 class TokenScores(NamedTuple):
@@ -48,40 +48,86 @@ def linear_logprobs(
     Returns:
         `logprobs`, `lse` and `entropy`, which are differentiable, and `argmax`.
     """
-    head, dtype = checks.check_head(Head(input, linear_weight, linear_bias))
-    options = checks.make_options(
-        Options,
-        dtype,
-        ignore_index=ignore_index,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        entropy=entropy,
+    call = check(
+        input, linear_weight, target, linear_bias, temperature, ignore_index=ignore_index,
+        logit_scale=logit_scale, softcap=softcap, entropy=entropy, chunk_size=chunk_size,
         backend=backend,
-        chunk_size=chunk_size,
+    )  # fmt: skip
+    return TokenScores(*autograd.apply("linear_logprobs", OPERATOR, call)[:4])
+
+
+def check(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    linear_bias: Tensor | None,
+    temperature: float,
+    **values: Any,
+) -> Call:
+    dtype, autocast = checks.check_head(input, linear_weight, linear_bias)
+    options = checks.make_options(
+        Options, dtype, autocast=autocast, reduction="none", scores=True, **values
     )
-    return run_scores(OPERATOR, head, target, temperature, options)
-
-
-def run_scores(
-    operator: ScoresOperator, head: Head, target: Tensor, temperature: float, options: Options
-) -> TokenScores:
     temperature = checks.plain(temperature)
     checks.check_positive("temperature", temperature)
-    checks.check_target(target, head.input)
-    options = dataclasses.replace(
-        options,
-        reduction="none",
-        return_stats=True,
+    checks.check_target(target, input)
+    if torch.compiler.is_compiling() or temperature != 1:
         # c * tanh(s * z / c) / t is the same softcap with the scale s / t and the cap c / t.
-        logit_scale=options.logit_scale / temperature,
-        softcap=options.softcap and options.softcap / temperature,
-    )
-    tensors = (as_rows(head.input), head.weight, head.bias, target.long().flatten(), None, None)
-    nll, state, argmax = operator(tensors, None, options)
+        scale, cap = options.logit_scale, options.softcap
+        options = dataclasses.replace(
+            options, logit_scale=scale / temperature, softcap=cap and cap / temperature
+        )
+    return Call(Operands(input, linear_weight, linear_bias, target), options)
 
-    def column(at: int) -> Tensor:
-        return state[:, at].clone().view(target.shape)  # a copy, which the caller may overwrite
 
-    entropy = column(ENTROPY_COLUMN) if options.entropy else None
-    logprobs = (0 - nll).view(target.shape)  # not -nll, which gives ignored tokens -0.0
-    return TokenScores(logprobs, column(LSE_COLUMN), entropy, argmax.view(target.shape))
+class LinearLogprobs(torch.autograd.Function):
+    """Only a frozen head's dX can be made in forward: each token has its own grad_output."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None,
+        operands: Operands, wanted: Wanted, options: Options,
+    ) -> tuple[Tensor | None, ...]:  # fmt: skip
+        results = passes.run(operands, wanted, options)
+        LinearLogprobs.save(ctx, operands, results, options)
+        return results[: autograd.RETURNED]
+
+    @staticmethod
+    def save(ctx: Any, operands: Operands, results: Results, options: Options) -> None:
+        # A copy, since the caller may overwrite its own.
+        entropy = None if results.entropy is None else results.entropy.clone()
+        autograd.save(ctx, operands, results, options, differentiable=3, more=entropy)
+
+    @staticmethod
+    def backward(
+        ctx: Any, of_logprobs: Tensor | None, of_lse: Tensor | None, of_entropy: Tensor | None,
+        *_: Any,
+    ) -> tuple[Tensor | None, ...]:  # fmt: skip
+        autograd.refuse_double_backward("linear_logprobs")
+        entropy = ctx.saved_tensors[-1] if ctx.options.entropy and of_entropy is not None else None
+        given = [
+            x
+            for x in (of_logprobs, of_lse, None if entropy is None else of_entropy)
+            if x is not None
+        ]
+        if not given:
+            return autograd.NO_GRADIENTS
+        # The passes take the gradient of the loss, which is -logprobs.
+        grad_output = torch.zeros_like(given[0]) if of_logprobs is None else -of_logprobs
+        if of_lse is None and entropy is None:
+            if ctx.stored is not None:
+                return autograd.scale_stored(ctx, grad_output)
+            return autograd.compute_gradients(ctx, OPERATOR, autograd.load(ctx, grad_output))
+
+        # The gradient of lse is p, and that of the entropy is -p * (entropy + log(p)).
+        constant = of_log = torch.zeros_like(grad_output)
+        if of_lse is not None:
+            constant = of_lse
+        if entropy is not None and of_entropy is not None:
+            constant, of_log = constant - of_entropy * entropy, -of_entropy
+        factors = torch.stack([constant, of_log], -1).contiguous()
+        ctx.stored, operands = None, autograd.load(ctx, grad_output)
+        return autograd.compute_gradients(ctx, OPERATOR, operands._replace(score_factors=factors))
+
+
+OPERATOR = Operator("linear_logprobs", passes.run, Options, LinearLogprobs)

@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from flce.backends.shards import gather
+from flce import _compat
 from flce.integers import ceil_div
+from flce.linear.shards import gather
 from flce.operands import Head
 from flce.ops import checks
 from flce.ops.sharded_heads import is_dtensor
@@ -17,7 +18,7 @@ from flce.ops.sharded_heads import is_dtensor
 def local_operands(
     head: Head, target: Tensor, group: "dist.ProcessGroup | None", sizes: Sequence[int] | None
 ) -> tuple[Head, Tensor, dict[str, Any]]:
-    """Return the head and the target as plain tensors, and the fields of `ShardedOptions`."""
+    """Return the head and the target as plain tensors, and a shard's fields of `Options`."""
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(
             "vocabulary parallelism needs torch.distributed.init_process_group first"
@@ -27,7 +28,7 @@ def local_operands(
     input, weight, bias = head
     checks.check_tensor("linear_weight", weight, checks.FLOATS)
     if weight.ndim != 2:
-        checks.check_head(head)  # says what is wrong
+        checks.check_head(*head)  # says what is wrong
     if is_dtensor(weight):
         if sizes is not None:
             raise ValueError(f"a DTensor knows its shard_sizes; leave them out, got {sizes!r}")
@@ -35,7 +36,7 @@ def local_operands(
         input, target = _whole("input", input, weight), _whole("target", target, weight)
         weight, bias = _rows("linear_weight", weight, weight), _rows("linear_bias", bias, weight)
     else:
-        group = group or dist.distributed_c10d._get_default_group()
+        group = group or _compat.default_group()
         for name, tensor in (("input", input), ("target", target), ("linear_bias", bias)):
             if tensor is not None and is_dtensor(tensor):
                 raise TypeError(
@@ -47,12 +48,20 @@ def local_operands(
         sizes = [checks.plain(size) for size in sizes]
     _check_sizes(sizes, weight.shape[0], rank, group.size())
     layout = {
+        "shards": len(sizes),
         "group_name": group.group_name,
         "first_class": sum(sizes[:rank]),
         "vocab": sum(sizes),
         "largest_shard": max(sizes),
     }
     return Head(input, weight, bias), target, layout
+
+
+def check_known_layout(input: Any, weight: Any, target: Any, sizes: Any) -> None:
+    if is_dtensor(input) or is_dtensor(target):
+        raise ValueError("explain gathers nothing, so input and target must be plain tensors")
+    if sizes is None and not is_dtensor(weight):
+        raise ValueError("explain asks no other rank, so local rows need shard_sizes, got None")
 
 
 def _layout_of(weight: Any, given: "dist.ProcessGroup | None") -> tuple[Any, list[int]]:
@@ -89,7 +98,7 @@ def _whole(name: str, tensor: Any, weight: Any) -> Any:
     return tensor.full_tensor()
 
 
-@torch._disable_dynamo
+@_compat.disable_dynamo
 def _exchanged_sizes(weight: Tensor, group: "dist.ProcessGroup") -> list[int]:
     return gather(torch.tensor([weight.shape[0]], device=weight.device), group).flatten().tolist()
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from flce import _compat
+
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _REMEDY = "compute the loss inside the forward of the module that gathers it, and read it there"
 
@@ -30,7 +32,7 @@ def _is_freed(tensor: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and type(tensor) in _PLAIN_TYPES
-        and torch._C._has_storage(tensor)
+        and _compat.has_storage(tensor)
         and tensor.untyped_storage().nbytes() == 0
         and tensor.numel() > 0
     )

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from flce import _compat
 
 # By operator. They are handed to each counter, since its module would import Triton with flce.
 FLOP_FORMULAS: dict[str, Callable[..., int]] = {}
@@ -18,18 +19,18 @@ def is_traced(tensors: Sequence[Any]) -> bool:
     """Return whether something must see an operator: a compiler, a mode or a tensor subclass."""
     if torch.compiler.is_compiling():
         return True
-    if torch._C._len_torch_dispatch_stack() > 0:
+    if _compat.dispatch_mode_count() > 0:
         _teach_flop_counters()
         return True
     return (
         not _PLAIN_TYPES.issuperset(map(type, tensors))
         or tensors[0].is_meta
-        or torch._C._are_functorch_transforms_active()
+        or _compat.in_functorch_transform()
     )
 
 
 def _teach_flop_counters() -> None:
-    for mode in _get_current_dispatch_mode_stack():
+    for mode in _compat.dispatch_modes():
         if (registry := getattr(getattr(mode, "counter", None), "flop_registry", None)) is not None:
             for name, formula in FLOP_FORMULAS.items():
                 registry.setdefault(getattr(torch.ops.flce, name), formula)
@@ -37,14 +38,14 @@ def _teach_flop_counters() -> None:
 
 def refuse_other_derivatives(name: str, tensors: Sequence[Any]) -> None:
     """An operator would give forward mode a derivative of zero, without a word."""
-    if torch._C._are_functorch_transforms_active():
-        kinds = {level.key().name for level in torch._C._functorch.get_interpreter_stack()}
+    if _compat.in_functorch_transform():
+        kinds = _compat.functorch_transforms()
         if "Jvp" in kinds or ("Grad" in kinds and torch.is_grad_enabled()):
             raise RuntimeError(
                 f"flce.{name} does not support torch.func's derivatives (grad, vjp, jvp, jacrev, "
                 "jacfwd); use backward, torch.autograd.grad or flce.reference"
             )
-    if forward_ad._current_level >= 0 and any(
+    if _compat.in_forward_mode() and any(
         x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
     ):
         raise NotImplementedError(

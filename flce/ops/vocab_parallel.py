@@ -1,6 +1,6 @@
 """The linear loss and scores of a head whose rows are spread over the ranks of a group."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
 import torch
@@ -8,37 +8,46 @@ import torch.distributed as dist
 from torch import Tensor
 
 from flce.operands import Head
-from flce.ops import checks
-from flce.ops.linear_cross_entropy import run_loss
-from flce.ops.linear_logprobs import TokenScores, run_scores
-from flce.ops.linear_operators import LinearOperator, ScoresOperator
-from flce.ops.reduction import LossStats
-from flce.ops.shard_layout import local_operands
-from flce.options import Backend, ChunkSize, Reduction, ShardedOptions
-
-LOSS_OPERATOR = LinearOperator("vocab_parallel_linear_cross_entropy", ShardedOptions)
-SCORES_OPERATOR = ScoresOperator("vocab_parallel_linear_logprobs", ShardedOptions)
+from flce.ops import autograd, linear_cross_entropy, linear_logprobs
+from flce.ops.autograd import Call
+from flce.ops.linear_logprobs import TokenScores
+from flce.ops.reduction import LossStats, loss_or_stats
+from flce.ops.shard_layout import check_known_layout, local_operands
+from flce.options import Backend, ChunkSize, Reduction
 
 
 @overload
 def vocab_parallel_linear_cross_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    return_stats: Literal[False] = False,
-    **options: Any,
-) -> Tensor: ...
+    input: Tensor, linear_weight: Tensor, target: Tensor, *,
+    group: "dist.ProcessGroup | None" = ..., shard_sizes: Sequence[int] | None = ...,
+    linear_bias: Tensor | None = ..., weight: Tensor | None = ..., reduction: Reduction = ...,
+    ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
+    softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
+    divisor: float | Tensor | None = ..., return_stats: Literal[False] = ...,
+    chunk_size: ChunkSize = ..., accum_dtype: torch.dtype | None = ..., recompute: bool = ...,
+    backend: Backend = ...,
+) -> Tensor: ...  # fmt: skip
 @overload
 def vocab_parallel_linear_cross_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    return_stats: Literal[True],
-    **options: Any,
-) -> LossStats: ...
-def vocab_parallel_linear_cross_entropy(  # type: ignore[misc]
+    input: Tensor, linear_weight: Tensor, target: Tensor, *,
+    group: "dist.ProcessGroup | None" = ..., shard_sizes: Sequence[int] | None = ...,
+    linear_bias: Tensor | None = ..., weight: Tensor | None = ..., reduction: Reduction = ...,
+    ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
+    softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
+    divisor: float | Tensor | None = ..., return_stats: Literal[True], chunk_size: ChunkSize = ...,
+    accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
+) -> LossStats: ...  # fmt: skip
+@overload
+def vocab_parallel_linear_cross_entropy(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *,
+    group: "dist.ProcessGroup | None" = ..., shard_sizes: Sequence[int] | None = ...,
+    linear_bias: Tensor | None = ..., weight: Tensor | None = ..., reduction: Reduction = ...,
+    ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
+    softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
+    divisor: float | Tensor | None = ..., return_stats: bool, chunk_size: ChunkSize = ...,
+    accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
+) -> Tensor | LossStats: ...  # fmt: skip
+def vocab_parallel_linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
     target: Tensor,
@@ -77,29 +86,15 @@ def vocab_parallel_linear_cross_entropy(  # type: ignore[misc]
 
     The other arguments, and the result, are those of `linear_cross_entropy`.
     """
-    head, target, layout = local_operands(
-        Head(input, linear_weight, linear_bias), target, group, shard_sizes
-    )
-    head, dtype = checks.check_head(head)
-    options = checks.make_options(
-        ShardedOptions,
-        dtype,
-        reduction=reduction,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        z_loss=z_loss,
-        return_stats=return_stats,
-        accum_dtype=accum_dtype,
-        recompute=recompute,
-        backend=backend,
-        chunk_size=chunk_size,
-        **layout,
-    )
-    return run_loss(
-        LOSS_OPERATOR, head, options.vocab, target, weight, token_weights, divisor, options
-    )
+    call = _check_shard(
+        linear_cross_entropy.check, input, linear_weight, target, linear_bias, group, shard_sizes,
+        weight=weight, token_weights=token_weights, divisor=divisor, reduction=reduction,
+        ignore_index=ignore_index, label_smoothing=label_smoothing, logit_scale=logit_scale,
+        softcap=softcap, z_loss=z_loss, return_stats=return_stats, chunk_size=chunk_size,
+        accum_dtype=accum_dtype, recompute=recompute, backend=backend,
+    )  # fmt: skip
+    name = "vocab_parallel_linear_cross_entropy"
+    return loss_or_stats(autograd.apply(name, linear_cross_entropy.OPERATOR, call))
 
 
 def vocab_parallel_linear_logprobs(
@@ -119,19 +114,37 @@ def vocab_parallel_linear_logprobs(
     backend: Backend = "auto",
 ) -> TokenScores:
     """Compute `linear_logprobs`, with a head as in `vocab_parallel_linear_cross_entropy`."""
+    call = _check_shard(
+        linear_logprobs.check, input, linear_weight, target, linear_bias, group, shard_sizes,
+        temperature=temperature, ignore_index=ignore_index, logit_scale=logit_scale,
+        softcap=softcap, entropy=entropy, chunk_size=chunk_size, backend=backend,
+    )  # fmt: skip
+    name = "vocab_parallel_linear_logprobs"
+    return TokenScores(*autograd.apply(name, linear_logprobs.OPERATOR, call)[:4])
+
+
+def _check_shard(
+    check: Callable[..., Call],
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    linear_bias: Tensor | None,
+    group: "dist.ProcessGroup | None",
+    shard_sizes: Sequence[int] | None,
+    **values: Any,
+) -> Call:
     head, target, layout = local_operands(
         Head(input, linear_weight, linear_bias), target, group, shard_sizes
     )
-    head, dtype = checks.check_head(head)
-    options = checks.make_options(
-        ShardedOptions,
-        dtype,
-        ignore_index=ignore_index,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        entropy=entropy,
-        backend=backend,
-        chunk_size=chunk_size,
-        **layout,
-    )
-    return run_scores(SCORES_OPERATOR, head, target, temperature, options)
+    return check(head.input, head.weight, target, head.bias, **values, **layout)
+
+
+def planning(check: Callable[..., Call]) -> Callable[..., Call]:
+    """Return the checks of a shard for `explain`, which may not ask the other ranks."""
+
+    def check_alone(**arguments: Any) -> Call:
+        names = ("input", "linear_weight", "target", "shard_sizes")
+        check_known_layout(*map(arguments.__getitem__, names))
+        return _check_shard(check, **arguments)
+
+    return check_alone

@@ -5,8 +5,8 @@ from harness import DEVICE, FAST_ROUTES
 from quick_interpreter import speed_up
 from ranks import Ranks
 
-from flce.backends import linear, routes
 from flce.integrations.trl import unpatch_trl
+from flce.plan.devices import describe
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,12 +20,10 @@ def _seed():
 
 
 @pytest.fixture(params=FAST_ROUTES, ids=str)
-def route(request, monkeypatch):
+def route(request):
     """Each way to compute the loss. Choose others with `harness.on_routes`."""
     route = request.param
-    if route.name == "rowwise":
-        monkeypatch.setattr(routes, "_has_fused_kernels", lambda device: False)
-    if route.name == "fused" and not routes._has_fused_kernels(torch.device(DEVICE)):
+    if route.name == "fused" and not describe(torch.device(DEVICE), "triton").has_fused_kernels:
         pytest.skip("the fused route needs a Hopper GPU or the interpreter")
     return route
 
@@ -51,15 +49,3 @@ def trl_utils(monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     yield pytest.importorskip("trl.trainer.utils")
     unpatch_trl()
-
-
-@pytest.fixture
-def routes_taken(monkeypatch):
-    taken, choose = [], linear.choose_route
-
-    def record(*args):
-        taken.append(choose(*args))
-        return taken[-1]
-
-    monkeypatch.setattr(linear, "choose_route", record)
-    return taken

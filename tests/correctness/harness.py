@@ -7,9 +7,11 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import flce
 from flce import reference
+from flce.ops.autograd import wanted_gradients
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -32,19 +34,24 @@ class Route(NamedTuple):
 
     @property
     def backend(self):
-        return "triton" if self.name in ("fused", "rowwise") else self.name
+        return "triton" if self.name == "fused" else self.name
+
+    @property
+    def row_backend(self):
+        """For the functions without a head."""
+        return "triton" if self.name == "cublas" else self.backend
 
 
 FUSED = Route("fused", torch.bfloat16)
-ROWWISE = Route("rowwise", torch.float32)
-ROWWISE_HALF = Route("rowwise", torch.float16)
+CUBLAS = Route("cublas", torch.float32)
+CUBLAS_HALF = Route("cublas", torch.float16)
 PORTABLE = Route("torch", torch.float32)
 COMPILED = Route("compile", torch.bfloat16)
-FAST_ROUTES = [FUSED, ROWWISE, PORTABLE]
+FAST_ROUTES = [FUSED, CUBLAS, PORTABLE]
 ALL_DTYPES = [
     *FAST_ROUTES,
-    ROWWISE_HALF,
-    Route("rowwise", torch.bfloat16),
+    CUBLAS_HALF,
+    Route("cublas", torch.bfloat16),
     *(Route("torch", dtype) for dtype in (torch.bfloat16, torch.float16, torch.float64)),
 ]
 UNFUSED_DTYPES = ALL_DTYPES[1:]
@@ -126,6 +133,12 @@ def run_flce(batch, backend, upstream=None, **options):
         return loss_and_gradients(loss, leaves, upstream)
 
 
+def planned(batch, backend, **options):
+    input, head, bias = batch.leaves()
+    options.pop("upstream", None)
+    return flce.explain(input, head, batch.target, linear_bias=bias, backend=backend, **options)
+
+
 def reference_options(options, dtype):
     kept = {name: value for name, value in options.items() if name not in EXECUTION_OPTIONS}
     if kept.get("weight") is not None:
@@ -171,7 +184,7 @@ def assert_results(results, batch, route, upstream=None, **options):
     exact = run_reference(batch, torch.float64, upstream, **options)
     eager = run_reference(batch, dtype, upstream, **options)
     rare_pair = options.get("softcap") and options.get("label_smoothing")
-    rounds_logits = route.name == "rowwise" or (route.name == "fused" and rare_pair)
+    rounds_logits = route.name == "cublas" or (route.name == "fused" and rare_pair)
     loss_dtype = torch.promote_types(dtype, torch.float32)
     assert results[0].dtype == loss_dtype
     if rounds_logits:
@@ -190,19 +203,37 @@ def check(batch, route, upstream=None, **options):
     return results
 
 
-def check_operators(operator, trained, constant, options):
-    """Run `opcheck` on both custom operators of a loss."""
-    values, needed = operator.values(options), [leaf is not None for leaf in trained]
-    store = needed if operator.stores(needed, options) else [False] * len(needed)
-    arguments = (*trained, *constant, None, store, *values)
-    torch.library.opcheck(operator.forward_op, arguments)
+def check_operators(operator, call):
+    """Run `opcheck` on a loss's custom operator, forward and backward."""
+    operands, options, _ = call
+    values, wanted = (
+        [getattr(options, x) for x in operator.option_names],
+        wanted_gradients(operands),
+    )
+    torch.library.opcheck(operator.op, (*operands, list(wanted), *values))
 
-    loss, state, *_ = operator.forward_op(*arguments)
-    tensors = [None if leaf is None else leaf.detach() for leaf in trained]
-    frozen_last = [[*needed[:-1], False]] if len(needed) > 1 and needed[-1] else []
-    for wanted in (needed, *frozen_last):
-        arguments = (*tensors, *constant, state.detach(), torch.ones_like(loss), wanted, *values)
-        torch.library.opcheck(operator.backward_op, arguments)
+    results = operator(operands, wanted, options)
+    operands = operands._make(x if x is None else x.detach() for x in operands)
+    operands = operands._replace(softmax=results.softmax, grad_output=torch.ones_like(results.loss))
+    for gradients in {wanted, (*wanted[:2], False)}:
+        torch.library.opcheck(operator.op, (*operands, list(gradients), *values))
+
+
+class Products(TorchDispatchMode):
+    """Lists what each pass of a head makes: "loss", "input", "weight" and "bias"."""
+
+    def __init__(self):
+        super().__init__()
+        self.passes = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        outputs = operator(*args, **kwargs or {})
+        if operator.namespace == "flce":
+            named = zip(
+                ["loss", "input", "weight", "bias"], [outputs[0], *outputs[-3:]], strict=True
+            )
+            self.passes.append(" ".join(name for name, x in named if x.is_floating_point()))
+        return outputs
 
 
 def loss_options(names, target, vocab):

@@ -32,7 +32,7 @@ def assert_scores(results, batch, route, upstreams, **options):
         _reference(batch, dtype, upstreams, options) for dtype in (torch.float64, route.dtype)
     )
     wide = torch.promote_types(route.dtype, torch.float32)
-    rounds_logits = route.name == "rowwise" and route.dtype != wide
+    rounds_logits = route.name == "cublas" and route.dtype != wide
     names = (*SCORES, "argmax", "dX", "dW", "dbias")
     for name, ours, expected, theirs in zip(names, results, exact, eager, strict=False):
         if name == "argmax":  # rounded logits can tie

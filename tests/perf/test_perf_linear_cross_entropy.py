@@ -73,6 +73,18 @@ def test_float16(gate):
     gate(*beside_the_floor(make_inputs(Workload(*SHAPES[1], torch.float16), CUDA)))
 
 
+@pytest.mark.parametrize(
+    "workload",
+    [Workload(512, 576, 49152), Workload(1024, 896, 151936, ignored=0.6)],
+    ids=["small model", "small masked batch"],
+)
+def test_small_calls(gate, workload):
+    """Against eager PyTorch, as in the case below."""
+    inputs = make_inputs(workload, CUDA)
+    step, calibration = (loss_step(f, inputs, "full") for f in (flce.linear_cross_entropy, eager))
+    gate(step, calibration, time_limit=0.3)
+
+
 def test_launch_bound(gate):
     """The host sets the pace here, so the calibration is host-bound too, and hosts differ more."""
     inputs = make_inputs(Workload(256, 256, 4096), CUDA)

@@ -59,7 +59,9 @@ def _labelled_only_if_needed(
 ) -> LossFunction:
     """Leave out labels that ignore nothing: Liger would wait for the device to count them."""
     function = build(workload)
-    return function if workload.ignored else lambda *inputs: function(*inputs[:-1], None)
+    if workload.ignored:
+        return function
+    return functools.wraps(function, updated=())(lambda *inputs: function(*inputs[:-1], None))
 
 
 def _providers(
@@ -105,9 +107,11 @@ def make_linear_inputs(workload: Workload, device: torch.device) -> Inputs:
     return input, head, input.detach().roll(1, 1), head.detach().roll(1, 0), target
 
 
-def linear_floor(inputs: Inputs, mode: Mode) -> Step:
+def linear_floor(
+    inputs: Inputs, mode: Mode, floor: Callable[[Inputs, Mode], Step] = linear_cross_entropy.floor
+) -> Step:
     """Return the student's bare products, after the teacher's one."""
-    student = linear_cross_entropy.floor(inputs, mode)
+    student = floor(inputs, mode)
     teacher = linear_cross_entropy.floor(inputs[2:], "forward")
     return student if mode == "backward" else Step(lambda: (teacher(), student()))
 
@@ -127,6 +131,7 @@ LINEAR_JSD = Operation(
     providers=_providers(flce.linear_jsd, linear_eager, "LigerFusedLinearJSD"),
     opt_in=FLCE_BACKENDS,
     floor=linear_floor,
+    published_floor=functools.partial(linear_floor, floor=linear_cross_entropy.softmax_floor),
     throughput_unit="TFLOP/s",
     work=functools.partial(linear_cross_entropy.teraflop, other_products=1),
     sweeps={

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import flce
+from flce import _compat
 from flce.bench.errors import BenchError
 from flce.bench.measure import Step
 from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers
@@ -24,24 +25,58 @@ from flce.bench.workloads import (
 from flce.integers import ceil_div, round_up
 
 _LARGE_CHUNK = 4096
+_MOST_FLOOR_LOGITS = 2**33
 _QUACK_DEFAULT_CHUNK = 4096
 _CHUNK_COUNTS = (4, 8, 16, 32, 64)
 
 
 def make_inputs(workload: Workload, device: torch.device) -> Inputs:
-    """Return hidden states, a head that gives them logits of unit variance, and labels."""
+    """Return hidden states, a head, and labels. The logits have unit variance, or a third."""
     generator = torch.Generator(device).manual_seed(0)
     input = random_matrix(workload.tokens, workload.hidden, workload.dtype, generator)
     head = random_matrix(workload.vocab, workload.hidden, workload.dtype, generator)
+    if workload.weights == "linear":
+        head.uniform_(-1, 1, generator=generator)
     head *= workload.hidden**-0.5
     return input.requires_grad_(), head.requires_grad_(), random_labels(workload, generator)
 
 
-def floor(inputs: Inputs, mode: Mode) -> Step:
-    """Return the bare matrix products, with an odd vocabulary padded off cuBLAS's slow kernels."""
+def _padded_operands(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """Return X and W, with an odd vocabulary padded off cuBLAS's slow kernels."""
     input, head = inputs[0].detach(), inputs[1].detach()
-    if padding := round_up(len(head), 64) - len(head):
-        head = F.pad(head, (0, 0, 0, padding))
+    padding = round_up(len(head), 64) - len(head)
+    return input, F.pad(head, (0, 0, 0, padding)) if padding else head
+
+
+def softmax_floor(inputs: Inputs, mode: Mode) -> Step:
+    """Return the bare matrix products, fed the gradient that cross-entropy really has."""
+    if mode in ("forward", "no-grad-forward"):
+        return floor(inputs, mode)
+    (input, head), labels = _padded_operands(inputs), inputs[-1].clamp_min(0)
+    gradient, step = input.new_empty(len(input), len(head)), max(1, 2**28 // len(head))
+    for rows, own, out in zip(*(x.split(step) for x in (input, labels, gradient)), strict=True):
+        softmax = (rows @ head.T).softmax(1, dtype=torch.float32)
+        softmax[torch.arange(len(own), device=own.device), own] -= 1
+        out.copy_(softmax if input.dtype == torch.float16 else softmax / len(input))
+
+    def backward() -> tuple[Tensor, Tensor]:
+        return gradient @ head, gradient.T @ input
+
+    def full() -> None:
+        for rows in input.split(_MOST_FLOOR_LOGITS // len(head)):  # whole, unless two will not fit
+            rows @ head.T
+        backward()
+
+    return Step(backward if mode == "backward" else full)
+
+
+def floor(inputs: Inputs, mode: Mode) -> Step:
+    """Return the gate's calibration: the bare products, with the logits for their own gradient.
+
+    Such a gradient draws more power, so this is about 2% slower than `softmax_floor`. Stored
+    baselines are ratios to it.
+    """
+    input, head = _padded_operands(inputs)
     logits: list[Tensor] = []
 
     def forward() -> None:
@@ -72,8 +107,6 @@ def eager(input: Tensor, head: Tensor, target: Tensor) -> Tensor:
 
 
 def _auto_chunker(chunks: int, _: Workload) -> LossFunction:
-    from torch._inductor import metrics
-
     options = {"auto_chunker.enable": True, "auto_chunker.num_chunk": chunks}
     function, confirmed = compiled(eager, **options), False
 
@@ -81,11 +114,11 @@ def _auto_chunker(chunks: int, _: Workload) -> LossFunction:
         nonlocal confirmed
         if confirmed:
             return function(*inputs)
-        before = metrics.num_auto_chunking
+        before = _compat.auto_chunked_graphs()
         # A graph from the cache would not say whether it was chunked.
-        with torch._functorch.config.patch(enable_autograd_cache=False):
+        with _compat.without_autograd_cache():
             result = function(*inputs)
-        if metrics.num_auto_chunking == before:
+        if _compat.auto_chunked_graphs() == before:
             raise BenchError("declines to chunk this shape")
         confirmed = True
         return result
@@ -152,6 +185,7 @@ LINEAR_CROSS_ENTROPY = Operation(
     | {"flce-chunk-8192", "quack-chunk-8192"}
     | {f"auto-chunker-{n}" for n in _CHUNK_COUNTS if n != 8},
     floor=floor,
+    published_floor=softmax_floor,
     throughput_unit="TFLOP/s",
     work=teraflop,
     sweeps={

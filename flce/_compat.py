@@ -1,0 +1,154 @@
+"""Every private name of PyTorch and Triton that flce uses.
+
+Each is there from PyTorch 2.11 and Triton 3.6 to the newest release, and has no public equal.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch, _pytree
+
+# Tracers and transforms
+
+disable_dynamo = torch._disable_dynamo  # torch.compiler.disable would import the compiler at once
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+in_functorch_transform = torch._C._are_functorch_transforms_active
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+
+
+def functorch_transforms() -> set[str]:
+    """Return the kinds that are active, such as "Grad", "Jvp" and "Vmap"."""
+    return {level.key().name for level in torch._C._functorch.get_interpreter_stack()}
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def allowing_graphs(count: int) -> Any:
+    return torch._dynamo.config.patch(recompile_limit=count, accumulated_recompile_limit=count)
+
+
+def mark_rows_dynamic(tensor: Tensor) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+# Tensors and devices
+
+assert_on_device = torch._assert_async
+has_storage = torch._C._has_storage
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)  # the public one builds an object
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def default_group() -> "dist.ProcessGroup":
+    return dist.distributed_c10d._get_default_group()
+
+
+def group_named(name: Any) -> "dist.ProcessGroup":
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
+# Tensor subclasses and modules, for `patch`
+
+NATIVE_LINEAR = torch._C._nn.linear  # F.linear, whatever has been put in its place since
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
+def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
+def remove_forward_hooks(module: nn.Module, hooks: Sequence[Any]) -> None:
+    """Remove them by value, since a copy of a module has no handles."""
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in table.items() if hook in hooks]:
+            del table[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
+def is_fsdp1_unit(module: nn.Module) -> bool:
+    return "_fsdp_wrapped_module" in module._modules  # importing its class takes a second
+
+
+# The benchmark tool
+
+
+def auto_chunked_graphs() -> int:
+    from torch._inductor import metrics
+
+    return metrics.num_auto_chunking
+
+
+def without_autograd_cache() -> Any:
+    return torch._functorch.config.patch(enable_autograd_cache=False)
+
+
+@contextlib.contextmanager
+def memory_snapshot(path: str) -> Iterator[None]:
+    torch.cuda.memory._record_memory_history(stacks="python")
+    try:
+        yield
+        torch.cuda.memory._dump_snapshot(path)
+    finally:
+        torch.cuda.memory._record_memory_history(enabled=None)
+
+
+# Triton
+
+
+@functools.cache
+def triton_interprets() -> bool:
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)
+
+
+def kernel_launcher(kernel: Any) -> Callable[[tuple[int, ...], int, Sequence[Any]], None]:
+    """Load a compiled kernel, and return `launch(grid, stream, arguments)`.
+
+    It goes around the JIT wrapper, which would look the kernel up by its arguments each time.
+    """
+    from triton import knobs
+
+    run, runtime = kernel.run, knobs.runtime
+    handles = (kernel.function, kernel.packed_metadata, None, None, None)
+
+    def launch(grid: tuple[int, ...], stream: int, arguments: Sequence[Any]) -> None:
+        hook = runtime.launch_enter_hook
+        if getattr(hook, "calls", hook):  # a profiler listens
+            kernel[grid](*arguments, stream=stream)
+        else:
+            run(*grid, stream, *handles, *arguments)
+
+    return launch
+
+
+def with_base(descriptor: Any, base: Any) -> Any:
+    """Return a tensor descriptor for other memory, without checking its shape again."""
+    moved = object.__new__(type(descriptor))
+    moved.__dict__ = {**vars(descriptor), "base": base}
+    return moved

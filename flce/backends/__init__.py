@@ -1,1 +1,0 @@
-"""Chunk plans and launch order. Tensors here are flat, checked and outside autograd."""

@@ -1,0 +1,1 @@
+"""Kernels of the Jensen-Shannon divergences."""

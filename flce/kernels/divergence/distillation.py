@@ -1,0 +1,132 @@
+"""The divergence of two blocks of float32 logits, in three reads: softmaxes, loss, gradient."""
+
+import triton
+import triton.language as tl
+
+from flce.integers import ceil_div
+from flce.kernels.divergence.terms import counted_tokens, divergence_terms
+from flce.kernels.elementwise import (
+    INFINITY,
+    LOWEST,
+    exp,
+    load_wide,
+    store_narrow,
+    through_softcap,
+    transform_stored_logits,
+)
+from flce.kernels.launch import Array, Launch, token_stride
+from flce.operands import Distillation, Transform
+from flce.plan.tiles import (
+    row_block,
+)
+
+_BLOCK_ELEMENTS, _WARPS, _STAGES = 1024, 4, 3
+
+
+@triton.jit
+def _load_logits(
+    rows: tl.tensor, classes: tl.tensor, counted: tl.tensor, vocab: tl.tensor, transform: Transform
+) -> tl.tensor:
+    valid = classes < vocab
+    logits = load_wide(rows[:, None] + classes[None, :], counted[:, None] & valid[None, :])
+    logits = transform_stored_logits(logits, classes, valid, transform)
+    return tl.where(valid[None, :], logits, -INFINITY)
+
+
+@triton.jit
+def _fold(peak: tl.tensor, total: tl.tensor, logits: tl.tensor, sharpness: tl.tensor) -> tl.tuple:
+    new_peak = tl.maximum(peak, tl.max(logits, 1))
+    terms = exp((logits - new_peak[:, None]) * sharpness)
+    return new_peak, total * exp((peak - new_peak) * sharpness) + tl.sum(terms, 1)
+
+
+@triton.jit(do_not_specialize=["first_token", "row_count", "grad_output_stride"])
+def _distillation_rows(
+    student: tl.tensor,
+    teacher: tl.tensor,
+    logit_stride: tl.tensor,
+    out: "tl.tensor | None",
+    out_stride: tl.tensor,
+    first_token: tl.tensor,
+    row_count: tl.tensor,
+    vocab: tl.tensor,
+    distillation: Distillation,
+    loss: tl.tensor,
+    grad_output: "tl.tensor | None",
+    grad_output_stride: tl.tensor,
+    rounding: "tl.tensor | None",
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    tokens, present = first_token + rows, rows < row_count
+    counted = counted_tokens(tokens, present, distillation.mixture)
+    student += rows * logit_stride
+    teacher += rows * logit_stride
+    sharpness = distillation.inverse_temperature
+
+    q_peak, q_total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+    p_peak, p_total = q_peak, q_total
+    for start in tl.range(0, vocab, COLUMNS, num_stages=STAGES):
+        classes = start + tl.arange(0, COLUMNS)
+        q_logits = _load_logits(student, classes, counted, vocab, distillation.student)
+        p_logits = _load_logits(teacher, classes, counted, vocab, distillation.teacher)
+        q_peak, q_total = _fold(q_peak, q_total, q_logits, sharpness)
+        p_peak, p_total = _fold(p_peak, p_total, p_logits, sharpness)
+    q_log_total, p_log_total = tl.log(q_total)[:, None], tl.log(p_total)[:, None]
+
+    term_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    gradient_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in tl.range(0, vocab, COLUMNS, num_stages=STAGES):
+        classes = start + tl.arange(0, COLUMNS)
+        q_logits = _load_logits(student, classes, counted, vocab, distillation.student)
+        p_logits = _load_logits(teacher, classes, counted, vocab, distillation.teacher)
+        log_q = (q_logits - q_peak[:, None]) * sharpness - q_log_total
+        log_p = (p_logits - p_peak[:, None]) * sharpness - p_log_total
+        terms, gradient = divergence_terms(log_q, log_p, distillation.mixture, True)
+        term_sums += terms
+        gradient_sums += gradient
+    tl.store(loss + tokens, tl.where(counted, tl.sum(term_sums, 1), 0.0), mask=present)
+
+    if out is not None:
+        gradient_sum = tl.sum(gradient_sums, 1)[:, None]
+        scale = load_wide(grad_output + tokens * grad_output_stride, counted)[:, None] * sharpness
+        if distillation.student.scale is not None:
+            scale *= distillation.student.scale
+        lost = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for start in range(0, vocab, COLUMNS):
+            classes = start + tl.arange(0, COLUMNS)
+            q_logits = _load_logits(student, classes, counted, vocab, distillation.student)
+            p_logits = _load_logits(teacher, classes, counted, vocab, distillation.teacher)
+            log_q = (q_logits - q_peak[:, None]) * sharpness - q_log_total
+            log_p = (p_logits - p_peak[:, None]) * sharpness - p_log_total
+            _, gradient = divergence_terms(log_q, log_p, distillation.mixture, True)
+            gradient = (gradient - exp(log_q) * gradient_sum) * scale
+            gradient = through_softcap(gradient, q_logits, distillation.student)
+            tl.debug_barrier()  # `out` may lie over logits that another warp has yet to read
+            at = out + rows[:, None] * out_stride + classes[None, :]
+            inside = present[:, None] & (classes < vocab)[None, :]
+            lost += store_narrow(at, tl.where(counted[:, None], gradient, 0.0), inside)
+        if rounding is not None:
+            tl.store(rounding + rows, tl.sum(lost, 1), mask=present)
+
+
+def distillation_rows(
+    student: Array,  # (rows, V) bare products, unit stride along V
+    teacher: Array,  # likewise, with the same row stride
+    out: Array | None,  # the student's gradient; each row may start where the teacher's does
+    first_token: int,
+    distillation: Distillation,
+    loss: Array,  # (N,)
+    grad_output: Array | None,  # a scalar or (N,); given with `out`
+    rounding: Array | None,  # (rows,): gets what rounding takes from each row's sum in `out`
+) -> Launch:
+    row_count, vocab = student.shape
+    rows, columns = row_block(vocab, _BLOCK_ELEMENTS)
+    return Launch(
+        _distillation_rows, (ceil_div(row_count, rows),),
+        student, teacher, student.stride(0), out, 0 if out is None else out.stride(0), first_token,
+        row_count, vocab, distillation, loss, grad_output, token_stride(grad_output), rounding,
+        ROWS=rows, COLUMNS=columns, STAGES=_STAGES, num_warps=_WARPS,
+    )  # fmt: skip

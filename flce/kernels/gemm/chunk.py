@@ -1,0 +1,74 @@
+"""A chunk of tokens, in the order that puts the counted ones first."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from flce.kernels.launch import WITH_ASSERTS, Array, Launch
+from flce.kernels.rows.token_terms import check_labels
+from flce.kernels.rows.totals import write_scale
+from flce.operands import Criterion, Mean
+
+_BLOCK = 4096
+
+
+class TokenOrder(NamedTuple):
+    tokens: Array  # (N,) int64: the counted tokens in their order, then the ignored ones
+    counted: Array  # a scalar that stays on the device
+
+
+class Chunk(NamedTuple):
+    """`size` places of the order, from `start`. Row r of a chunk's buffers is place start + r."""
+
+    order: TokenOrder
+    start: int
+    size: int
+
+
+# Kernels take a chunk as three arguments, since Triton compiles for the values inside a tuple.
+CHUNK_BOUNDS = ["start", "size"]
+
+
+@triton.jit
+def live_rows(order: TokenOrder, start: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Return how many rows of a chunk hold counted tokens."""
+    return tl.minimum(tl.maximum(tl.load(order.counted) - start, 0), size)
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def _order_tokens(
+    criterion: Criterion,
+    order: TokenOrder,
+    token_count: tl.tensor,
+    vocab: tl.tensor,
+    mean: Mean,  # None unless SCALED
+    SCALED: tl.constexpr,
+    MEAN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    total = 0
+    for start in range(0, token_count, BLOCK):
+        tokens = start + tl.arange(0, BLOCK)
+        present = tokens < token_count
+        labels = tl.load(criterion.target + tokens, mask=present, other=criterion.ignore_index)
+        counted = check_labels(labels, criterion, vocab).to(tl.int32)
+        counted_before = total + tl.cumsum(counted, 0) - counted
+        from_the_end = token_count - 1 - (tokens - counted_before)
+        places = tl.where(counted == 1, counted_before, from_the_end)
+        tl.store(order.tokens + places, tokens, mask=present)
+        total += tl.sum(counted, 0)
+    tl.store(order.counted, total)
+    if SCALED:
+        write_scale(mean, token_count, vocab, MEAN)
+
+
+def order_tokens(
+    criterion: Criterion, order: TokenOrder, vocab: int, mean: Mean | None, is_mean: bool
+) -> Launch:
+    """Also write the mean's scale, which spares a small call one launch."""
+    return Launch(
+        _order_tokens, (1,), criterion, order, len(order.tokens), vocab, mean,
+        SCALED=mean is not None, MEAN=mean is not None and is_mean, BLOCK=_BLOCK, num_warps=16,
+        **WITH_ASSERTS,
+    )  # fmt: skip

@@ -1,0 +1,98 @@
+"""weights @ matrix in float32, without a float32 copy of the matrix."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from flce.integers import ceil_div, next_power_of_two
+from flce.kernels.elementwise import load_wide
+from flce.kernels.launch import Array, Launch
+from flce.plan.buffers import Buffer
+from flce.plan.tiles import SUMMED_ROWS
+
+# Wide blocks read long runs of memory, and leave each thread its own columns.
+_BLOCK_ELEMENTS, _MOST_COLUMNS = 16384, 2048
+_GROUP_ROWS = tl.constexpr(SUMMED_ROWS)
+_JOINED_GROUPS, _JOINED_COLUMNS = tl.constexpr(32), tl.constexpr(128)
+
+
+class UniformTerm(NamedTuple):
+    """Label smoothing takes sum(uniform) * weights from the gradient of the bias."""
+
+    uniform: Array | None = None  # one for each summed row
+    weights: Array | None = None  # None is all ones
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _column_sums(
+    matrix: tl.tensor,
+    row_stride: tl.tensor,
+    weights: "tl.tensor | None",
+    out: tl.tensor,
+    row_count: tl.tensor,
+    width: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    group = tl.program_id(1).to(tl.int64)
+    total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+    for first in range(0, tl.minimum(_GROUP_ROWS, row_count - group * _GROUP_ROWS), BLOCK_ROWS):
+        rows = group * _GROUP_ROWS + first + tl.arange(0, BLOCK_ROWS)[:, None]
+        weight = (rows < row_count).to(tl.float32)
+        if weights is not None:
+            weight = load_wide(weights + rows, rows < row_count)
+        mask = (weight != 0.0) & (columns < width)[None, :]
+        total += weight * load_wide(matrix + rows * row_stride + columns[None, :], mask)
+    tl.store(out + group * width + columns, tl.sum(total, 0), mask=columns < width)
+
+
+@triton.jit(do_not_specialize=["row_count", "add"])
+def _join_groups(
+    groups: tl.tensor,
+    out: tl.tensor,
+    term: UniformTerm,
+    row_count: tl.tensor,
+    width: tl.tensor,
+    add: tl.tensor,
+) -> None:
+    columns = tl.program_id(0) * _JOINED_COLUMNS + tl.arange(0, _JOINED_COLUMNS)
+    valid, group_count = columns < width, tl.cdiv(row_count, _GROUP_ROWS)
+    total = load_wide(out + columns, valid & (add != 0))
+    for first in range(0, group_count, _JOINED_GROUPS):
+        rows = first + tl.arange(0, _JOINED_GROUPS)[:, None].to(tl.int64)
+        mask = (rows < group_count) & valid[None, :]
+        total += tl.sum(load_wide(groups + rows * width + columns[None, :], mask), 0)
+    if term.uniform is not None:
+        uniform = tl.zeros((1024,), tl.float32)
+        for first in range(0, row_count, 1024):
+            tokens = first + tl.arange(0, 1024)
+            uniform += load_wide(term.uniform + tokens, tokens < row_count)
+        if term.weights is not None:
+            total -= tl.sum(uniform, 0) * load_wide(term.weights + columns, valid)
+        else:
+            total -= tl.sum(uniform, 0)
+    tl.store(out + columns, total, mask=valid)
+
+
+def column_sums(
+    matrix: Array,
+    weights: Array | None,
+    scratch: Buffer,
+    out: Array,
+    add: bool = False,
+    term: UniformTerm = UniformTerm(),  # noqa: B008  (immutable)
+) -> tuple[Launch, Launch]:
+    """Sum the weighted rows. A row of weight 0 is not read, so it may hold anything."""
+    row_count, width = matrix.shape
+    groups = scratch.recast(torch.float32, (ceil_div(row_count, SUMMED_ROWS), width))
+    columns = min(max(next_power_of_two(width), 256), _MOST_COLUMNS)
+    by_group = Launch(
+        _column_sums, (ceil_div(width, columns), len(groups)), matrix, matrix.stride(0), weights,
+        groups, row_count, width, BLOCK_ROWS=_BLOCK_ELEMENTS // columns, BLOCK_COLUMNS=columns,
+        num_warps=8,
+    )  # fmt: skip
+    grid = (ceil_div(width, _JOINED_COLUMNS.value),)
+    return by_group, Launch(_join_groups, grid, groups, out, term, row_count, width, int(add))

@@ -1,0 +1,193 @@
+"""Product 1: E = exp(logits - shift) straight from the accumulators, and each tile's row sums.
+
+A row's shift is its target logit, so its tiles agree without meeting. Only a tile that would come
+near overflow takes its own peak, and `finish_rows` repairs the row. The target is left out of E.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from flce.kernels.elementwise import (
+    INFINITY,
+    LOWEST,
+    exp,
+    finite_exponent,
+    through_softcap,
+    transform_logits,
+)
+from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
+from flce.kernels.gemm.gather import ChunkRows
+from flce.kernels.gemm.tiles import COLUMNS, ROWS, logit_tile, tile_at
+from flce.kernels.interpreter import fast_log, narrow, widen
+from flce.kernels.launch import Array, Launch, Tiled
+from flce.kernels.rows.token_terms import smoothing_weights
+from flce.operands import Criterion, Transform
+from flce.plan.tiles import (
+    GEMM_WARPS,
+    LOGIT_STAGES,
+    TILE_COLUMNS,
+    TILE_DEPTH,
+    TILE_ROWS,
+    exp_band,
+)
+
+# exp(32) = 2^46 leaves most of the exponent range to the sums and scales that follow.
+_HEADROOM = tl.constexpr(32.0)
+
+
+class TileStatistics(NamedTuple):
+    """For each tile of classes and each row: (class tiles, rows). A shard can stand as a tile."""
+
+    peak: Array
+    exp_sum: Array
+    logit_sum: Array | None  # with the smoothing weights, for label smoothing
+    argmax: Array | None  # int32
+    moment: Array | None  # sum(E * log(E)), for the entropy
+    shift: Array | None  # of a shard; a tile's is `tile_shift`
+    rounding: Array | None = None  # sum(E - stored E), for dX
+
+
+@triton.jit
+def tile_shift(peak: tl.tensor, target_logit: tl.tensor) -> tl.tensor:
+    usual = tl.maximum(target_logit, LOWEST)
+    return tl.where(peak - usual > _HEADROOM, peak, usual)
+
+
+@triton.jit
+def _targets(gathered: ChunkRows, row_tile: tl.tensor) -> tl.tuple:
+    rows = row_tile * ROWS + tl.arange(0, ROWS)
+    return tl.load(gathered.target_logit + rows), tl.load(gathered.labels + rows)
+
+
+@triton.jit
+def _fetch_tile(
+    index: tl.tensor,
+    row_tiles: tl.tensor,
+    class_tiles: tl.tensor,
+    gathered: ChunkRows,
+    BAND: tl.constexpr,
+) -> tl.tuple:
+    """Return a tile's place, and its rows' target logits and labels."""
+    i, j = tile_at(tl.minimum(index, row_tiles * class_tiles - 1), row_tiles, class_tiles, BAND)
+    target_logit, labels = _targets(gathered, i)
+    return i, j, target_logit, labels
+
+
+@triton.jit
+def _finish_tile(
+    logits: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    target_logit: tl.tensor,
+    labels: tl.tensor,
+    out: "tl.tensor_descriptor | None",
+    statistics: TileStatistics,
+    statistics_stride: tl.tensor,
+    vocab: tl.tensor,
+    transform: Transform,
+    criterion: Criterion,
+    RAGGED: tl.constexpr,
+) -> None:
+    rows, columns = i * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    classes, at = j * COLUMNS + columns, tl.cast(j, tl.int64) * statistics_stride + rows
+    valid = (columns < vocab - j * COLUMNS)[None, :] if RAGGED else True
+    logits = transform_logits(logits, classes, classes < vocab, transform)
+    if statistics.logit_sum is not None:
+        if criterion.smoothing_weight is not None:  # 0 past the last class and for a masked one
+            weights = smoothing_weights(classes, criterion, vocab)[None, :]
+            weighted = tl.where(weights != 0.0, logits, 0.0) * weights
+        else:
+            weighted = tl.where(valid, logits, 0.0)
+        tl.store(statistics.logit_sum + at, tl.sum(weighted, 1))
+    if RAGGED:
+        logits = tl.where(valid, logits, -INFINITY)
+    peak = tl.max(logits, 1)
+    if statistics.argmax is not None:
+        first = tl.min(tl.where(logits == peak[:, None], columns[None, :], COLUMNS), 1)
+        tl.store(statistics.argmax + at, j * COLUMNS + first)
+    shift = tile_shift(peak, target_logit)[:, None]
+    shifted = logits - shift
+    terms = tl.where(columns[None, :] == (labels - j * COLUMNS)[:, None], 0.0, exp(shifted))
+    exp_sum = tl.sum(terms, 1)
+    if statistics.moment is not None:
+        tl.store(statistics.moment + at, tl.sum(terms * finite_exponent(shifted), 1))
+    if out is not None:
+        whole = exp_sum
+        if transform.softcap is not None:  # keeping the logits until here would spill registers
+            terms = through_softcap(terms, shift + finite_exponent(fast_log(terms)), transform)
+            whole = tl.sum(terms, 1)
+        stored = narrow(terms, out.dtype)
+        out.store([i * ROWS, j * COLUMNS], stored)
+        if statistics.rounding is not None:
+            tl.store(statistics.rounding + at, whole - tl.sum(widen(stored), 1))
+    tl.store(statistics.peak + at, peak)
+    tl.store(statistics.exp_sum + at, exp_sum)
+
+
+@triton.jit(do_not_specialize=CHUNK_BOUNDS)
+def _exp_product(
+    order: TokenOrder,
+    start: tl.tensor,
+    size: tl.tensor,
+    inputs: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    out: "tl.tensor_descriptor | None",
+    gathered: ChunkRows,
+    statistics: TileStatistics,
+    statistics_stride: tl.tensor,
+    vocab: tl.tensor,
+    hidden: tl.tensor,
+    transform: Transform,
+    criterion: Criterion,
+    RAGGED: tl.constexpr,
+    BAND: tl.constexpr,
+) -> None:
+    row_tiles, class_tiles = tl.cdiv(live_rows(order, start, size), ROWS), vocab // COLUMNS
+    programs, first = tl.num_programs(0), tl.program_id(0)
+    if RAGGED:  # only the last column of tiles pays for a mask
+        for i in range(first, row_tiles, programs):
+            logits = logit_tile(inputs, weight, i * ROWS, class_tiles * COLUMNS, hidden)
+            _finish_tile(
+                logits, i, class_tiles, *_targets(gathered, i), out, statistics, statistics_stride,
+                vocab, transform, criterion, True,
+            )  # fmt: skip
+        first = (first + programs - row_tiles % programs) % programs  # the others go next
+    tiles, finished = row_tiles * class_tiles, first
+    if first < tiles:
+        # An epilogue fetches for the next one, so that the tensor cores never wait on a load.
+        i, j, target_logit, labels = _fetch_tile(finished, row_tiles, class_tiles, gathered, BAND)
+        for tile in tl.range(first, tiles, programs, flatten=True):
+            row_tile, class_tile = tile_at(tile, row_tiles, class_tiles, BAND)
+            logits = logit_tile(inputs, weight, row_tile * ROWS, class_tile * COLUMNS, hidden)
+            _finish_tile(
+                logits, i, j, target_logit, labels, out, statistics, statistics_stride, vocab,
+                transform, criterion, False,
+            )  # fmt: skip
+            finished += programs  # the epilogue's own counter lets the loops fuse
+            i, j, target_logit, labels = _fetch_tile(
+                finished, row_tiles, class_tiles, gathered, BAND
+            )
+
+
+def exp_product(
+    chunk: Chunk,
+    gathered: ChunkRows,
+    weight: Array,
+    transform: Transform,
+    criterion: Criterion,
+    statistics: TileStatistics,
+    out: Array | None,  # (rows, V); None stores nothing
+    sms: int,
+) -> Launch:
+    vocab, hidden = weight.shape
+    return Launch(
+        _exp_product, (sms,),
+        *chunk, Tiled(gathered.inputs, TILE_ROWS, TILE_DEPTH),
+        Tiled(weight, TILE_COLUMNS, TILE_DEPTH),
+        None if out is None else Tiled(out, TILE_ROWS, TILE_COLUMNS),
+        gathered, statistics, statistics.peak.stride(0), vocab, hidden, transform, criterion,
+        RAGGED=vocab % TILE_COLUMNS != 0, BAND=exp_band(hidden), num_warps=GEMM_WARPS,
+        num_stages=LOGIT_STAGES,
+    )  # fmt: skip

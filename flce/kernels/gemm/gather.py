@@ -1,0 +1,85 @@
+"""Copy a chunk's counted inputs into a dense buffer, and take their target logits."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from flce.integers import round_up
+from flce.kernels.elementwise import load_wide, transform_logits
+from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
+from flce.kernels.gemm.tiles import ROWS
+from flce.kernels.interpreter import INTERPRETED, widen
+from flce.kernels.launch import Array, Launch
+from flce.operands import Head, Transform
+from flce.plan.tiles import (
+    TILE_ROWS,
+)
+
+_BLOCK_ROWS = 64 if INTERPRETED else 2
+_BLOCK_COLUMNS = 1024
+
+
+class ChunkRows(NamedTuple):
+    """Rows past the counted ones are zero up to the end of their tile, and unwritten after it."""
+
+    inputs: Array  # (rows, H)
+    labels: Array  # (rows,) int32: rows of the weight, or -1 for another shard's class
+    target_logit: Array  # (rows,), transformed; 0 for another shard's class
+
+
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "first_class", "classes"])
+def _gather_rows(
+    order: TokenOrder,
+    start: tl.tensor,
+    size: tl.tensor,
+    head: Head,
+    input_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    hidden: tl.tensor,
+    target: tl.tensor,
+    first_class: tl.tensor,
+    classes: tl.tensor,
+    transform: Transform,
+    out: ChunkRows,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    live = live_rows(order, start, size)
+    if tl.program_id(0) * BLOCK_ROWS < tl.cdiv(live, ROWS) * ROWS:
+        rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+        counted = rows < live
+        tokens = tl.load(order.tokens + start + rows, mask=counted, other=0)
+        labels = tl.load(target + tokens, mask=counted, other=0) - first_class
+        held = counted & (labels >= 0) & (labels < classes)
+        products = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+        for first in range(0, hidden, BLOCK_COLUMNS):
+            columns = first + tl.arange(0, BLOCK_COLUMNS)[None, :]
+            mask = counted[:, None] & (columns < hidden)
+            inputs = tl.load(head.input + tokens[:, None] * input_stride + columns, mask, 0)
+            at = head.weight + labels[:, None] * weight_stride + columns
+            weights = load_wide(at, mask & held[:, None])
+            tl.store(out.inputs + rows[:, None] * hidden + columns, inputs, mask=columns < hidden)
+            products += widen(inputs) * weights
+        product = tl.sum(products, 1)
+        target_logit = transform_logits(product, labels, held, transform)
+        if transform.softcap is not None:  # it would turn an infinite input into a plausible loss
+            target_logit += product * 0.0
+        tl.store(out.target_logit + rows, tl.where(held, target_logit, 0.0))
+        tl.store(out.labels + rows, tl.where(held, labels, -1))
+
+
+def gather_rows(
+    chunk: Chunk,
+    head: Head,
+    target: Array,
+    first_class: int,  # the class of the weight's first row
+    transform: Transform,
+    out: ChunkRows,
+) -> Launch:
+    classes, hidden = head.weight.shape
+    return Launch(
+        _gather_rows, (round_up(chunk.size, TILE_ROWS) // _BLOCK_ROWS,),
+        *chunk, head, head.input.stride(0), head.weight.stride(0), hidden, target, first_class,
+        classes, transform, out, BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS, num_warps=4,
+    )  # fmt: skip

@@ -1,0 +1,156 @@
+"""Product 1 of the recompute schedule: a slice of the logit gradient, from a known softmax."""
+
+import triton
+import triton.language as tl
+
+from flce.integers import ceil_div
+from flce.kernels.elementwise import INFINITY, transform_logits
+from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
+from flce.kernels.gemm.gather import ChunkRows
+from flce.kernels.gemm.tiles import COLUMNS, ROWS, logit_tile, tile_at
+from flce.kernels.interpreter import narrow, widen
+from flce.kernels.launch import Array, Launch, Tiled, token_stride
+from flce.kernels.rows.token_terms import gradient_factors, logit_gradient
+from flce.operands import Criterion, Transform
+from flce.plan.fused import FACTORS_A_ROW
+from flce.plan.tiles import (
+    GEMM_WARPS,
+    LOGIT_STAGES,
+    SWEEP_BAND,
+    TILE_COLUMNS,
+    TILE_DEPTH,
+    TILE_ROWS,
+)
+
+_FACTORS = tl.constexpr(FACTORS_A_ROW)
+
+
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "grad_output_stride"])
+def _row_factors(
+    order: TokenOrder,
+    start: tl.tensor,
+    size: tl.tensor,
+    softmax: tl.tensor,
+    grad_output: tl.tensor,
+    grad_output_stride: tl.tensor,
+    vocab: tl.tensor,
+    transform: Transform,
+    criterion: Criterion,
+    out: tl.tensor,
+    rounding: "tl.tensor | None",
+    rounding_stride: tl.tensor,
+    rounding_tiles: tl.tensor,
+    live: "tl.tensor | None",
+) -> None:
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    counted = rows < live_rows(order, start, size)
+    tokens = tl.load(order.tokens + start + rows, mask=counted, other=0)
+    labels = tl.load(criterion.target + tokens, mask=counted, other=0)
+    grad_output += tokens * grad_output_stride
+    factors = gradient_factors(
+        softmax, grad_output, tokens, labels, counted, counted, vocab, criterion, transform
+    )
+    out += rows * _FACTORS
+    tl.store(out, tl.where(counted, factors[0], INFINITY))  # or a large bias overflows a spare row
+    for at in tl.static_range(1, _FACTORS):
+        tl.store(out + at, factors[at])
+    if rounding is not None:
+        for tile in range(rounding_tiles):
+            tl.store(rounding + tile * rounding_stride + rows, 0.0)
+    if live is not None:
+        tl.store(live + rows, counted.to(tl.float32))
+
+
+def row_factors(
+    chunk: Chunk,
+    softmax: Array,
+    grad_output: Array,
+    vocab: int,
+    transform: Transform,
+    criterion: Criterion,
+    out: Array,  # (rows, FACTORS_A_ROW)
+    rounding: Array | None,  # to clear
+    live: Array | None,  # (rows,): gets 1 for a counted row, and 0
+) -> Launch:
+    """Work out once for a chunk what every tile of `gradient_product` needs of its rows."""
+    return Launch(
+        _row_factors, (ceil_div(chunk.size, TILE_ROWS),),
+        *chunk, softmax, grad_output, token_stride(grad_output), vocab, transform, criterion, out,
+        rounding, len(out), 0 if rounding is None else len(rounding), live,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "width"])
+def _gradient_product(
+    order: TokenOrder,
+    start: tl.tensor,
+    size: tl.tensor,
+    inputs: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    labels: tl.tensor,
+    factors: tl.tensor,
+    rounding: "tl.tensor | None",
+    rounding_stride: tl.tensor,
+    first_class: tl.tensor,
+    width: tl.tensor,
+    vocab: tl.tensor,
+    hidden: tl.tensor,
+    transform: Transform,
+    criterion: Criterion,
+    RAGGED: tl.constexpr,
+    BAND: tl.constexpr,
+) -> None:
+    row_tiles, class_tiles = tl.cdiv(live_rows(order, start, size), ROWS), tl.cdiv(width, COLUMNS)
+    programs = tl.num_programs(0)
+    finished = tl.program_id(0) - programs
+    for tile in tl.range(tl.program_id(0), row_tiles * class_tiles, programs, flatten=True):
+        i, j = tile_at(tile, row_tiles, class_tiles, BAND)
+        logits = logit_tile(inputs, weight, i * ROWS, first_class + j * COLUMNS, hidden)
+
+        finished += programs
+        i, j = tile_at(finished, row_tiles, class_tiles, BAND)
+        rows = i * ROWS + tl.arange(0, ROWS)
+        classes = first_class + j * COLUMNS + tl.arange(0, COLUMNS)
+        at = factors + rows * _FACTORS
+        logits = transform_logits(logits, classes, classes < vocab, transform)
+        of_rows = (
+            tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4),
+            tl.load(at + 5),
+        )  # fmt: skip
+        gradient = logit_gradient(
+            logits, classes, tl.load(labels + rows), of_rows, criterion, transform, vocab
+        )
+        if rounding is not None:
+            if RAGGED:
+                gradient = tl.where((classes < first_class + width)[None, :], gradient, 0.0)
+            whole = tl.sum(gradient, 1)
+        stored = narrow(gradient, out.dtype)
+        out.store([i * ROWS, j * COLUMNS], stored)
+        if rounding is not None:
+            lost = whole - tl.sum(widen(stored), 1)
+            # One program owns each sum in a launch, so its order is fixed.
+            tl.atomic_add(rounding + j * rounding_stride + rows, lost, sem="relaxed")
+
+
+def gradient_product(
+    chunk: Chunk,
+    gathered: ChunkRows,
+    factors: Array,
+    weight: Array,
+    first_class: int,
+    transform: Transform,
+    criterion: Criterion,
+    out: Array,  # (rows, classes of the slice)
+    rounding: Array | None,  # (class tiles of a slice, rows): gains what rounding takes from `out`
+    sms: int,
+) -> Launch:
+    vocab, hidden = weight.shape
+    return Launch(
+        _gradient_product, (sms,),
+        *chunk, Tiled(gathered.inputs, TILE_ROWS, TILE_DEPTH),
+        Tiled(weight, TILE_COLUMNS, TILE_DEPTH), Tiled(out, TILE_ROWS, TILE_COLUMNS),
+        gathered.labels, factors, rounding, len(out), first_class, out.shape[1], vocab, hidden,
+        transform, criterion, RAGGED=vocab % TILE_COLUMNS != 0, BAND=SWEEP_BAND,
+        num_warps=GEMM_WARPS, num_stages=LOGIT_STAGES,
+    )  # fmt: skip

@@ -1,0 +1,103 @@
+"""Product 2: (logit gradient) @ W, into float32 partial sums that `finish_inputs` adds up.
+
+The output has few tiles and the sum over classes is long, so split-K fills the SMs.
+The kernel picks the split itself, because only the device knows how many rows count.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
+from flce.kernels.gemm.tiles import (
+    COLUMNS,
+    DEPTH,
+    ROWS,
+    hidden_tile_at,
+    in_strips,
+    write_transposed,
+)
+from flce.kernels.interpreter import dot
+from flce.kernels.launch import Array, Launch, Tiled
+from flce.plan.tiles import (
+    GEMM_WARPS,
+    GRADIENT_STAGES,
+    MOST_SPLITS,
+    STEPS_TO_WRITE_A_TILE,
+    TILE_COLUMNS,
+    TILE_DEPTH,
+    TILE_ROWS,
+)
+
+_MOST_SPLITS = tl.constexpr(MOST_SPLITS)
+_STEPS_TO_WRITE_A_TILE = tl.constexpr(STEPS_TO_WRITE_A_TILE)
+
+
+class SplitK(NamedTuple):
+    partials: Array  # (at least splits * rows, H) float32; each split starts on a whole tile
+    splits: Array  # an int32 scalar
+
+
+@triton.jit
+def _fastest_split(
+    hidden_tiles: tl.tensor, token_tiles: tl.tensor, steps: tl.tensor, capacity: tl.tensor
+) -> tl.tensor:
+    splits = 1 + tl.arange(0, _MOST_SPLITS)
+    waves = tl.cdiv(hidden_tiles * token_tiles * splits, tl.num_programs(0))
+    costs = waves * (tl.cdiv(steps, splits) + _STEPS_TO_WRITE_A_TILE)
+    costs = tl.where(splits * token_tiles * COLUMNS <= capacity, costs, 2**31 - 1)
+    return tl.min(tl.where(costs == tl.min(costs, 0), splits, _MOST_SPLITS), 0)
+
+
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "capacity", "classes"])
+def _input_product(
+    order: TokenOrder,
+    start: tl.tensor,
+    size: tl.tensor,
+    gradient: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    chosen_splits: tl.tensor,
+    capacity: tl.tensor,
+    classes: tl.tensor,
+    hidden: tl.tensor,
+    ADD: tl.constexpr,
+) -> None:
+    hidden_tiles = tl.cdiv(hidden, ROWS)
+    token_tiles = tl.cdiv(live_rows(order, start, size), COLUMNS)
+    if ADD:
+        splits = tl.load(chosen_splits)
+    else:
+        splits = _fastest_split(hidden_tiles, token_tiles, tl.cdiv(classes, DEPTH), capacity)
+        tl.store(chosen_splits, splits, mask=tl.program_id(0) == 0)
+    steps = tl.cdiv(classes, DEPTH * splits)  # the last split reads zeros past the end
+    tiles, programs = hidden_tiles * token_tiles, tl.num_programs(0)
+    finished = tl.program_id(0) - programs
+    for work in tl.range(tl.program_id(0), tiles * splits, programs, flatten=True):
+        i, j = hidden_tile_at(work % tiles, hidden_tiles, token_tiles)
+        first_step = work // tiles * steps
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for step in range(steps):
+            at = (first_step + step) * DEPTH
+            total = dot(weight.load([at, i * ROWS]).T, gradient.load([j * COLUMNS, at]).T, total)
+
+        finished += programs
+        i, j = hidden_tile_at(finished % tiles, hidden_tiles, token_tiles)
+        write_transposed(out, (finished // tiles * token_tiles + j) * COLUMNS, i * ROWS, total, ADD)
+
+
+def input_product(
+    chunk: Chunk,
+    gradient: Array,  # (rows, classes)
+    weight: Array,  # (classes, H)
+    split_k: SplitK,
+    add: bool,
+    sms: int,
+) -> Launch:
+    return Launch(
+        _input_product, (sms,),
+        *chunk, Tiled(gradient, TILE_COLUMNS, TILE_DEPTH), Tiled(weight, TILE_DEPTH, TILE_ROWS),
+        in_strips(split_k.partials), split_k.splits, split_k.partials.shape[0], *weight.shape,
+        ADD=add, num_warps=GEMM_WARPS, num_stages=GRADIENT_STAGES,
+    )  # fmt: skip

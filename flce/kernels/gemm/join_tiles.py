@@ -1,0 +1,115 @@
+"""Join the tiles of product 1 into each row's sums."""
+
+import triton
+import triton.language as tl
+
+from flce.integers import ceil_div
+from flce.kernels.elementwise import INFINITY, LOWEST, load_wide
+from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
+from flce.kernels.gemm.exp_product import TileStatistics, tile_shift
+from flce.kernels.gemm.gather import ChunkRows
+from flce.kernels.interpreter import INTERPRETED
+from flce.kernels.launch import Launch
+from flce.kernels.rows.token_terms import rebase
+
+BLOCK_ROWS = 64 if INTERPRETED else 8
+_BLOCK_TILES = tl.constexpr(4 if INTERPRETED else 256)
+_NO_CLASS = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def join_tiles(
+    statistics: TileStatistics,
+    stride: tl.tensor,
+    tile_count: tl.tensor,
+    rows: tl.tensor,
+    counted: tl.tensor,
+    target_logit: tl.tensor,
+) -> tl.tuple:
+    """Return the rows' statistics as those of one tile, in the order of `TileStatistics`."""
+    shift = tl.maximum(target_logit, LOWEST)
+    rest, logit_sum, moment = tl.zeros_like(shift), tl.zeros_like(shift), tl.zeros_like(shift)
+    best, argmax = tl.full(rows.shape, -INFINITY, tl.float32), tl.zeros(rows.shape, tl.int32)
+    for first in range(0, tile_count, _BLOCK_TILES):
+        tiles = first + tl.arange(0, _BLOCK_TILES)[:, None]
+        at = tiles.to(tl.int64) * stride + rows[None, :]
+        mask = (tiles < tile_count) & counted[None, :]
+        peaks = tl.load(statistics.peak + at, mask=mask, other=-INFINITY)
+        sums = load_wide(statistics.exp_sum + at, mask)
+        if statistics.shift is not None:
+            shifts = tl.load(statistics.shift + at, mask=mask, other=LOWEST)
+        else:
+            # A huge target logit can round apart from itself; its empty tile must not lead.
+            shifts = tile_shift(tl.where(sums == 0.0, -INFINITY, peaks), target_logit[None, :])
+        moments = tl.zeros_like(sums)
+        if statistics.moment is not None:
+            moments = load_wide(statistics.moment + at, mask)
+        new_shift = tl.maximum(shift, tl.max(shifts, 0))
+        rest, moment = rebase(rest, moment, shift - new_shift)
+        sums, moments = rebase(sums, moments, shifts - new_shift[None, :])
+        rest, moment, shift = rest + tl.sum(sums, 0), moment + tl.sum(moments, 0), new_shift
+        if statistics.logit_sum is not None:
+            logit_sum += tl.sum(load_wide(statistics.logit_sum + at, mask), 0)
+        if statistics.argmax is not None:
+            peak = tl.max(peaks, 0)
+            holders = tl.load(statistics.argmax + at, mask & (peaks == peak[None, :]), _NO_CLASS)
+            argmax = tl.where(peak > best, tl.min(holders, 0), argmax)
+            best = tl.maximum(best, peak)
+    return best, rest, logit_sum, argmax, moment, shift
+
+
+@triton.jit
+def sum_tiles(
+    values: tl.tensor, stride: tl.tensor, tile_count: tl.tensor, rows: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    total = tl.zeros(rows.shape, tl.float32)
+    for first in range(0, tile_count, _BLOCK_TILES):
+        tiles = first + tl.arange(0, _BLOCK_TILES)[:, None]
+        at = values + tiles.to(tl.int64) * stride + rows[None, :]
+        total += tl.sum(load_wide(at, (tiles < tile_count) & wanted[None, :]), 0)
+    return total
+
+
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "first_class"])
+def _join_shard(
+    order: TokenOrder,
+    start: tl.tensor,
+    size: tl.tensor,
+    gathered: ChunkRows,
+    statistics: TileStatistics,
+    stride: tl.tensor,
+    tile_count: tl.tensor,
+    first_class: tl.tensor,
+    out: TileStatistics,
+    BLOCK_ROWS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    counted = rows < live_rows(order, start, size)
+    target_logit = load_wide(gathered.target_logit + rows, counted)
+    peak, exp_sum, logit_sum, argmax, moment, shift = join_tiles(
+        statistics, stride, tile_count, rows, counted, target_logit
+    )
+    tl.store(out.peak + rows, peak)
+    tl.store(out.exp_sum + rows, exp_sum)
+    tl.store(out.shift + rows, shift)
+    if out.logit_sum is not None:
+        tl.store(out.logit_sum + rows, logit_sum)
+    if out.argmax is not None:
+        tl.store(out.argmax + rows, first_class + argmax)
+    if out.moment is not None:
+        tl.store(out.moment + rows, moment)
+
+
+def join_shard(
+    chunk: Chunk,
+    gathered: ChunkRows,
+    statistics: TileStatistics,
+    first_class: int,
+    out: TileStatistics,  # of one tile, with a shift
+) -> Launch:
+    """Sum up a shard of the vocabulary, for the other ranks to join as one tile."""
+    return Launch(
+        _join_shard, (ceil_div(chunk.size, BLOCK_ROWS),),
+        *chunk, gathered, statistics, statistics.peak.stride(0), statistics.peak.shape[0],
+        first_class, out, BLOCK_ROWS=BLOCK_ROWS,
+    )  # fmt: skip

@@ -1,0 +1,72 @@
+"""How the fused products walk, read and write their tiles."""
+
+import triton
+import triton.language as tl
+
+from flce.kernels.interpreter import add_block, dot, narrow
+from flce.kernels.launch import Array, Tiled
+from flce.plan.tiles import TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+
+ROWS = tl.constexpr(TILE_ROWS)
+COLUMNS = tl.constexpr(TILE_COLUMNS)
+DEPTH = tl.constexpr(TILE_DEPTH)
+_STRIP_BYTES = 32768  # what fits in shared memory beside four stages of operands
+_MOST_HIDDEN_TILES_A_BAND = tl.constexpr(24)
+
+
+def in_strips(matrix: Array) -> Tiled:
+    """Describe an output of `write_transposed`, which a tile reaches through shared memory."""
+    return Tiled(matrix, _STRIP_BYTES // (TILE_ROWS * matrix.itemsize), TILE_ROWS)
+
+
+@triton.jit
+def tile_at(
+    index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, band: tl.tensor
+) -> tl.tuple:
+    """Walk down bands of tile rows, so that tiles in flight share their operands in L2.
+
+    Neighbouring programs share the wider operand, which is quicker than sharing the other.
+    """
+    band_size = band * column_tiles
+    top = index // band_size * band
+    height = tl.minimum(row_tiles - top, band)
+    within = index % band_size
+    return top + within % height, within // height
+
+
+@triton.jit
+def hidden_tile_at(index: tl.tensor, hidden_tiles: tl.tensor, column_tiles: tl.tensor) -> tl.tuple:
+    """Cut H into few and even bands, since each band reads the logit gradient again."""
+    bands = tl.cdiv(hidden_tiles, _MOST_HIDDEN_TILES_A_BAND)
+    return tile_at(index, hidden_tiles, column_tiles, tl.cdiv(hidden_tiles, bands))
+
+
+@triton.jit
+def logit_tile(
+    inputs: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    row: tl.tensor,
+    first_class: tl.tensor,
+    hidden: tl.tensor,
+) -> tl.tensor:
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in range(tl.cdiv(hidden, DEPTH)):
+        left = inputs.load([row, step * DEPTH])
+        total = dot(left, weight.load([first_class, step * DEPTH]).T, total)
+    return total
+
+
+@triton.jit
+def write_transposed(
+    out: tl.tensor_descriptor, row: tl.tensor, column: tl.tensor, tile: tl.tensor, ADD: tl.constexpr
+) -> None:
+    """Store or add a float32 tile's transpose. One program owns it, so adding is deterministic."""
+    WIDTH: tl.constexpr = tile.shape[1]
+    if out.block_shape[0] < WIDTH:
+        left, right = tile.reshape(ROWS, 2, WIDTH // 2).permute(0, 2, 1).split()
+        write_transposed(out, row, column, left, ADD)
+        write_transposed(out, row + WIDTH // 2, column, right, ADD)
+    elif ADD:
+        add_block(out, row, column, narrow(tile, out.dtype).T)
+    else:
+        out.store([row, column], narrow(tile, out.dtype).T)

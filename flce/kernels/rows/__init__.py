@@ -1,0 +1,1 @@
+"""Kernels over rows of logits, and over one number a token."""

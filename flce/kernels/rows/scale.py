@@ -1,0 +1,84 @@
+"""Multiply the stored gradients by a scalar on the device, in one launch."""
+
+import functools
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from flce.integers import ceil_div
+from flce.kernels.elementwise import load_wide, store_narrow
+from flce.kernels.launch import Launch
+from flce.kernels.program import Program
+from flce.operands import GRADIENTS, Gradients
+from flce.plan.buffers import Buffer
+from flce.plan.passes import CACHED_PLANS, Pass
+
+_BLOCK = tl.constexpr(4096)
+_PROGRAMS_AN_SM = 8
+
+# A gradient's size, its stored dtype and its final one; or None.
+Stored = tuple[int, torch.dtype, torch.dtype] | None
+
+
+@triton.jit
+def _scale_one(values: tl.tensor, out: tl.tensor, size: tl.tensor, factor: tl.tensor) -> None:
+    # In place, a factor of 1, the usual grad_output, moves no memory.
+    if (factor != 1.0) | (values.dtype != out.dtype):
+        for block in range(tl.program_id(0), size // _BLOCK, tl.num_programs(0)):
+            at = tl.cast(block, tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
+            store_narrow(out + at, load_wide(values + at, True) * factor, True)
+        # Only the tail is masked: a mask of unknown alignment keeps loads from vectorizing.
+        if tl.program_id(0) == 0:
+            at = size // _BLOCK * _BLOCK + tl.arange(0, _BLOCK)
+            store_narrow(out + at, load_wide(values + at, at < size) * factor, at < size)
+
+
+@triton.jit(do_not_specialize=["input_size", "weight_size", "bias_size"])
+def _scale(
+    stored: Gradients,
+    out: Gradients,
+    grad_output: tl.tensor,
+    unit: "tl.tensor | None",
+    input_size: tl.int64,
+    weight_size: tl.int64,
+    bias_size: tl.int64,
+) -> None:
+    factor = tl.load(grad_output)
+    if unit is not None:
+        factor *= tl.load(unit)
+    if stored.input is not None:
+        _scale_one(stored.input, out.input, input_size, factor)
+    if stored.weight is not None:
+        _scale_one(stored.weight, out.weight, weight_size, factor)
+    if stored.bias is not None:
+        _scale_one(stored.bias, out.bias, bias_size, factor)
+
+
+@functools.lru_cache(maxsize=CACHED_PLANS)
+def scaling(gradients: tuple[Stored, ...], has_unit: bool, sms: int) -> Program:
+    """Its memory holds each gradient under its name, and its result under "scaled_" and that."""
+    present = {name: each for name, each in zip(GRADIENTS, gradients, strict=True) if each}
+    stored = {name: Buffer(name, each[1], each[:1]) for name, each in present.items()}
+    out = {name: Buffer(f"scaled_{name}", each[2], each[:1]) for name, each in present.items()}
+    grad_output = Buffer("grad_output", torch.float32, ())
+    unit = Buffer("unit", torch.float32, ()) if has_unit else None
+    sizes = [each[0] if each else 0 for each in gradients]
+    programs = min(max(1, ceil_div(max(sizes), _BLOCK.value)), _PROGRAMS_AN_SM * sms)
+    arguments = (Gradients.of(stored), Gradients.of(out), grad_output, unit, *sizes)
+    return Program([Launch(_scale, (programs,), *arguments, num_warps=8)])
+
+
+def scaling_after(step: Pass) -> list[Launch]:
+    """Return what backward will launch on the gradients of this pass, to compile beside it."""
+    if "grad_output" in step.layouts or step.schedule == "loss" or step.options.reduction == "none":
+        return []
+    shapes = [step.outputs.get(name) for name in GRADIENTS]
+    dtypes = [
+        step.rounded.get(name, each and each[1])
+        for name, each in zip(GRADIENTS, shapes, strict=True)
+    ]
+    pairs = zip(shapes, dtypes, strict=True)
+    gradients = tuple(each and (math.prod(each[0]), dtype, dtype) for each, dtype in pairs)
+    return scaling(gradients, False, step.spec.device.sms).launches

@@ -1,0 +1,221 @@
+"""A token's loss, and the terms of its logit gradient, from its softmax.
+
+With p the softmax and w the smoothing weights, the gradient of a token's loss is
+
+    (on_target + everywhere) * p  -  on_target * [class is the target]  -  smoothing / V * w
+
+Gradients of lse and of the entropy add `p * (a + b * log(p))`: see `Criterion.score_factors`.
+"""
+
+import triton
+import triton.language as tl
+
+from flce.kernels.elementwise import (
+    LOG2_E,
+    exp,
+    finite_exponent,
+    load_wide,
+    log1p,
+    one_minus_exp,
+    through_softcap,
+)
+from flce.operands import Criterion, TokenResults, Transform
+
+
+@triton.jit
+def check_labels(labels: tl.tensor, criterion: Criterion, vocab: tl.tensor) -> tl.tensor:
+    """Return which labels count. Launch the caller with `launch.WITH_ASSERTS`."""
+    counted = labels != criterion.ignore_index
+    in_range = (labels >= 0) & (labels < vocab)
+    tl.device_assert(in_range | ~counted, "flce: a target is neither a class nor ignore_index")
+    return counted & in_range
+
+
+@triton.jit
+def _mean_smoothing_weight(criterion: Criterion) -> tl.tensor:
+    if criterion.mean_smoothing_weight is not None:
+        return tl.load(criterion.mean_smoothing_weight)
+    else:
+        return tl.full((), 1.0, tl.float32)
+
+
+@triton.jit
+def _target_share(labels: tl.tensor, counted: tl.tensor, criterion: Criterion) -> tl.tensor:
+    share = tl.full(labels.shape, 1.0, tl.float32)
+    if criterion.class_weight is not None:
+        share = tl.load(criterion.class_weight + labels, mask=counted, other=0.0)
+    if criterion.smoothing is not None:
+        share *= 1.0 - criterion.smoothing
+    return share
+
+
+@triton.jit
+def _times_token_weight(
+    values: tl.tensor, tokens: tl.tensor, counted: tl.tensor, criterion: Criterion
+) -> tl.tensor:
+    if criterion.token_weights is not None:
+        values *= tl.load(criterion.token_weights + tokens, mask=counted, other=0.0)
+    return tl.where(counted, values, 0.0)
+
+
+@triton.jit
+def _token_loss(
+    tokens: tl.tensor,
+    labels: tl.tensor,
+    counted: tl.tensor,
+    lse: tl.tensor,
+    nll: tl.tensor,
+    mean_logit: tl.tensor,  # mean(w * logits); read under label smoothing only
+    criterion: Criterion,
+) -> tl.tensor:
+    share = _target_share(labels, counted, criterion)
+    loss = share * nll
+    if criterion.smoothing is not None:
+        loss = tl.where(share == 0.0, 0.0, loss)  # under a smoothing of 1 the target may be masked
+        loss += criterion.smoothing * (_mean_smoothing_weight(criterion) * lse - mean_logit)
+    if criterion.z_loss is not None:
+        loss += criterion.z_loss * lse * lse
+    return _times_token_weight(loss, tokens, counted, criterion)
+
+
+@triton.jit
+def rebase(total: tl.tensor, moment: tl.tensor, drop: tl.tensor) -> tl.tuple:
+    """Return sum(exp(x)) and sum(exp(x) * x) after adding `drop` to every x."""
+    factor = exp(drop)
+    return total * factor, (moment + total * finite_exponent(drop)) * factor
+
+
+@triton.jit
+def finish_tokens(
+    results: TokenResults,
+    tokens: tl.tensor,
+    present: tl.tensor,
+    counted: tl.tensor,
+    labels: tl.tensor,
+    target_logit: tl.tensor,
+    shift: tl.tensor,
+    rest: tl.tensor,  # sum(exp(x)) with x = logits - shift, over all classes but the target
+    moment: tl.tensor,  # sum(exp(x) * x), likewise; read for the entropy only
+    mean_logit: tl.tensor,
+    argmax: tl.tensor,
+    criterion: Criterion,
+) -> tl.tensor:
+    """Store the tokens' results, and return their lse."""
+    gap = shift - target_logit
+    own = exp(-gap)
+    log_total = tl.where(gap == 0.0, log1p(rest), tl.log(rest + own))
+    lse, nll = shift + log_total, gap + log_total
+    loss = _token_loss(tokens, labels, counted, lse, nll, mean_logit, criterion)
+    tl.store(results.loss + tokens, loss, mask=present)
+    softmax = results.softmax + 3 * tokens
+    tl.store(softmax, tl.where(counted, shift, 0.0), mask=present)
+    tl.store(softmax + 1, tl.where(counted, log_total, 0.0), mask=present)
+    tl.store(softmax + 2, tl.where(counted, nll, 0.0), mask=present)
+    if results.argmax is not None:
+        tl.store(results.argmax + tokens, tl.where(counted, argmax, -1), mask=present)
+    if results.entropy is not None:
+        entropy = log_total - (moment + own * finite_exponent(-gap)) / (rest + own)
+        entropy = tl.where(~counted | (entropy < 0.0), 0.0, entropy)  # rounding can pass below 0
+        tl.store(results.entropy + tokens, entropy, mask=present)
+    return lse
+
+
+@triton.jit
+def _load_softmax(softmax: tl.tensor, tokens: tl.tensor, counted: tl.tensor) -> tl.tuple:
+    """Return the shift, log-total and nll that `finish_tokens` wrote."""
+    softmax += 3 * tokens
+    return (
+        tl.load(softmax, mask=counted, other=0.0),
+        tl.load(softmax + 1, mask=counted, other=0.0),
+        tl.load(softmax + 2, mask=counted, other=0.0),
+    )
+
+
+@triton.jit
+def gradient_terms(
+    labels: tl.tensor, counted: tl.tensor, lse: tl.tensor, criterion: Criterion
+) -> tl.tuple:
+    """Return `on_target` and `everywhere`."""
+    everywhere = tl.zeros(lse.shape, tl.float32)
+    if criterion.smoothing is not None:
+        everywhere += criterion.smoothing * _mean_smoothing_weight(criterion)
+    if criterion.z_loss is not None:
+        everywhere += 2.0 * criterion.z_loss * lse
+    return _target_share(labels, counted, criterion), everywhere
+
+
+@triton.jit
+def gradient_scale(
+    grad_output: tl.tensor,
+    tokens: tl.tensor,
+    counted: tl.tensor,
+    criterion: Criterion,
+    transform: Transform,
+) -> tl.tensor:
+    """Return what multiplies a token's whole logit gradient: 0 for an ignored one."""
+    scale = tl.load(grad_output, mask=counted, other=0.0)
+    if transform.scale is not None:
+        scale *= transform.scale
+    return _times_token_weight(scale, tokens, counted, criterion)
+
+
+@triton.jit
+def gradient_factors(
+    softmax: tl.tensor,
+    grad_output: tl.tensor,  # each token's own pointer
+    tokens: tl.tensor,
+    labels: tl.tensor,
+    readable: tl.tensor,  # the tokens to load: at least the counted ones
+    counted: tl.tensor,
+    vocab: tl.tensor,
+    criterion: Criterion,
+    transform: Transform,
+) -> tl.tuple:
+    """Return what `logit_gradient` needs of each token."""
+    shift, log_total, nll = _load_softmax(softmax, tokens, readable)
+    scale = gradient_scale(grad_output, tokens, readable, criterion, transform)
+    on_target, everywhere = gradient_terms(labels, counted, shift + log_total, criterion)
+    of_probability = scale * (on_target + everywhere)
+    at_target = scale * (everywhere * exp(-nll) - on_target * one_minus_exp(-nll))
+    uniform, of_log = tl.zeros_like(scale), tl.zeros_like(scale)
+    if criterion.smoothing is not None:
+        uniform = scale * criterion.smoothing / vocab
+    if criterion.score_factors is not None:
+        constant = load_wide(criterion.score_factors + 2 * tokens, readable)
+        of_log = load_wide(criterion.score_factors + 2 * tokens + 1, readable)
+        if transform.scale is not None:
+            constant, of_log = constant * transform.scale, of_log * transform.scale
+        of_probability += constant
+        at_target += exp(-nll) * (constant + of_log * finite_exponent(-nll))
+    return shift, log_total, of_probability, of_log, at_target, uniform
+
+
+@triton.jit
+def logit_gradient(
+    logits: tl.tensor,  # (rows, classes), transformed
+    classes: tl.tensor,
+    labels: tl.tensor,
+    factors: tl.tuple,  # from `gradient_factors`
+    criterion: Criterion,
+    transform: Transform,
+    vocab: tl.tensor,
+) -> tl.tensor:
+    """Return the gradient of a block of bare products, given their rows' softmax."""
+    shift, log_total, of_probability, of_log, at_target, uniform = factors
+    log2_probability = (logits - shift[:, None]) * LOG2_E - (log_total * LOG2_E)[:, None]
+    factor = of_probability[:, None]
+    if criterion.score_factors is not None:
+        factor += (of_log * (1.0 / LOG2_E))[:, None] * finite_exponent(log2_probability)
+    gradient = factor * tl.exp2(log2_probability)
+    gradient = tl.where(classes[None, :] == labels[:, None], at_target[:, None], gradient)
+    if criterion.smoothing is not None:
+        uniform = uniform[:, None]
+        if criterion.smoothing_weight is not None:
+            uniform *= smoothing_weights(classes, criterion, vocab)[None, :]
+        gradient -= uniform
+    return through_softcap(gradient, logits, transform)
+
+
+@triton.jit
+def smoothing_weights(classes: tl.tensor, criterion: Criterion, vocab: tl.tensor) -> tl.tensor:
+    return load_wide(criterion.smoothing_weight + classes, classes < vocab)

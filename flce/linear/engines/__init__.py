@@ -1,0 +1,1 @@
+"""How the products of a plan run: in Triton, or in PyTorch around a pair of row steps."""

@@ -1,0 +1,32 @@
+"""Forward or backward of the cross-entropy of a head: plan it, and hand it to an engine."""
+
+from flce.linear import shards
+from flce.linear.engines import unfused
+from flce.memory import Memory, carry_out
+from flce.operands import Operands, Results, Wanted
+from flce.options import Options
+from flce.plan.linear import plan_linear
+from flce.plan.passes import Pass
+from flce.plan.spec import Spec
+from flce.rowwise.labels import check_labels_on_cpu
+
+
+def run(operands: Operands, wanted: Wanted, options: Options) -> Results:
+    passes = plan_linear(Spec.of(operands, wanted, options))
+    target, weight = operands.target, operands.linear_weight
+    if operands.grad_output is None and target is not None and weight is not None:
+        check_labels_on_cpu(target, options.vocab or len(weight), options.ignore_index)
+        if options.shards:
+            shards.check_same_batch(target, options)
+    return carry_out(passes, operands, _run_pass)
+
+
+def _run_pass(step: Pass, memory: Memory) -> None:
+    if step.route == "fused":
+        from flce.linear.engines import fused  # it imports Triton
+
+        fused.program(step).run(memory)
+    else:
+        unfused.run(step, memory)
+    if step.options.shards and "grad_input" in step.outputs:
+        shards.add_up(memory["grad_input"], step.options)

@@ -1,0 +1,61 @@
+"""Everything that a rank exchanges with the others that share its vocabulary.
+
+No collective here depends on data: their order and sizes follow from shapes and options.
+"""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from flce import _compat
+from flce.operands import Criterion
+from flce.options import Options
+
+
+def gather(values: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    """Return every rank's `values`, stacked."""
+    out = values.new_empty(group.size(), *values.shape)
+    dist.all_gather(list(out), values, group)
+    return out
+
+
+def group_of(options: Options) -> "dist.ProcessGroup":
+    return _compat.group_named(options.group_name)
+
+
+def gather_into(values: Tensor, out: Tensor, options: Options) -> None:
+    dist.all_gather(list(out), values, group_of(options))
+
+
+def add_up(values: Tensor, options: Options) -> None:
+    dist.all_reduce(values, group=group_of(options))
+
+
+def join_classes(own: Tensor, out: Tensor, options: Options) -> None:
+    """Fill `out` with every rank's values, one a class."""
+    out.zero_().narrow(0, options.first_class, len(own)).copy_(own)
+    add_up(out, options)
+
+
+def check_same_batch(target: Tensor, options: Options) -> None:
+    """Ranks with batches of their own hold FSDP's shards, which look just like these."""
+    places = torch.arange(1, target.numel() + 1, device=target.device)
+    checksum = (target.flatten() * places).sum() + options.vocab
+    summary = torch.stack([torch.full_like(checksum, target.numel()), checksum])
+    summaries = gather(summary, group_of(options))
+    same = (summaries == summaries[0]).all()
+    message = (
+        "flce: vocabulary parallelism needs the same tokens, targets and shard sizes on every "
+        "rank of the group, got different ones; an FSDP shard is not for these functions"
+    )
+    if target.is_cpu and not same:
+        raise ValueError(message)
+    _compat.assert_on_device(same, message)
+
+
+def own_weights(criterion: Criterion, classes: int, options: Options) -> Criterion:
+    """Return the criterion with the smoothing weights of this rank's rows."""
+    if criterion.smoothing_weight is None:
+        return criterion
+    own = criterion.smoothing_weight[options.first_class : options.first_class + classes]
+    return criterion._replace(smoothing_weight=own)

@@ -1,0 +1,125 @@
+"""A pass as a custom operator, which only a compiler, a mode or a tensor subclass ever enters."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flce.operands import Operands, Results, Wanted
+from flce.ops import scheduled, tracing
+from flce.plan.results import result_shapes
+
+Run = Callable[[Operands, Wanted, Any], Results]
+
+_SCHEMA_TYPES: dict[Any, str] = {
+    torch.dtype: "ScalarType",
+    torch.dtype | None: "ScalarType?",
+    str: "str",
+    bool: "bool",
+    int: "int",
+    int | None: "int?",
+    float: "float",
+    float | None: "float?",
+}
+_ABSENT = torch.uint8  # an operator cannot return None, so it returns an empty tensor of this dtype
+_OPERANDS = len(Operands._fields)
+
+
+class Operator:
+    """`run(operands, wanted, options)`, forward or backward, for something that watches.
+
+    `autograd` is the loss's autograd Function. Its `save` and `backward` serve the operator too.
+    """
+
+    def __init__(
+        self, name: str, run: Run, options_type: Any, autograd: Any, overwrites_input: bool = False
+    ) -> None:
+        self.run, self.options_type, self.autograd = run, options_type, autograd
+        self.overwrites_input = overwrites_input
+        fields = dataclasses.fields(options_type)
+        self.option_names = tuple(field.name for field in fields)
+        self.is_float = tuple(field.type in (float, float | None) for field in fields)
+        tensors = ["Tensor(a!) input" if overwrites_input else "Tensor input"]
+        tensors += [f"Tensor? {operand}" for operand in Operands._fields[1:]]
+        options = [f"{_SCHEMA_TYPES[field.type]} {field.name}" for field in fields]
+        returns = [] if overwrites_input else ["Tensor"] * len(Results._fields)
+        schema = f"({', '.join([*tensors, 'bool[] wanted', *options])}) -> ({', '.join(returns)})"
+        self.op = self._define(name, schema, [])
+        # A CUDA graph would replay the floats that it was captured with.
+        self.scheduled_op = self._define(f"{name}_scheduled", schema, [torch.Tag.cudagraph_unsafe])
+
+    def __call__(self, operands: Operands, wanted: Wanted, options: Any) -> Results:
+        values = [getattr(options, name) for name in self.option_names]
+        if operands.floats is None:
+            values, floats = scheduled.take_floats(values, self.is_float)
+            operands = operands._replace(floats=floats)
+        op = self.op if operands.floats is None else self.scheduled_op
+        return _results(op(*operands, list(wanted), *values) or ())
+
+    def _define(self, name: str, schema: str, tags: list[torch.Tag]) -> Any:
+        mutated = ["input"] if self.overwrites_input else []
+        op = torch.library.custom_op(
+            f"flce::{name}", self._kernel, mutates_args=mutated, schema=schema, tags=tags
+        )
+        if not self.overwrites_input:
+            op.register_fake(self._fake)
+            op.register_autograd(self._backward, setup_context=self._save)
+            tracing.FLOP_FORMULAS[name] = _flops
+        return op
+
+    def _split(self, arguments: Sequence[Any]) -> tuple[Operands, Wanted, Any]:
+        wanted, *values = arguments[_OPERANDS:]
+        return Operands(*arguments[:_OPERANDS]), tuple(wanted), self.options_type(*values)
+
+    def _kernel(self, *arguments: Any) -> Any:
+        operands, wanted, options = self._split(arguments)
+        if operands.floats is not None:
+            values = scheduled.put_floats(
+                arguments[_OPERANDS + 1 :], self.is_float, operands.floats
+            )
+            operands, options = operands._replace(floats=None), self.options_type(*values)
+        results = self.run(operands, wanted, options)
+        if not self.overwrites_input:
+            return _outputs(results, operands.input)
+        assert results.grad_input is not None
+        if results.grad_input.data_ptr() != operands.input.data_ptr():  # its layout was copied
+            operands.input.copy_(results.grad_input)
+        return None
+
+    def _fake(self, *arguments: Any) -> tuple[Tensor, ...]:
+        operands, wanted, options = self._split(arguments)
+        given = {name: x for name, x in operands._asdict().items() if x is not None}
+        shapes, new = result_shapes(given, wanted, options), operands.input.new_empty
+        made = {name: new(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()}
+        return _outputs(Results(**made), operands.input)
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        operands, _, options = self._split(inputs)
+        ctx.argument_count = len(inputs)
+        self.autograd.save(ctx, operands, _results(output), options)
+
+    def _backward(self, ctx: Any, *grad_outputs: Any) -> tuple[Any, ...]:
+        gradients = self.autograd.backward(ctx, *grad_outputs)[:3]
+        return (*gradients, *[None] * (ctx.argument_count - 3))
+
+
+def _outputs(results: Results, like: Tensor) -> tuple[Tensor, ...]:
+    return tuple(like.new_empty(0, dtype=_ABSENT) if x is None else x for x in results)
+
+
+def _results(outputs: Sequence[Tensor]) -> Results:
+    return Results(*[None if x.dtype == _ABSENT else x for x in outputs])
+
+
+def _flops(*arguments: Any, out_val: Sequence[Tensor]) -> int:
+    """Return the work of a pass's matrix products, as if every token counted."""
+    operands, results = Operands(*arguments[:_OPERANDS]), _results(out_val)
+    if operands.linear_weight is None:
+        return 0
+    products = 1 + (results.grad_input is not None) + (results.grad_weight is not None)
+    teacher = 0 if operands.teacher_weight is None else operands.teacher_weight.numel()
+    tokens = math.prod(operands.input.shape[:-1])
+    return 2 * tokens * (products * operands.linear_weight.numel() + teacher)

@@ -1,0 +1,153 @@
+"""A pass: one walk over the logits, with all its memory laid out."""
+
+import math
+from typing import Any, Literal
+
+import torch
+
+from flce.integers import ceil_div, round_up
+from flce.operands import GRADIENTS
+from flce.plan.buffers import WORKSPACE, Buffer
+from flce.plan.chunks import Block
+from flce.plan.results import Shapes
+from flce.plan.routes import Route
+from flce.plan.spec import ALIGNMENT, Spec
+
+# "loss" makes no gradient, "stored" makes them with the loss, and "sweep" from a known softmax.
+Schedule = Literal["loss", "stored", "sweep", "nothing"]
+CACHED_PLANS = 512  # of each kind
+
+_BUFFER_ALIGNMENT = 256  # bytes
+_ROW_ALIGNMENT = 64  # elements; cuBLAS is several times slower on an odd stride
+
+
+class Pass:
+    """The planners fill it in through its methods. Once cached, nothing changes it."""
+
+    route: Route
+    reason: str
+    schedule: Schedule
+    block: Block
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.options, self.layouts = spec, spec.options, spec.by_name()
+        self.tokens = math.prod(self.layouts["input"].shape[:-1])
+        self.buffers: dict[str, Any] = {}  # each a Buffer; they go where tensors would
+        self.copies: list[str] = []  # operands that go into their buffers first
+        self.outputs: Shapes = {}  # to allocate
+        self.rounded: dict[str, torch.dtype] = {}  # outputs to cast once the workspace is freed
+        self.workspace_bytes = 0
+        self.separate: Shapes = {}  # scratch that lies outside the workspace
+        self.temporary_bytes = 0  # that PyTorch's own operations take on top
+        self.products = 0
+        self.launches = 0
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.tokens, self.block.tokens)
+
+    def scratch(self, name: str, dtype: torch.dtype, *shape: int) -> Buffer:
+        if self.options.backend == "compile":  # whose steps must not write into a shared tensor
+            self.separate[f"{name} scratch"] = (shape, dtype)
+            self.buffers[name] = Buffer(f"{name} scratch", dtype, shape)
+            return self.buffers[name]
+        buffer = self.buffers[name] = Buffer(WORKSPACE, dtype, shape, offset=self.workspace_bytes)
+        self.workspace_bytes += round_up(buffer.nbytes, _BUFFER_ALIGNMENT)
+        return buffer
+
+    def logits(self, name: str, dtype: torch.dtype, rows: int, classes: int) -> Buffer:
+        padded = self.scratch(name, dtype, rows, round_up(classes, _ROW_ALIGNMENT))
+        self.buffers[name] = padded[:, :classes]
+        return self.buffers[name]
+
+    def output(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        summed_in: torch.dtype | None = None,
+    ) -> None:
+        self.outputs[name] = (shape, summed_in or dtype)
+        if summed_in not in (None, dtype):
+            self.rounded[name] = dtype
+            self.launches += 1
+        if name in ("grad_input", "softmax"):  # the steps see tokens in one dimension
+            shape = (self.tokens, shape[-1])
+        elif name not in GRADIENTS and shape == self.layouts["input"].shape[:-1]:
+            shape = (self.tokens,)
+        self.buffers[name] = Buffer(name, summed_in or dtype, shape)
+
+    def copy(self, name: str, dtype: torch.dtype, *shape: int) -> None:
+        self.scratch(name, dtype, *shape)
+        self.copies.append(name)
+        self.launches += 1
+
+    def read_vector(self, name: str, dtype: torch.dtype | None = None) -> None:
+        """Read an operand, if it is given, as one dense vector."""
+        if (layout := self.layouts.get(name)) is None:
+            return
+        dtype, size = dtype or layout.dtype, math.prod(layout.shape)
+        if layout.dtype == dtype and layout.flat_stride(len(layout.shape)) in (1, -1):
+            self.buffers[name] = Buffer(name, dtype, (size,), aligned=layout.aligned)
+        else:
+            self.copy(name, dtype, size)
+
+    def read_grad_output(self) -> None:
+        layout = self.layouts["grad_output"]
+        stride = layout.flat_stride(len(layout.shape))
+        if stride is None:
+            self.copy("grad_output", layout.dtype, self.tokens)
+        else:  # a scalar serves every token
+            strides = (max(stride, 0),)
+            self.buffers["grad_output"] = Buffer(
+                "grad_output", layout.dtype, (self.tokens,), strides
+            )
+
+    def rows_in_place(self, name: str) -> Buffer | None:
+        """Return an operand as dense rows, one a token, if a view can give that."""
+        layout = self.layouts[name]
+        width, stride = layout.shape[-1], layout.flat_stride(len(layout.shape) - 1)
+        stride = width if stride == -1 else stride
+        if stride is None or stride < width or (width > 1 and layout.strides[-1] != 1):
+            return None
+        # Where some rows are not aligned, it must not matter which comes first.
+        aligned = layout.aligned and stride * layout.dtype.itemsize % ALIGNMENT == 0
+        return Buffer(name, layout.dtype, (self.tokens, width), (stride, 1), aligned=aligned)
+
+    def read_rows(self, name: str, dtype: torch.dtype, realign: bool = False) -> None:
+        rows = self.rows_in_place(name)
+        if rows is None or rows.dtype != dtype or (realign and not rows.aligned):
+            self.copy(name, dtype, self.tokens, self.layouts[name].shape[-1])
+        else:
+            self.buffers[name] = rows
+
+    def read_weight(self, name: str, dtype: torch.dtype, realign: bool = False) -> None:
+        """Cast as autocast would, and copy only what the products cannot read in place."""
+        own_dtype, shape, strides, aligned = self.layouts[name]
+        usable = strides == (shape[1], 1) and aligned if realign else 1 in strides
+        if own_dtype == dtype and usable and 0 not in strides:
+            self.buffers[name] = Buffer(name, dtype, tuple(shape), strides, aligned=aligned)
+        else:
+            self.copy(name, dtype, *shape)
+
+    def read_saved(self, name: str, columns: int) -> None:
+        """Read a dense tensor that flce itself has made."""
+        self.buffers[name] = Buffer(name, self.options.loss_dtype, (self.tokens, columns))
+
+    def make_results(self, shapes: Shapes) -> None:
+        """Lay out everything but the gradients, and count the launches that total the tokens."""
+        for name, (shape, dtype) in shapes.items():
+            if name not in GRADIENTS:
+                self.output(name, shape, dtype)
+        if "loss" in shapes and self.options.reduction == "none":
+            self.buffers["token_loss"] = self.buffers["loss"]
+        elif "loss" in shapes:
+            self.scratch("token_loss", self.options.loss_dtype, self.tokens)
+        self.launches += "lse" in shapes or ("loss" in shapes and self.options.reduction != "none")
+
+    def do_nothing(self, shapes: Shapes) -> "Pass":
+        """Without tokens, every result is zero."""
+        self.schedule, self.block = "nothing", Block(1, 1)
+        self.outputs, self.copies, self.workspace_bytes, self.separate = shapes, [], 0, {}
+        self.launches = sum(math.prod(shape) > 0 for shape, _ in shapes.values())
+        return self

@@ -1,0 +1,68 @@
+"""All that a plan depends on. It holds no tensor, so it can be the key of a cache."""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flce.operands import Operands, Wanted
+from flce.plan.devices import Device, describe
+
+ALIGNMENT = 16  # bytes: what TMA needs, and what Triton compiles for
+
+
+class Layout(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    aligned: bool = True
+
+    @classmethod
+    def dense(cls, dtype: torch.dtype, *shape: int) -> "Layout":
+        return cls(dtype, shape, dense_strides(shape))
+
+    def flat_stride(self, dimensions: int) -> int | None:
+        """Return the one stride that steps through the first dimensions, if a view has one.
+
+        With at most one element among them any would do, and it is -1.
+        """
+        pairs = list(zip(self.shape[:dimensions], self.strides, strict=False))
+        steps = [(size, stride) for size, stride in pairs if size != 1]
+        if not steps or 0 in self.shape:
+            return -1
+        for (_, outer), (size, inner) in itertools.pairwise(steps):
+            if outer != size * inner:
+                return None
+        return steps[-1][1]
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
+
+
+class Spec(NamedTuple):
+    device: Device
+    layouts: tuple[Any, ...]  # of `Operands`, each the fields of a `Layout`, or None
+    wanted: Wanted
+    options: Any
+
+    @classmethod
+    def of(cls, operands: Operands, wanted: Wanted, options: Any) -> "Spec":
+        layouts = [
+            None if x is None else (x.dtype, x.shape, x.stride(), not x.data_ptr() % ALIGNMENT)
+            for x in operands
+        ]
+        return cls(describe(operands.input.device, options.backend), (*layouts,), wanted, options)
+
+    def by_name(self) -> dict[str, Layout]:
+        pairs = zip(Operands._fields, self.layouts, strict=True)
+        return {name: Layout(*layout) for name, layout in pairs if layout is not None}
+
+    def with_layouts(self, **changes: Layout | None) -> "Spec":
+        pairs = zip(Operands._fields, self.layouts, strict=True)
+        return self._replace(layouts=tuple(changes.get(name, layout) for name, layout in pairs))
+
+
+Shaped = Tensor | Layout

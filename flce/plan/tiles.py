@@ -1,0 +1,59 @@
+"""The tiles of every kernel whose work they shape."""
+
+import functools
+from typing import NamedTuple
+
+from flce.integers import ceil_div, next_power_of_two, round_up
+
+# The GEMMs. Products 2 and 3 make their outputs transposed, so H is padded only to the short side.
+TILE_ROWS, TILE_COLUMNS, TILE_DEPTH = 128, 256, 64
+GEMM_WARPS = 8
+LOGIT_STAGES, GRADIENT_STAGES = 3, 4  # product 1 needs the fourth's shared memory for its epilogue
+SWEEP_BAND = 16
+MOST_SPLITS = 64
+STEPS_TO_WRITE_A_TILE = 8
+SUMMED_ROWS = 256  # that one program of a column sum takes
+
+
+def exp_band(hidden: int) -> int:
+    """Return how many tile rows of X stay in L2 while W streams past."""
+    return 32 if hidden <= 2048 else 16
+
+
+@functools.lru_cache(maxsize=256)
+def split_k_rows(rows: int, hidden: int, classes: int, sms: int) -> int:
+    """Return the fewest rows of partial sums with which product 2 runs a chunk near its best."""
+    rows = round_up(rows, TILE_COLUMNS)
+    tiles = ceil_div(hidden, TILE_ROWS) * rows // TILE_COLUMNS
+    steps = ceil_div(classes, TILE_DEPTH)
+    costs = [
+        ceil_div(tiles * splits, sms) * (ceil_div(steps, splits) + STEPS_TO_WRITE_A_TILE)
+        for splits in range(1, MOST_SPLITS + 1)
+    ]
+    good_enough = 1.04 * min(costs)
+    return rows * next(splits for splits, cost in enumerate(costs, 1) if cost <= good_enough)
+
+
+def row_block(vocab: int, elements: int) -> tuple[int, int]:
+    """Return the rows and columns that a row kernel takes at once: several narrow rows."""
+    columns = min(next_power_of_two(vocab), elements)
+    return min(elements // columns, 64), columns
+
+
+class LaneBlock(NamedTuple):
+    """What a program of the statistics kernel reads at once: each thread `steps` vectors."""
+
+    steps: int
+    rows: int
+    lanes: int
+    vector: int
+
+
+def lane_block(vocab: int, vector: int, interpreted: bool) -> LaneBlock:
+    vectors = next_power_of_two(ceil_div(vocab, vector))
+    if interpreted:  # it pays for each operation, not for each element
+        lanes = min(ceil_div(vectors, 4), 2048 // vector)
+        return LaneBlock(2, min(8192 // (lanes * vector), 64), lanes, vector)
+    lanes = min(max(vectors // 16, 8), 256)
+    rows = 1 if lanes >= 32 else 128 // lanes
+    return LaneBlock(min(ceil_div(vectors, lanes), 16 if vector == 1 else 4), rows, lanes, vector)

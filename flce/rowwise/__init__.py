@@ -1,0 +1,1 @@
+"""The losses over rows that are already in memory, and the steps that heads share with them."""

@@ -1,0 +1,311 @@
+"""The perf gate, driven through pytester on a made-up GPU with a supplied clock."""
+
+import json
+import platform
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from flce.bench.gate import baselines, plugin
+from flce.bench.measure import MIB
+
+ROOT = Path(__file__).parents[3]
+SUITE = """
+import pytest
+
+@pytest.mark.parametrize("case", ["small", "large"])
+def test_loss(gate, case):
+    gate(lambda: case, lambda: "calibration")
+
+@pytest.mark.benchmark(group="marked")
+def test_marked(gate):
+    gate(lambda: "marked", lambda: "calibration")
+"""
+COMPARE = ("tests/perf", "--benchmark-compare")
+
+
+class SuppliedMeter:
+    """Its steps return their own names, under which it looks up their time and memory."""
+
+    def __init__(self):
+        self.name, self.slowness = "Test GPU", 1.0
+        self.seconds = {"calibration": 0.010, "small": 0.011, "large": 0.020, "marked": 0.030}
+        self.mib = {"small": 100, "large": 1000, "marked": 10}
+        self.hiccups, self.windows = [], []
+
+    def versions(self):
+        return {"torch": "2.11", "triton": "3.6", "cuda": "13.0", "driver": "580"}
+
+    def window(self, steps, seconds):
+        calibration, case = (step() for step in steps)
+        self.windows.append(case)
+        hiccup = self.hiccups.pop(0) if self.hiccups else 1
+        durations = (self.seconds[calibration], self.seconds[case] * hiccup)
+        return [[duration * self.slowness] * 5 for duration in durations]
+
+    def peak_bytes(self, step):
+        return self.mib[step()] * MIB
+
+
+class Project:
+    def __init__(self, pytester, meter):
+        self.pytester, self.meter, self.root = pytester, meter, pytester.path
+        self.folder = self.root / ".benchmarks" / "Test-GPU"
+        self.baseline = self.folder / "0001_baseline.json"
+        self.suite = self.root / "tests" / "perf" / "test_cases.py"
+
+    def run(self, *arguments):
+        self.meter.windows.clear()
+        return self.pytester.runpytest_inprocess(
+            "-p", "no:cacheprovider", "-p", "no:hypothesispytest", *arguments
+        )
+
+    def refuses(self, message, *arguments):
+        result = self.run(*arguments)
+        assert result.ret == pytest.ExitCode.USAGE_ERROR
+        (line,) = filter(None, result.errlines)
+        assert message in line
+        assert not self.meter.windows
+
+    def failures(self, *arguments):
+        """Run, and return the message of each failed test as the JUnit file has it."""
+        result = self.run(*arguments, "--junitxml", "junit.xml")
+        messages = {
+            case.get("name"): problem.text.strip()
+            for case in ElementTree.parse(self.root / "junit.xml").iter("testcase")
+            for problem in case
+            if problem.tag in ("failure", "error")
+        }
+        assert result.ret == (1 if messages else 0)
+        return messages
+
+
+@pytest.fixture
+def project(pytester, monkeypatch):
+    """A project with a fresh baseline."""
+    project = Project(pytester, SuppliedMeter())
+    monkeypatch.setattr(plugin, "find_meter", lambda: project.meter)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    monkeypatch.setattr("pytest_benchmark.plugin.get_cpu_info", dict)  # it takes a second
+    pytester.makeconftest('pytest_plugins = ["flce.bench.gate.plugin"]')
+    pytester.makeini("[pytest]\ntestpaths = tests/correctness")
+    pytester.makepyfile(
+        **{"tests/perf/test_cases": SUITE, "tests/correctness/test_other": "def test_ok(): pass"}
+    )
+    project.run("tests/perf", "--renew-baseline").assert_outcomes(passed=3)
+    return project
+
+
+def test_the_baseline_is_pytest_benchmarks_format_with_versions_and_no_host(project):
+    text = project.baseline.read_text()
+    run = json.loads(text)
+    assert run["flce_format"] == 1
+    assert run["machine_info"] == {"gpu": "Test GPU", **project.meter.versions()}
+    medians = {case["name"]: case["stats"]["median"] for case in run["benchmarks"]}
+    assert medians == {"test_loss[small]": 0.011, "test_loss[large]": 0.020, "test_marked": 0.030}
+    assert run["benchmarks"][1]["extra_info"] == {"time_ratio": 2.0, "peak_bytes": 1000 * MIB}
+    assert project.root.name not in text
+    assert f'"{platform.node()}"' not in text
+
+
+def test_an_unchanged_run_passes_even_on_a_slower_card(project):
+    project.meter.slowness = 1.1
+    assert project.failures(*COMPARE) == {}
+    assert project.meter.windows == ["small", "large", "marked"]
+    project.run(*COMPARE).assert_outcomes(passed=3, warnings=0)
+
+
+def test_a_slowdown_fails_its_own_test_on_one_line(project):
+    project.meter.seconds["large"] *= 1.07
+    assert project.failures(*COMPARE) == {
+        "test_loss[large]": "time / calibration: baseline 2, now 2.14, change +7.0%, limit 4%"
+    }
+    assert project.meter.windows.count("large") == 3
+
+
+def test_memory_growth_fails_its_own_test_on_one_line(project):
+    project.meter.mib["small"] = 103
+    assert project.failures(*COMPARE) == {
+        "test_loss[small]": "peak memory: baseline 100 MiB, now 103 MiB, change +3.0%, limit 1%"
+    }
+
+
+def test_a_hiccup_is_measured_again_and_passes(project):
+    project.meter.hiccups = [1.5]
+    assert project.failures(*COMPARE) == {}
+    assert project.meter.windows.count("small") == 3
+
+
+def test_a_large_gain_passes_and_is_reported(project):
+    project.meter.seconds["large"] *= 0.8
+    result = project.run(*COMPARE, "--gate-summary", "summary.md")
+    assert result.ret == 0
+    gain = ["Large gains*make baseline*", "*loss[[]large[]]*change -20.0%*"]
+    result.stdout.fnmatch_lines(gain)
+    summary = pytest.LineMatcher((project.root / "summary.md").read_text().splitlines())
+    summary.fnmatch_lines(
+        ["| test_cases: loss[[]large[]] | 16 *| 1.600 * | -20.0% | 1000.0 *| passed |", *gain]
+    )
+
+
+def test_no_baseline_for_this_gpu(project):
+    project.meter.name = "Other GPU"
+    project.refuses("no baseline for Other GPU", *COMPARE)
+
+
+def test_a_baseline_of_another_gpu(project):
+    project.meter.name = "Other GPU"
+    project.refuses(
+        "is for Test GPU, not for Other GPU",
+        "tests/perf",
+        f"--benchmark-compare={project.baseline}",
+    )
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[: len(text) // 2], "is damaged"),
+        (lambda text: "", "is damaged"),
+        (lambda text: "[]", "is damaged"),
+        (lambda text: text.replace('"time_ratio": 2.0', '"time_ratio": NaN'), "is damaged"),
+        (lambda text: text.replace("peak_bytes", "peak"), "has no 'peak_bytes' entry"),
+        (lambda text: text.replace('"stats"', '"lost"'), "has no 'stats' entry"),
+        (lambda text: json.dumps({**json.loads(text), "benchmarks": []}), "holds no cases"),
+        (lambda text: json.dumps({**json.loads(text), "flce_format": 2}), "has format 2"),
+    ],
+)
+def test_a_broken_baseline_never_falls_back_to_an_older_one(project, damage, message):
+    (project.folder / "0002_baseline.json").write_text(damage(project.baseline.read_text()))
+    project.refuses(f"0002_baseline.json {message}", *COMPARE)
+
+
+def test_a_renamed_test_fails_under_both_names(project):
+    project.suite.write_text(SUITE.replace("test_marked", "test_renamed"))
+    failures = project.failures(*COMPARE)
+    assert failures.keys() == {"test_renamed", "test_marked"}
+    assert "new or renamed: not in 0001_baseline.json" in failures["test_renamed"]
+    assert "removed or renamed" in failures["test_marked"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('benchmark(group="marked")', "skip", "skipped or expected to fail"),
+        ('benchmark(group="marked")', "xfail(run=False)", "skipped or expected to fail"),
+        ('gate(lambda: "marked", lambda: "calibration")', "pytest.skip()", "skipped or expected"),
+        ('gate(lambda: "marked", lambda: "calibration")', "pass", "never called gate()"),
+    ],
+)
+def test_a_test_that_measures_nothing_fails(project, old, new, message):
+    project.suite.write_text(SUITE.replace(old, new))
+    failures = project.failures(*COMPARE)
+    assert list(failures) == ["test_marked"]
+    assert message in failures["test_marked"]
+
+
+def test_a_skipped_module_fails_each_of_its_cases(project):
+    (project.suite.parent / "test_more.py").write_text(SUITE)
+    project.run("tests/perf", "--renew-baseline")
+    project.suite.write_text("import pytest\npytest.skip(allow_module_level=True)")
+    assert len(project.failures(*COMPARE)) == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([*COMPARE, "-n", "2"], "cannot be combined with xdist"),
+        ([*COMPARE, "--benchmark-disable"], "cannot be combined with --benchmark-disable"),
+        ([*COMPARE, "--benchmark-skip"], "cannot be combined with --benchmark-skip"),
+        (["--benchmark-compare", "tests/perf"], "put the path first: pytest tests/perf --bench"),
+        (["--benchmark-compare"], "found no test of tests/perf"),
+        ([*COMPARE, "-k", "nothing"], "found no test of tests/perf"),
+        (["tests/perf", "--benchmark-compare=0009"], "must match one run, got 0"),
+        (["tests/perf", "--benchmark-compare="], "names no saved run"),
+        ([*COMPARE, "--renew-baseline"], "cannot be combined with --benchmark-compare"),
+        (["tests/perf", "--renew-baseline", "-k", "small"], "needs all of tests/perf"),
+        (["tests/perf/test_cases.py", "--renew-baseline"], "needs all of tests/perf"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_commands_that_would_not_measure_are_refused(project, arguments, message):
+    project.refuses(message, *arguments)
+
+
+@pytest.mark.parametrize(
+    "selection", [["tests/perf", "-k", "marked"], ["tests/perf/test_cases.py::test_marked"]]
+)
+def test_a_selection_is_checked_and_says_what_it_left_out(project, selection):
+    result = project.run(*selection, "--benchmark-compare")
+    assert result.ret == 0
+    result.stdout.fnmatch_lines(["Not selected, so not checked: 2 baseline cases."])
+
+
+def test_without_a_gpu_plain_runs_skip_and_comparisons_fail(project, monkeypatch):
+    monkeypatch.setattr(plugin, "find_meter", lambda: None)
+    result = project.run("tests/perf", "-rs")
+    result.assert_outcomes(skipped=3)
+    result.stdout.fnmatch_lines(["*need a CUDA GPU*"])
+    project.refuses("need a CUDA GPU", *COMPARE)
+
+
+def test_save_json_and_compare_by_id_keep_their_meaning(project):
+    project.meter.seconds["large"] *= 2
+    assert (
+        project.failures("tests/perf", "--benchmark-save=slow", "--benchmark-json=run.json") == {}
+    )
+    saved = json.loads((project.root / "run.json").read_text())
+    assert saved["benchmarks"][1]["stats"]["data"] == [0.04] * 5
+    assert (project.folder / "0002_slow.json").exists()
+    assert project.failures("tests/perf", "--benchmark-compare=0002") == {}
+    assert list(project.failures("tests/perf", "--benchmark-compare=0001")) == ["test_loss[large]"]
+
+
+def test_compare_fail_keeps_its_meaning(project):
+    project.meter.slowness = 1.1  # which the gate's own ratio does not see
+    assert project.run(*COMPARE, "--benchmark-compare-fail=median:20%").ret == 0
+    result = project.run(*COMPARE, "--benchmark-compare-fail=median:5%")
+    assert result.ret != 0
+    assert "Performance has regressed" in result.stderr.str()
+
+
+def test_renewing_leaves_one_baseline_and_it_is_the_latest(project):
+    project.meter.seconds["large"] *= 2
+    project.run("tests/perf", "--renew-baseline")
+    assert list(project.folder.iterdir()) == [project.baseline]
+    assert project.failures(*COMPARE) == {}
+    project.run("tests/perf", "--benchmark-save=trial")
+    project.run("tests/perf", "--renew-baseline")
+    names = sorted(path.name for path in project.folder.iterdir())
+    assert names == ["0002_trial.json", "0003_baseline.json"]
+
+
+@pytest.mark.parametrize("ending", ["assert False", "pytest.skip()", "pytest.exit('stop', 0)"])
+def test_a_failed_or_partial_run_renews_nothing(project, ending):
+    before = project.baseline.read_bytes()
+    project.suite.write_text(f"{SUITE}\ndef test_last(gate):\n    {ending}\n")
+    assert project.run("tests/perf", "--renew-baseline").ret != 0
+    assert [path.read_bytes() for path in project.folder.iterdir()] == [before]
+
+
+def test_a_failed_write_leaves_the_old_baseline_whole(project, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("no space left")
+
+    before = project.baseline.read_bytes()
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(OSError, match="no space left"):
+        baselines.renew(project.folder, "{}")
+    assert [path.read_bytes() for path in project.folder.iterdir()] == [before]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob(".benchmarks/*/*_baseline.json")), ids=lambda path: path.parent.name
+)
+def test_a_committed_baseline_opens_and_covers_the_perf_suite(pytester, path):
+    items, _ = pytester.inline_genitems(
+        ROOT / "tests/perf", "--noconftest", "-p", "no:cacheprovider"
+    )
+    gpu = json.loads(path.read_text())["machine_info"]["gpu"]
+    assert baselines.load(path, gpu).cases.keys() == {item.nodeid for item in items}

@@ -1,0 +1,291 @@
+"""linear_jsd: two heads fused with their divergence."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from harness import (
+    COMPILED,
+    DEVICE,
+    GRADIENT_BOUND,
+    LAYOUTS,
+    PORTABLE,
+    UNFUSED_DTYPES,
+    Route,
+    assert_near,
+    check_operators,
+    loss_and_gradients,
+    make_batch,
+    on_routes,
+    poisoned_memory,
+)
+
+import flce
+from flce import reference
+from flce.ops.jsd import OPERATOR, check_linear_jsd
+
+CUBLAS_BF16 = Route("cublas", torch.bfloat16)
+both_backends = on_routes(CUBLAS_BF16, PORTABLE)
+STUDENT = ("student_input", "student_weight", "student_bias")
+OPTIONS = {
+    "temperature": 2.5,
+    "student_logit_scale": 1.7,
+    "student_softcap": 4.0,
+    "teacher_logit_scale": 0.6,
+    "teacher_softcap": 3.0,
+    "student_bias": True,
+    "teacher_bias": True,
+    "beta": 0.2,
+}
+
+
+def make_call(dtype, tokens=10, vocab=100, hidden=24, **options):
+    """Return the arguments of a call. The teacher's hidden size differs from the student's."""
+    student = make_batch(dtype, tokens, hidden, vocab, options.get("student_bias"), ignored=0)
+    teacher = make_batch(dtype, tokens, hidden + 9, vocab, options.get("teacher_bias"))
+    student.target.view(-1)[1::4] = -100
+    return {
+        **options,
+        **dict(zip(STUDENT, (student.input, student.head, student.bias), strict=True)),
+        "teacher_input": teacher.input,
+        "teacher_weight": teacher.head,
+        "teacher_bias": teacher.bias,
+        "target": student.target,
+    }
+
+
+def results_of(function, call, upstream=None, dtype=None, trained=STUDENT):
+    def floating(value):
+        return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+    call = {k: v.detach().to(dtype) if floating(v) else v for k, v in call.items()}
+    leaves = [call[name].requires_grad_() for name in trained if call[name] is not None]
+    return loss_and_gradients(function(**call), leaves, upstream)
+
+
+def run(call, route, upstream=None, trained=STUDENT, **execution):
+    with poisoned_memory():
+        call = {**call, **execution, "backend": route.backend}
+        return results_of(flce.linear_jsd, call, upstream, trained=trained)
+
+
+def assert_results(results, call, dtype, upstream=None, trained=STUDENT, loss_bound=None):
+    """No allowance for eager's error: the logits are never rounded."""
+    exact = results_of(reference.linear_jsd, call, upstream, torch.float64, trained)
+    loss_dtype = torch.promote_types(dtype, torch.float32)
+    assert results[0].dtype == loss_dtype
+    assert_near(results[0], exact[0], loss_bound or GRADIENT_BOUND[loss_dtype], what="loss")
+    for actual, expected in zip(results[1:], exact[1:], strict=True):
+        assert_near(actual, expected, GRADIENT_BOUND[dtype], what="gradient")
+
+
+def check(call, route, upstream=None, trained=STUDENT, **execution):
+    tensors = [value for value in call.values() if isinstance(value, torch.Tensor)]
+    before = [tensor.clone() for tensor in tensors]
+    results = run(call, route, upstream, trained, **execution)
+    assert all(map(torch.equal, before, tensors))
+    assert_results(results, call, route.dtype, upstream, trained)
+
+
+@on_routes(*UNFUSED_DTYPES)
+@pytest.mark.parametrize(("tokens", "vocab"), [((), 2), ((3, 2, 7), 33), (3, 4097)])
+def test_shapes(route, tokens, vocab):
+    loss_scale = torch.tensor(1024.0, device=DEVICE)
+    check(make_call(route.dtype, tokens, vocab), route, loss_scale)
+
+
+@both_backends
+@pytest.mark.parametrize(
+    "names", [n for size in (1, 2) for n in itertools.combinations(OPTIONS, size)], ids="+".join
+)
+def test_each_option_alone_and_in_pairs(route, names):
+    check(make_call(route.dtype, **{name: OPTIONS[name] for name in names}), route)
+
+
+@pytest.mark.sanitizer
+@both_backends
+@pytest.mark.parametrize("beta", [0, 1e-5, 0.5, 1])
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_options_together(route, beta, reduction):
+    call = make_call(route.dtype, vocab=2501, **{**OPTIONS, "beta": beta}, reduction=reduction)
+    upstream = torch.randn((10,) if reduction == "none" else (), device=DEVICE)
+    check(call, route, upstream, chunk_size=6)
+
+
+@on_routes(COMPILED)
+def test_the_compile_backend(route):
+    check(make_call(route.dtype, 9, **OPTIONS), route, chunk_size=4)
+
+
+@both_backends
+@pytest.mark.parametrize("chunk_size", [1, 4, "auto"])
+def test_masks_that_differ_by_chunk(route, chunk_size):
+    call = make_call(route.dtype, 12)
+    call["target"][4:8] = -100
+    clean = run(call, route, chunk_size=chunk_size)
+    assert_results(clean, call, route.dtype)
+    call["student_input"][4:8], call["teacher_input"][4:8] = math.nan, math.inf
+    assert all(map(torch.equal, clean, run(call, route, chunk_size=chunk_size)))
+
+
+@both_backends
+def test_no_labels_and_a_teacher_of_another_dtype(route):
+    call = {**make_call(route.dtype), "target": None}
+    call.update({name: call[name].half() for name in ("teacher_input", "teacher_weight")})
+    check(call, route)
+
+
+@both_backends
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+def test_equal_models_give_zero(route, beta):
+    call = make_call(route.dtype, beta=beta, temperature=0.7)
+    call.update(teacher_input=call["student_input"], teacher_weight=call["student_weight"])
+    assert not any(result.any() for result in run(call, route))
+
+
+@on_routes(CUBLAS_BF16, Route("torch", torch.bfloat16))
+@pytest.mark.parametrize("beta", [0.5, 1])
+def test_unscaled_weights_show_that_logits_are_never_rounded(route, beta):
+    tokens = 8 if route.backend == "triton" and DEVICE == "cpu" else 256
+    call = make_call(route.dtype, tokens, 32000, 1024, beta=beta)
+    call["student_weight"] = torch.randn_like(call["student_weight"])  # logits of deviation 32
+    call["teacher_input"] = call["student_input"]
+    call["teacher_weight"] = call["student_weight"] + 0.05 * torch.randn_like(
+        call["student_weight"]
+    )
+    assert_results(run(call, route), call, route.dtype, loss_bound=1e-4)
+
+
+@both_backends
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+def test_classes_that_both_sides_mask(route, beta):
+    call = make_call(route.dtype, 4, 2500, student_bias=True, teacher_bias=True, beta=beta)
+    call["student_bias"][:2100] = call["teacher_bias"][:2100] = -math.inf
+    check(call, route)
+
+
+@both_backends
+@pytest.mark.parametrize("softcap", [None, 4.0])
+@pytest.mark.parametrize("side", ["student", "teacher"])
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_a_real_nan_or_infinity_shows_in_its_own_token(route, side, value, softcap):
+    call = make_call(route.dtype, reduction="none", **{f"{side}_softcap": softcap})
+    call[f"{side}_input"][3, 5] = value
+    assert (~run(call, route)[0].isfinite()).nonzero().tolist() == [[3]]
+
+
+@both_backends
+@pytest.mark.parametrize("tokens", [0, 9])
+def test_nothing_counted(route, tokens):
+    call = make_call(route.dtype, tokens, student_bias=True)
+    call["target"].fill_(-100)
+    assert not any(result.any() for result in run(call, route))
+
+
+@both_backends
+@pytest.mark.parametrize("trained", STUDENT)
+def test_frozen_parts(route, trained):
+    check(make_call(route.dtype, student_bias=True), route, trained=[trained])
+
+
+@both_backends
+@pytest.mark.parametrize("layout", LAYOUTS[:-1])
+def test_layouts(route, layout):
+    call = make_call(route.dtype, student_bias=True, teacher_bias=True)
+    check({k: layout(v) if isinstance(v, torch.Tensor) else v for k, v in call.items()}, route)
+
+
+@on_routes(Route("torch", torch.bfloat16))
+def test_many_chunks_do_not_pile_up_rounding(route):
+    check(make_call(route.dtype, 2048, 16), route, chunk_size=2)
+
+
+@on_routes(CUBLAS_BF16, Route("torch", torch.bfloat16))
+def test_the_module_under_autocast_with_backward_twice(route):
+    call = make_call(route.dtype, student_bias=True, temperature=2.0)
+    wide = {k: v.float().requires_grad_() for k, v in call.items() if k.endswith(("put", "ght"))}
+    wide["student_bias"] = call["student_bias"].float().requires_grad_()
+    module = flce.LinearJSDLoss(temperature=2.0, backend=route.backend)
+    with torch.autocast(DEVICE, route.dtype):
+        loss = module(target=call["target"], **wide)
+    for factor in torch.tensor([2.5, -3.0], device=DEVICE):
+        gradients = torch.autograd.grad(
+            factor * loss, [*map(wide.get, (*STUDENT, "teacher_weight"))], retain_graph=True,
+            allow_unused=True,
+        )  # fmt: skip
+        assert [g if g is None else g.dtype for g in gradients] == [torch.float32] * 3 + [None]
+        assert_results([loss.detach(), *gradients[:3]], call, route.dtype, factor)
+
+
+@both_backends
+def test_traces_whole_and_once_for_every_n(route):
+    torch._dynamo.reset()
+    step = torch.compile(flce.linear_jsd, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens in (5, 12, 31):
+        call = make_call(route.dtype, tokens, temperature=2.0)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            results = results_of(step, {**call, "backend": route.backend})
+        assert_results(results, call, route.dtype)
+
+
+@both_backends
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_opcheck(route, reduction):
+    call = make_call(route.dtype, 5, 40)
+    call["student_input"].requires_grad_()
+    call["student_weight"].requires_grad_()
+    call = {"student_bias": None, "teacher_bias": None, **call}
+    check_operators(OPERATOR, check_linear_jsd(**call, reduction=reduction, backend=route.backend))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("teacher_weight", (99, 33), r"teacher_weight must have shape \(100, 33\), got \(99, 33\)"),
+        ("teacher_input", (9, 33), r"teacher_input must have shape \(10, 33\), got \(9, 33\)"),
+        ("student_input", (10, 5), r"student_input .*got \(10, 5\)"),
+        ("teacher_bias", (5,), r"teacher_bias .*got \(5,\)"),
+        ("temperature", 0, "temperature .*got 0"),
+        ("teacher_softcap", -1, "teacher_softcap .*got -1"),
+    ],
+)
+def test_bad_arguments(name, value, message):
+    value = torch.ones(value, device=DEVICE) if isinstance(value, tuple) else value
+    with pytest.raises(ValueError, match=message):
+        flce.linear_jsd(**{**make_call(torch.float32), name: value})
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("_most_of_the_memory")
+@on_routes(CUBLAS_BF16)
+@pytest.mark.parametrize(("tokens", "vocab"), [(1500, 128256), (2000, 50257), (70000, 100)])
+def test_real_sizes(route, tokens, vocab):
+    call = make_call(route.dtype, tokens, vocab, 256)
+    first, second = (run(call, route) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+    assert_results(first, call, route.dtype)
+
+
+@pytest.mark.gpu
+@both_backends
+def test_a_cuda_graph_replays_with_other_labels(route):
+    call = make_call(route.dtype)
+    run(call, route)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = run(call, route)
+    call["target"][:6] = -100
+    graph.replay()
+    assert_results(results, call, route.dtype)
+
+
+@on_routes(CUBLAS_BF16, Route("torch", torch.bfloat16))
+def test_accum_dtype_decides_how_often_dw_is_rounded(route):
+    call = make_call(route.dtype, tokens=64, vocab=32)
+    whole = run(call, route)[2]
+    wide, narrow = (
+        run(call, route, chunk_size=8, accum_dtype=dtype)[2]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert (wide != whole).float().mean() < 0.02 < (narrow != whole).float().mean()

@@ -1,0 +1,288 @@
+"""Vocabulary parallelism on real processes, against one process. On a GPU the ranks share it."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import (
+    CUBLAS,
+    CUBLAS_HALF,
+    DEVICE,
+    FUSED,
+    PORTABLE,
+    assert_near,
+    assert_results,
+    loss_and_gradients,
+    loss_options,
+    make_batch,
+    misaligned,
+    on_routes,
+    poisoned_memory,
+    run_reference,
+)
+from ranks import WORLD
+from scores import assert_scores, random_upstreams, scores_and_gradients
+
+import flce
+from flce import reference
+from flce.integrations import verl
+
+SIZES = [300, 1, 131]  # uneven, and one shard spans two tiles
+loss_of = flce.vocab_parallel_linear_cross_entropy
+
+
+def own_leaves(batch, sizes=SIZES, group=None):
+    input, *sharded = batch.leaves()
+    rank = dist.get_rank(group)
+    parts = (None if x is None else x.detach().split(sizes)[rank].clone() for x in sharded)
+    return [input, *(None if part is None else part.requires_grad_() for part in parts)]
+
+
+def joined(results, replicated, group=None):
+    """Join the shards of the gradients. The first `replicated` results must agree bit for bit."""
+    everyone = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, [result.cpu() for result in results], group)
+    for other in everyone:
+        torch.testing.assert_close(other[:replicated], everyone[0][:replicated], rtol=0, atol=0)
+    shards = [
+        torch.cat(parts).to(DEVICE) for parts in list(zip(*everyone, strict=True))[replicated:]
+    ]
+    return [*results[:replicated], *shards]
+
+
+def check(batch, route, upstream=None, sizes=SIZES, group=None, **options):
+    input, head, bias = leaves = own_leaves(batch, sizes, group)
+    with poisoned_memory():
+        loss = loss_of(
+            input, head, batch.target, group=group, linear_bias=bias, backend=route.backend,
+            **options,
+        )  # fmt: skip
+        results = loss_and_gradients(loss, leaves, upstream)
+    assert_results(joined(results, 2, group), batch, route, upstream, **options)
+
+
+def check_options(route, names):
+    batch = make_batch(route.dtype, vocab=sum(SIZES), bias="bias" in names)
+    batch.target[:4] = torch.tensor([299, 300, 301, 431])  # each side of each border
+    check(batch, route, **loss_options(names, batch.target, sum(SIZES)))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "",
+        "bias weight label_smoothing z_loss token_weights logit_scale divisor",
+        "bias weight label_smoothing z_loss none",
+        "softcap sum",
+    ],
+)
+def test_loss_options(ranks, route, names):
+    ranks.run(check_options, route, names.split())
+
+
+@on_routes(CUBLAS_HALF)
+def test_float16(ranks, route):
+    ranks.run(check_options, route, ["weight", "sum"])
+
+
+def check_scores(route):
+    batch = make_batch(route.dtype, vocab=sum(SIZES), bias=True)
+    input, head, bias = leaves = own_leaves(batch)
+    upstreams, options = random_upstreams(batch.target), {"temperature": 0.7, "softcap": 9.0}
+    scores = flce.vocab_parallel_linear_logprobs(
+        input, head, batch.target, linear_bias=bias, entropy=True, backend=route.backend, **options
+    )
+    results = joined(scores_and_gradients(scores, leaves, upstreams), 5)
+    assert_scores(results, batch, route, upstreams, **options)
+
+
+def test_scores(ranks, route):
+    ranks.run(check_scores, route)
+
+
+def check_extreme_logits(route):
+    batch = make_batch(route.dtype, vocab=sum(SIZES), bias=True)
+    batch.bias[300], batch.bias[400] = -torch.inf, 120  # a masked shard; an overflow from another
+    batch.target.masked_fill_(batch.target == 300, 0)
+    check(batch, route)
+
+    batch.bias[400], batch.target[:] = 38, 400
+    input, head, bias = own_leaves(batch)
+    scores = flce.vocab_parallel_linear_logprobs(
+        input, head, batch.target, linear_bias=bias, entropy=True, backend=route.backend
+    )
+    input, head, bias = batch.leaves(torch.float64)
+    exact = reference.linear_logprobs(input, head, batch.target, linear_bias=bias)
+    assert exact[0].abs().max() < 1e-7
+    assert_near(scores.logprobs.detach(), exact[0].detach(), 1e-3)
+    assert_near(scores.entropy.detach(), exact[2].detach(), 1e-3)
+
+
+def test_extreme_logits(ranks, route):
+    ranks.run(check_extreme_logits, route)
+
+
+def check_unkind_data(route, options):
+    batch = make_batch(route.dtype, vocab=sum(SIZES), bias=True)
+    batch.head += 30 * batch.head.std() * torch.randn_like(batch.head[0])
+    batch.bias[200:350] = -torch.inf  # a whole shard, and a part of each other one
+    batch.target[(batch.target >= 200) & (batch.target < 350)] = 0
+    input, head, bias = leaves = own_leaves(batch)
+    loss = loss_of(input, head, batch.target, linear_bias=bias, backend=route.backend, **options)
+    results = joined(loss_and_gradients(loss, leaves), 2)
+    for actual, expected in zip(
+        results, run_reference(batch, torch.float64, **options), strict=True
+    ):
+        assert_near(actual, expected, 6e-3)
+
+
+@pytest.mark.parametrize(
+    "options", [{"label_smoothing": 0.2}, {"label_smoothing": 1.0}, {"softcap": 500.0}], ids=str
+)
+def test_masked_classes_and_a_common_mean(ranks, route, options):
+    ranks.run(check_unkind_data, route, options)
+
+
+def check_subgroup(route, members, backend):
+    group = dist.new_group(members, backend=backend)
+    if dist.get_rank() in members:
+        sizes = [1001] * len(members)
+        batch = make_batch(route.dtype, tokens=300 if DEVICE == "cuda" else 40, vocab=sum(sizes))
+        check(batch, route, sizes=sizes, group=group, chunk_size=128)
+
+
+@on_routes(FUSED, PORTABLE)
+def test_two_shards_of_1001_in_a_subgroup(ranks, route):
+    ranks.run(check_subgroup, route, [1, 2], "gloo")
+
+
+@pytest.mark.gpu
+@on_routes(FUSED, CUBLAS)
+def test_one_nccl_rank(ranks, route):
+    ranks.run(check_subgroup, route, [0], "nccl")
+
+
+@contextlib.contextmanager
+def recorded_collectives():
+    """Yield a list that gets the name of each collective, and how many numbers a rank sends."""
+    log = []
+
+    def recording(name, at):
+        collective = getattr(dist, name)
+
+        def record(*args, **kwargs):
+            log.append((name, args[at].numel()))
+            return collective(*args, **kwargs)
+
+        return mock.patch.object(dist, name, record)
+
+    with recording("all_reduce", 0), recording("all_gather", 1):
+        yield log
+
+
+def collectives_of_a_step(route, ignored):
+    batch = make_batch(route.dtype, tokens=200, vocab=sum(SIZES), ignored=ignored)
+    input, head, _ = own_leaves(batch)
+    head = misaligned(head) if dist.get_rank() == 1 else head  # which must not change its route
+    with recorded_collectives() as log:
+        loss = loss_of(
+            input, head, batch.target, shard_sizes=SIZES, chunk_size=128, backend=route.backend
+        )
+        loss.backward()
+    assert bool(loss) == bool(input.grad.any()) == (ignored < 1)
+    return log
+
+
+@on_routes(FUSED, PORTABLE)
+@pytest.mark.parametrize("ignored", [0, 1])
+def test_ranks_exchange_per_token_numbers_and_one_sum_whatever_the_data(ranks, route, ignored):
+    chunks = [("all_gather", 3 * 128), ("all_gather", 3 * 72)]
+    if route == FUSED:
+        chunks = [("all_reduce", 128), ("all_gather", 3 * 128)] * 2
+    expected = [("all_gather", 2), *chunks, ("all_reduce", 200 * 48)]
+    assert ranks.run(collectives_of_a_step, route, ignored) == [expected] * WORLD
+
+
+def check_least_memory_chunks():
+    check(make_batch(torch.float32, vocab=sum(SIZES)), PORTABLE, chunk_size="auto")
+
+
+def test_uneven_shards_cut_the_same_chunks(ranks):
+    ranks.run(check_least_memory_chunks)
+
+
+def distributed(tensor, placement):
+    from torch.distributed.tensor import DeviceMesh, distribute_tensor
+
+    mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
+    return distribute_tensor(tensor, mesh, [placement], src_data_rank=None).requires_grad_()
+
+
+def check_dtensors(compiled):
+    from torch.distributed.tensor import Replicate, Shard
+
+    batch = make_batch(torch.float32, vocab=301, bias=True)
+    input = distributed(batch.input, Replicate())
+    head, bias = distributed(batch.head, Shard(0)), distributed(batch.bias, Shard(0))
+    function = torch.compile(loss_of, fullgraph=True, backend="aot_eager") if compiled else loss_of
+    loss = function(input, head, batch.target, linear_bias=bias, backend="torch")
+    loss, *gradients = loss_and_gradients(loss, [input, head, bias])
+    assert [gradient.placements for gradient in gradients] == [(Replicate(),), *[(Shard(0),)] * 2]
+    assert_results(joined([loss, *(x.to_local() for x in gradients)], 2), batch, PORTABLE)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_dtensors(ranks, compiled):
+    ranks.run(check_dtensors, compiled)
+
+
+def check_verl():
+    batch = make_batch(torch.float32, vocab=100 * WORLD, ignored=0)
+    input, head, _ = leaves = own_leaves(batch, [100] * WORLD)
+    scores = verl.linear_cross_entropy(input, head, batch.target, 0.8, "none", dist.group.WORLD)
+    _, of_input, of_head = loss_and_gradients(scores[0] + scores[1], leaves)
+    dist.all_reduce(of_input)  # as verl's callers do
+
+    input, head, _ = leaves = batch.leaves()
+    logprobs, _, entropy, _ = reference.linear_logprobs(input, head, batch.target, temperature=0.8)
+    expected = [logprobs, entropy, *loss_and_gradients(logprobs + entropy, leaves)[1:]]
+    results = joined([*(score.detach() for score in scores), of_input, of_head], 3)
+    for found, wanted in zip(results, expected, strict=True):
+        assert_near(found, wanted.detach(), 1e-5)
+
+
+def test_verls_process_group(ranks):
+    ranks.run(check_verl)
+
+
+def check_errors():
+    from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+
+    input, head, target = torch.randn(5, 8), torch.randn(6, 8), torch.arange(5)
+    rank, mesh = dist.get_rank(), DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    rows, columns = (distribute_tensor(head, mesh, [Shard(at)]) for at in (0, 1))
+    for error, message, arguments, options in [
+        (ValueError, "same tokens, targets", (input, rows, target.roll(rank)), {}),
+        (ValueError, "same tokens, targets", (input[rank:], head, target[rank:]), {}),
+        (IndexError, r"classes in \[0, 18\).* got 18", (input, head, target + 14), {}),
+        (ValueError, r"must hold a row .* \[0, 1, 2\]", (input, head[:rank], target), {}),
+        (ValueError, "rows of 3 ranks", (input, head, target), {"shard_sizes": [6, 6]}),
+        (ValueError, r"linear_weight .* Shard\(0\)", (input, columns, target), {}),
+        (ValueError, "linear_bias .* DTensor", (input, rows, target), {"linear_bias": target}),
+        (ValueError, r"weight .* shape \(18,", (input, head, target), {"weight": head[:, 0]}),
+        (TypeError, "group must be a process group", (input, head, target), {"group": mesh}),
+    ]:  # fmt: skip
+        with pytest.raises(error, match=message):
+            loss_of(*arguments, **options)
+
+
+def test_bad_input_raises_on_every_rank(ranks):
+    ranks.run(check_errors)
+
+
+def test_needs_a_process_group():
+    batch = make_batch(torch.float32)
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        loss_of(batch.input, batch.head, batch.target)

@@ -1,0 +1,297 @@
+"""`flce.explain` returns the plan that the call runs, and its figures are true."""
+
+import functools
+import gc
+import random
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from harness import (
+    DEVICE,
+    FUSED,
+    LAYOUTS,
+    LOSS_OPTIONS,
+    compatible,
+    loss_and_gradients,
+    loss_options,
+    make_batch,
+    on_routes,
+    planned,
+    run_flce,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import flce
+from flce.bench.measure import MIB, GpuMeter, Step
+from flce.linear.engines import fused
+from flce.plan.devices import Device
+from flce.plan.linear import plan_linear
+from flce.plan.passes import CACHED_PLANS
+
+H100 = Device("cuda", has_triton=True, capability=90, sms=132)
+
+
+def meta_call(tokens=16384, hidden=4096, vocab=128256, dtype=torch.bfloat16):
+    input, head = (
+        torch.empty(rows, hidden, dtype=dtype, device="meta", requires_grad=True)
+        for rows in (tokens, vocab)
+    )
+    return input, head, torch.empty(tokens, dtype=torch.int64, device="meta")
+
+
+def forward_on(device, *sizes, dtype=torch.bfloat16, **options):
+    spec = flce.explain(*meta_call(*sizes, dtype=dtype), **{**options, "backend": "auto"})
+    spec = spec.passes[0].spec
+    checked = type(spec.options)(
+        **{**vars(spec.options), "backend": options.get("backend", "auto")}
+    )
+    return plan_linear(spec._replace(device=device, options=checked))[0]
+
+
+@pytest.mark.parametrize(
+    ("device", "changes", "route", "reason"),
+    [
+        (H100, {}, "fused", "Hopper"),
+        (H100, {"dtype": torch.float16}, "cublas", "need bfloat16"),
+        (H100, {"dtype": torch.float64}, "torch", "no float64"),
+        (H100, {"softcap": 30.0, "label_smoothing": 0.1}, "cublas", "softcap"),
+        (H100, {"backend": "cublas"}, "cublas", "asked for"),
+        (H100, {"backend": "compile"}, "compile", "asked for"),
+        (H100._replace(capability=80), {}, "cublas", "need a Hopper"),
+        (H100._replace(has_triton=False), {}, "torch", "not installed"),
+        (Device("cpu", has_triton=True), {}, "torch", "on the cpu"),
+    ],
+)
+def test_the_route_and_its_reason(device, changes, route, reason):
+    step = forward_on(device, **changes)
+    assert step.route == route
+    assert reason in step.reason
+
+
+@pytest.mark.parametrize("backend", ["triton", "cublas"])
+def test_triton_refuses_cpu_tensors_outside_the_interpreter(backend):
+    with pytest.raises(ValueError, match=f"'{backend}' needs CUDA tensors, got cpu"):
+        forward_on(Device("cpu", has_triton=True), backend=backend)
+
+
+def planned_tokens(*sizes, **options):
+    return forward_on(H100, *sizes, **options).block.tokens
+
+
+def test_chunk_size_auto_is_the_least_memory_rule():
+    assert planned_tokens(16384, 4096, 128256, chunk_size="auto") == 512
+    assert planned_tokens(5000, 768, 50257, chunk_size="auto") == 128
+
+
+def test_default_chunks_stop_growing_with_the_batch():
+    sizes = [planned_tokens(tokens) for tokens in (100, 16384, 32768, 163840, 1638400)]
+    assert sizes == [100, 2048, 4096, 4096, 4096]
+
+
+def test_default_chunks_are_even_and_a_given_size_is_kept():
+    assert planned_tokens(4097) == 1536
+    assert planned_tokens(4097, chunk_size=2048) == 2048
+
+
+@pytest.mark.parametrize("wide", [{"dtype": torch.float16}, {"accum_dtype": torch.float32}])
+def test_scratch_takes_the_room_of_the_rounded_copy_of_a_wide_dw(wide):
+    assert planned_tokens(14336, 3584, 256000) == 2048
+    assert planned_tokens(14336, 3584, 256000, **wide) == 3584
+
+
+@on_routes(FUSED)
+@pytest.mark.parametrize(
+    ("trained", "options", "products"),
+    [
+        ("input head", {}, "exp input weight"),
+        ("input", {}, "exp input"),
+        ("head", {}, "exp weight"),
+        ("input", {"reduction": "none"}, "exp input"),
+        ("input head", {"recompute": True}, "exp gradient input weight"),
+        ("input head", {"label_smoothing": 0.9}, "exp gradient input weight"),
+        ("", {}, "exp"),
+    ],
+)
+def test_only_the_needed_products_run(route, trained, options, products):
+    batch = make_batch(route.dtype)
+    input, head = batch.input.requires_grad_("input" in trained), batch.head
+    head.requires_grad_("head" in trained)
+    plan = flce.explain(input, head, batch.target, backend=route.backend, **options)
+    names = [x.kernel.fn.__name__ for step in plan.passes for x in fused.program(step).launches]
+    assert [name for name in names if "product" in name] == [
+        f"_{x}_product" for x in products.split()
+    ]
+    assert plan.products == len(products.split())
+    assert any("logit_gradient" in step.buffers for step in plan.passes) == bool(trained)
+
+
+class NothingRuns(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert operator.overloadpacket.__name__ in ("detach", "promote_types")
+        return operator(*args)
+
+
+def test_it_explains_every_function_and_runs_nothing(route):
+    batch = make_batch(route.dtype)
+    (input, head, _), target = batch.leaves(), batch.target
+    logits = input @ head.T
+    explain = functools.partial(flce.explain, backend=route.backend)
+    of_rows = functools.partial(flce.explain, backend=route.row_backend)
+    with NothingRuns():
+        plans = [
+            explain(input, head, target, divisor=3),
+            explain(input, head, target, of=flce.linear_logprobs, temperature=0.7),
+            explain(input, head, input, head, target, of=flce.linear_jsd),
+            of_rows(logits, target, of=flce.cross_entropy),
+            of_rows(logits, target=target, of=flce.cross_entropy),
+            of_rows(logits, logits, of=flce.jsd),
+        ]
+    assert [plan.products for plan in plans] == [3, 4, 4, 0, 0, 0]
+    assert plans[0].route == route.name
+    assert plans[0].peak_bytes - plans[0].scratch_bytes == input.nbytes + head.nbytes + 4
+    assert [line.split()[0] for line in str(plans[0]).splitlines()] == [
+        "route", "reason", "products", "scratch", "peak", "launches",
+    ]  # fmt: skip
+
+
+def test_it_checks_as_the_call_does():
+    with pytest.raises(ValueError, match="softcap must be positive"):
+        flce.explain(*meta_call(), softcap=-1.0)
+    with pytest.raises(TypeError, match="temperature"):
+        flce.explain(*meta_call(), temperature=2.0)
+    with pytest.raises(ValueError, match=r"of must be one of flce\.linear_cross_entropy"):
+        flce.explain(*meta_call(), of=print)
+
+
+def test_the_call_runs_the_very_plan_and_the_cache_holds_no_tensor(route):
+    batch = make_batch(route.dtype, tokens=71)
+    (step,) = planned(batch, route.backend).passes
+    misses = plan_linear.cache_info().misses
+    run_flce(batch, route.backend)
+    assert plan_linear.cache_info().misses == misses
+    assert plan_linear.cache_info().maxsize == CACHED_PLANS
+    memory = weakref.ref(batch.head.untyped_storage())
+    del batch
+    gc.collect()
+    assert memory() is None
+    assert step.route == route.name
+
+
+def test_calls_of_one_plan_that_are_alive_together_share_nothing(route):
+    batches = [make_batch(route.dtype) for _ in range(4)]
+    expected = [run_flce(batch, route.backend) for batch in batches]
+
+    def forward(batch):
+        leaves = batch.leaves()[:2]
+        return flce.linear_cross_entropy(*leaves, batch.target, backend=route.backend), leaves
+
+    # Triton's interpreter keeps its state in globals.
+    with ThreadPoolExecutor(4 if DEVICE == "cuda" or route.name == "torch" else 1) as pool:
+        alive = list(pool.map(forward, batches * 5))
+    for (loss, leaves), results in zip(alive, expected * 5, strict=True):
+        assert all(map(torch.equal, loss_and_gradients(loss, leaves), results))
+
+
+def random_call(seed, dtype, tokens, hidden, vocab):
+    """Return a function of flce with arguments that reach every schedule and every copy."""
+    choose = random.Random(seed)
+    batch = make_batch(dtype, (2, tokens // 2), hidden, vocab, bias=choose.random() < 0.4)
+    if choose.random() < 0.3:
+        batch.input, batch.target = choose.choice(LAYOUTS[:4])(batch.input), batch.target.int()
+    input, head, bias = batch.leaves()
+    for leaf in (input, head, bias):
+        if leaf is not None and choose.random() < 0.25:
+            leaf.requires_grad_(False)
+    options = {"linear_bias": bias, "chunk_size": choose.choice([None, tokens // 3, tokens // 10])}
+    if seed % 4 == 3:
+        options["entropy"] = choose.random() < 0.5
+        return flce.linear_logprobs, (input, head, batch.target), options
+    names = choose.sample([*LOSS_OPTIONS, "recompute"], 3)
+    while not compatible(names) or {"softcap", "label_smoothing"} <= set(names):
+        names.pop()
+    options |= loss_options(names, batch.target, vocab)
+    options.pop("upstream", None)
+    options["return_stats"] = choose.random() < 0.3
+    if "label_smoothing" in names and seed % 2:
+        options["label_smoothing"] = 0.9
+    return flce.linear_cross_entropy, (input, head, batch.target), options
+
+
+def as_a_step(function, arguments, options):
+    leaves = [x for x in (*arguments, *options.values()) if getattr(x, "requires_grad", False)]
+    ones = {}
+
+    def run():
+        result = function(*arguments, **options)
+        loss = result if isinstance(result, torch.Tensor) else result[0]
+        if leaves:
+            if not ones:
+                ones["made in the warm-up"] = torch.ones_like(loss)
+            torch.autograd.grad(loss, leaves, *ones.values())
+
+    run()
+    return Step(run)
+
+
+def assert_peak(function, arguments, options):
+    plan = flce.explain(*arguments, of=function, **options)
+    measured = GpuMeter().peak_bytes(as_a_step(function, arguments, options))
+    assert abs(plan.peak_bytes - measured) <= min(0.02 * measured, 2 * MIB), (measured, plan)
+
+
+@pytest.mark.gpu
+@on_routes(FUSED)
+@pytest.mark.parametrize("seed", range(24))
+def test_peak_bytes_are_the_allocators(route, seed):
+    function, arguments, options = random_call(seed, route.dtype, 3000, 512, 20001)
+    assert_peak(function, arguments, {**options, "backend": "triton"})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("backend", ["cublas", "torch"])
+def test_peak_bytes_between_pytorchs_products(backend, seed, dtype):
+    function, arguments, options = random_call(seed, dtype, 3000, 512, 20001)
+    assert_peak(function, arguments, {**options, "backend": backend})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("name", ["autocast", "cross_entropy", "in place", "jsd", "linear_jsd"])
+def test_peak_bytes_of_the_other_calls(name, reduction):
+    batch = make_batch(torch.float32 if name == "autocast" else torch.bfloat16, 3000, 512, 20001)
+    input, head, _ = batch.leaves()
+    logits = (batch.input @ batch.head.T).requires_grad_()
+    function, arguments, options = {
+        "autocast": (flce.linear_cross_entropy, (input, head), {}),
+        "cross_entropy": (flce.cross_entropy, (logits,), {}),
+        "in place": (flce.cross_entropy, (logits,), {"inplace_backward": True}),
+        "jsd": (flce.jsd, (logits, logits.detach()), {}),
+        "linear_jsd": (flce.linear_jsd, (input, head, batch.input, batch.head), {}),
+    }[name]
+    with torch.autocast("cuda", torch.bfloat16, enabled=name == "autocast"):
+        assert_peak(function, (*arguments, batch.target), {**options, "reduction": reduction})
+
+
+@on_routes(FUSED)
+@pytest.mark.parametrize("seed", range(24))
+def test_launches_are_the_programs_and_the_profilers(route, seed):
+    sizes = (3000, 512, 20001) if DEVICE == "cuda" else (3000, 64, 20001)
+    function, arguments, options = random_call(seed, route.dtype, *sizes)
+    plan = flce.explain(*arguments, of=function, backend="triton", **options)
+    for step in plan.passes:
+        assert step.launches == len(fused.program(step).steps) + len(step.copies) + len(
+            step.rounded
+        )
+    if DEVICE == "cuda":
+        step = as_a_step(function, arguments, options)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            step()
+            torch.cuda.synchronize()
+        on_gpu = [
+            x.name for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA
+        ]
+        assert plan.launches == len(on_gpu), on_gpu

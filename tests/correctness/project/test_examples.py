@@ -1,0 +1,35 @@
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import DEVICE
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+
+
+def test_training_with_flce_follows_eagers_loss_curve(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train", "--steps", "300" if DEVICE == "cuda" else "120"])
+    runpy.run_path(str(EXAMPLES / "train_language_model.py"), run_name="__main__")
+    rows = re.findall(r"^ *\d+ +([\d.]+) +([\d.]+)$", capsys.readouterr().out, re.MULTILINE)
+    (_, first), (eager, last) = ([float(loss) for loss in row] for row in (rows[0], rows[-1]))
+    assert last < 0.9 * first
+    assert abs(last - eager) < 0.01 * eager
+
+
+def test_the_vocabulary_parallel_example_follows_one_process():
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    loopback = ["--standalone", "--local-addr", "127.0.0.1"]
+    printed = subprocess.check_output(
+        [*launch, *loopback, EXAMPLES / "vocab_parallel.py"],
+        env={**os.environ, "PYTHONPATH": str(EXAMPLES.parent), "GLOO_SOCKET_IFNAME": "lo"},
+        text=True,
+        timeout=240,
+    )
+    rows = re.findall(r"sharded ([\d.]+), one process ([\d.]+)", printed)
+    sharded, alone = ([float(loss) for loss in column] for column in zip(*rows, strict=True))
+    assert sharded == pytest.approx(alone, rel=1e-5)
+    assert sharded[-1] < 0.9 * sharded[0]
