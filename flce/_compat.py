@@ -4,7 +4,11 @@ Each is there from PyTorch 2.11 and Triton 3.6 to the newest release, and has no
 """
 
 import contextlib
+import copy
 import functools
+import sys
+import threading
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -127,24 +131,60 @@ def triton_interprets() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
-def kernel_launcher(kernel: Any) -> Callable[[tuple[int, ...], int, Sequence[Any]], None]:
-    """Load a compiled kernel, and return `launch(grid, stream, arguments)`.
+def a_profiler_listens() -> bool:
+    """Return whether something has hooked Triton's launches, as Proton does."""
+    hook = sys.modules["triton"].knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
 
-    It goes around the JIT wrapper, which would look the kernel up by its arguments each time.
+
+Ready = tuple[Callable[..., Any], tuple[Any, ...]]  # a launch: call the first with the second
+
+
+class LoadedKernel:
+    """A compiled kernel, launched around the JIT wrapper, which would look it up each time."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel, self._run = kernel, kernel.run  # which loads it
+        self._handles = (kernel.function, kernel.packed_metadata, None, None, None)
+        self._expand, self._native = _split_launcher(self._run)
+
+    def ready(self, grid: tuple[int, ...], stream: int, arguments: Sequence[Any]) -> Ready:
+        """Return a launch that may be repeated. Its TMA descriptors are encoded only now."""
+        if a_profiler_listens():
+            return functools.partial(self._kernel[grid], stream=stream), tuple(arguments)
+        arguments = (*grid, stream, *self._handles, *arguments)
+        if self._expand is None:
+            return self._run, arguments
+        return self._native, self._expand(*arguments)
+
+
+def _split_launcher(run: Any) -> tuple[Any, Any]:
+    """Split NVIDIA's launcher: return a function to the arguments of its C half, and that half.
+
+    Any other launcher, or one that allocates on each launch, stays whole.
     """
-    from triton import knobs
+    allocates = getattr(run, "global_scratch_size", 1) or getattr(run, "profile_scratch_size", 1)
+    native, front, kept = getattr(run, "launch", None), copy.copy(run), threading.local()
 
-    run, runtime = kernel.run, knobs.runtime
-    handles = (kernel.function, kernel.packed_metadata, None, None, None)
+    def keep(*arguments: Any) -> None:
+        kept.arguments = arguments
 
-    def launch(grid: tuple[int, ...], stream: int, arguments: Sequence[Any]) -> None:
-        hook = runtime.launch_enter_hook
-        if getattr(hook, "calls", hook):  # a profiler listens
-            kernel[grid](*arguments, stream=stream)
-        else:
-            run(*grid, stream, *handles, *arguments)
+    if allocates or type(run).__name__ != "CudaLauncher":
+        return None, None
+    front.launch = keep
+    if isinstance(native, types.FunctionType):  # it encodes descriptors, then calls `launcher`
+        cells = dict(zip(native.__code__.co_freevars, native.__closure__ or (), strict=True))
+        if "launcher" not in cells:
+            return None, None
+        closure = tuple({**cells, "launcher": types.CellType(keep)}.values())
+        front.launch = types.FunctionType(native.__code__, native.__globals__, closure=closure)
+        native = cells["launcher"].cell_contents
 
-    return launch
+    def expand(*arguments: Any) -> tuple[Any, ...]:
+        front(*arguments)
+        return kept.arguments
+
+    return expand, native
 
 
 def with_base(descriptor: Any, base: Any) -> Any:

@@ -4,7 +4,7 @@ A kernel's launcher returns a `Launch`. Its arrays are tensors, to run at once, 
 for a `Program`.
 """
 
-import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,8 +28,7 @@ _ALWAYS = {"enable_fp_fusion": True}
 _ANY_ALIGNMENT = {"target", "token_weights", "grad_output", "divisor", "loss", "softmax"}
 
 Array = Any  # a Tensor or a Buffer
-Launcher = Callable[[tuple[int, ...], int, Sequence[Any]], None]
-_launchers: dict[Any, Launcher] = {}  # one for each compiled kernel
+_loaded: dict[Any, _compat.LoadedKernel] = {}  # by device and variant
 
 
 class Tiled:
@@ -39,8 +38,15 @@ class Tiled:
         self.matrix, self.block = matrix, (rows, columns)
 
     def descriptor(self, base: Any) -> TensorDescriptor:
-        matrix = self.matrix
-        return TensorDescriptor(base, list(matrix.shape), [matrix.stride(0), 1], list(self.block))
+        shape, stride = self.matrix.shape, self.matrix.stride(0)
+        return _compat.with_base(_descriptor(self.matrix.dtype, shape, stride, self.block), base)
+
+
+@functools.lru_cache(maxsize=256)
+def _descriptor(
+    dtype: torch.dtype, shape: tuple[int, ...], stride: int, block: tuple[int, int]
+) -> TensorDescriptor:
+    return TensorDescriptor(Buffer("", dtype, shape), list(shape), [stride, 1], list(block))
 
 
 class Launch:
@@ -77,6 +83,8 @@ def _is_aligned(array: Array, name: str) -> bool:
 def _kind(value: Any, name: str, unspecialized: bool = False) -> Any:
     if value is None:
         return None
+    if type(value) is Buffer:
+        return value.dtype, _is_aligned(value, name)
     if type(value) is int:
         width = -(2**31) <= value < 2**31
         return width if unspecialized else (width, value == 1, value % 16 == 0)
@@ -95,31 +103,23 @@ def _stand_in(value: Any, name: str) -> Any:
     return value.descriptor(value.matrix) if isinstance(value, Tiled) else value
 
 
-def launchers(
+def load_kernels(
     launches: Sequence[Launch], device: int, also: Callable[[], Iterable[Launch]] = tuple
-) -> list[Launcher]:
+) -> list[_compat.LoadedKernel]:
     """Return each launch's compiled kernel. If any is new, compile `also()` beside it."""
     keys = [(device, launch.variant()) for launch in launches]
-    if not all(key in _launchers for key in keys):
+    if not all(key in _loaded for key in keys):
         everything = {(device, launch.variant()): launch for launch in (*launches, *also())}
-        missing = {key: launch for key, launch in everything.items() if key not in _launchers}
+        missing = {key: launch for key, launch in everything.items() if key not in _loaded}
 
-        def load(launch: Launch) -> Launcher:
+        def load(launch: Launch) -> _compat.LoadedKernel:
             with torch.cuda.device(device):
-                return _compat.kernel_launcher(launch.compile())
+                return _compat.LoadedKernel(launch.compile())
 
         triton.runtime.driver.active.get_current_target()  # set up once, not by every thread
         with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
-            _launchers.update(zip(missing, pool.map(load, missing.values()), strict=True))
-    return [_launchers[key] for key in keys]
-
-
-_HERE = contextlib.nullcontext()
-
-
-def on_device(device: int) -> Any:
-    """Kernels launch on the current device."""
-    return _HERE if device == _compat.current_device() else torch.cuda.device(device)
+            _loaded.update(zip(missing, pool.map(load, missing.values()), strict=True))
+    return [_loaded[key] for key in keys]
 
 
 def run_now(launch: Launch) -> None:
@@ -128,9 +128,11 @@ def run_now(launch: Launch) -> None:
         launch.kernel[launch.grid](*launch.arguments, **launch.constants)
         return
     device = _first_tensor(launch.arguments).get_device()
-    with on_device(device):
-        (launcher,) = launchers([launch], device)
-        launcher(launch.grid, _compat.current_stream(device), launch.arguments + launch.padding())
+    with torch.cuda.device(device):  # kernels launch on the current one
+        (kernel,) = load_kernels([launch], device)
+        stream = _compat.current_stream(device)
+        run, arguments = kernel.ready(launch.grid, stream, launch.arguments + launch.padding())
+        run(*arguments)
 
 
 def _first_tensor(values: tuple[Any, ...]) -> Tensor:

@@ -1,18 +1,22 @@
 """The launches of a pass, recorded once for its plan and then run with almost no Python."""
 
-import functools
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 from flce import _compat
-from flce.kernels.launch import Call, Launch, Tiled, launchers, on_device
+from flce.kernels.launch import Call, Launch, Tiled, load_kernels
 from flce.memory import Memory, view
 from flce.plan.buffers import Buffer
 
+# A training loop gets the same few addresses from the allocator again and again.
+_KEPT_BINDINGS = 4
+_CONSTANT_TYPES = {int, float, bool, type(None)}
+
 
 class Program:
-    """It holds no tensor: each run fills in the addresses of that call's memory."""
+    """It holds no tensor: a run fills in the addresses of that call's memory."""
 
     def __init__(
         self,
@@ -21,40 +25,60 @@ class Program:
     ) -> None:
         self.steps, self.also_compile = list(steps), also_compile
         self.launches = [step for step in self.steps if isinstance(step, Launch)]
-        self._loaded: dict[int, list[Any]] = {}
-
-    @functools.cached_property
-    def _binder(self) -> "_Binder":
-        return _Binder(self.launches)
+        found: dict[str, None] = {}
+        for launch in self.launches:
+            _find_owners(launch.arguments, found)
+        self.owners = list(found)
+        self._kernels: dict[int, list[_compat.LoadedKernel]] = {}  # by device
+        self._bindings: dict[tuple[int, ...], list[Any]] = {}
 
     def run(self, memory: Memory) -> None:
         if _compat.triton_interprets():
             for step in self.steps:
                 _run_on_tensors(step, memory)
             return
-        device = memory[self._binder.owners[0]].get_device()
-        with on_device(device):
-            if device not in self._loaded:
-                self._loaded[device] = launchers(self.launches, device, self.also_compile)
-            ready = zip(self._loaded[device], self._binder.bind(memory), strict=True)
-            stream = _compat.current_stream(device)
-            for step in self.steps:
-                if isinstance(step, Call):
-                    _run_on_tensors(step, memory)
-                else:
-                    launcher, arguments = next(ready)
-                    launcher(step.grid, stream, arguments)
+        owners = self.owners
+        device = memory[owners[0]].get_device()
+        if device != _compat.current_device():  # kernels launch on the current one
+            with torch.cuda.device(device):
+                return self.run(memory)
+        place = (device, _compat.current_stream(device), _compat.a_profiler_listens())
+        key = (*place, *[memory[owner].data_ptr() for owner in owners])
+        for run, arguments in self._bindings.get(key) or self._bind(key):
+            if run is None:
+                _run_on_tensors(arguments, memory)
+            else:
+                run(*arguments)
+
+    def _bind(self, key: tuple[int, ...]) -> list[Any]:
+        device, stream, _, *addresses = key
+        if device not in self._kernels:
+            self._kernels[device] = load_kernels(self.launches, device, self.also_compile)
+        bases, known = dict(zip(self.owners, addresses, strict=True)), dict[int, Any]()
+        ready = (
+            kernel.ready(
+                each.grid, stream, with_addresses(each.arguments, bases, known) + each.padding()
+            )
+            for kernel, each in zip(self._kernels[device], self.launches, strict=True)
+        )
+        binding = [(None, step) if isinstance(step, Call) else next(ready) for step in self.steps]
+        newest = list(self._bindings.items())[1 - _KEPT_BINDINGS :]
+        self._bindings = dict([*newest, (key, binding)])  # whole, for other threads
+        return binding
+
+
+def _with_tensors(value: Any, memory: Memory) -> Any:
+    if isinstance(value, Buffer):
+        return view(value, memory)
+    if isinstance(value, Tiled):
+        return value.descriptor(view(value.matrix, memory))
+    return (
+        value._make(_with_tensors(x, memory) for x in value) if hasattr(value, "_make") else value
+    )
 
 
 def _run_on_tensors(step: Launch | Call, memory: Memory) -> None:
-    def real(value: Any) -> Any:
-        if isinstance(value, Buffer):
-            return view(value, memory)
-        if isinstance(value, Tiled):
-            return value.descriptor(view(value.matrix, memory))
-        return value._make(map(real, value)) if hasattr(value, "_make") else value
-
-    arguments = map(real, step.arguments)
+    arguments = [_with_tensors(value, memory) for value in step.arguments]
     if isinstance(step, Call):
         step.function(*arguments)
     else:
@@ -67,57 +91,27 @@ class _Address(int):
     data_ptr = int.__index__
 
 
-class _Binder:
-    """Builds every launch's arguments from one table: constants, addresses, and then groups."""
-
-    def __init__(self, launches: Sequence[Launch]) -> None:
-        self._constants: list[Any] = []
-        self._addresses: dict[tuple[str, int], int] = {}
-        self._groups: dict[Any, tuple[int, Any, Any]] = {}  # the same group is built only once
-        self._known: dict[Any, Any] = {}
-        places = [self._group((*launch.arguments, *launch.padding())) for launch in launches]
-
-        starts = (0, len(self._constants), len(self._constants) + len(self._addresses))
-
-        def index(place: tuple[int, int]) -> int:
-            return starts[place[0]] + place[1]
-
-        self.owners = list(dict.fromkeys(owner for owner, _ in self._addresses))
-        self._offsets = [(self.owners.index(owner), offset) for owner, offset in self._addresses]
-        self._builders = [
-            _builder([*map(index, members)], tiled) for _, members, tiled in self._groups.values()
-        ]
-        self._launches = [*map(index, places)]
-        del self._known, self._groups
-
-    def bind(self, memory: Memory) -> list[tuple[Any, ...]]:
-        bases = [memory[owner].data_ptr() for owner in self.owners]
-        table = self._constants + [bases[owner] + offset for owner, offset in self._offsets]
-        for build in self._builders:
-            table.append(build(table))
-        return [table[at] for at in self._launches]
-
-    def _place(self, value: Any) -> tuple[int, int]:
-        """Return the part of the table that will hold a value, and its position there."""
-        if isinstance(value, Buffer):
-            return 1, self._addresses.setdefault((value.owner, value.offset), len(self._addresses))
-        if isinstance(value, Tiled):
-            matrix = value.matrix
-            return self._group((matrix,), value, (matrix.shape, matrix.strides, value.block))
-        if isinstance(value, tuple):
-            if id(value) not in self._known:
-                self._known[id(value)] = self._group(value)
-            return self._known[id(value)]
-        self._constants.append(value)
-        return 0, len(self._constants) - 1
-
-    def _group(self, values: Any, tiled: Tiled | None = None, kind: Any = None) -> tuple[int, int]:
-        members = tuple(map(self._place, values))
-        return 2, self._groups.setdefault((members, kind), (len(self._groups), members, tiled))[0]
+def with_addresses(value: Any, bases: dict[str, int], known: dict[int, Any]) -> Any:
+    """Return a tuple or a tiled matrix with addresses for its buffers. Launches share most."""
+    if id(value) in known:
+        return known[id(value)]
+    if type(value) is Tiled:
+        bound = value.descriptor(_Address(bases[value.matrix.owner] + value.matrix.offset))
+    else:
+        bound = tuple([
+            x if type(x) in _CONSTANT_TYPES
+            else bases[x.owner] + x.offset if type(x) is Buffer
+            else with_addresses(x, bases, known)
+            for x in value
+        ])  # fmt: skip
+    return known.setdefault(id(value), bound)
 
 
-def _builder(members: list[int], tiled: Tiled | None) -> Callable[[list[Any]], Any]:
-    if tiled is None:
-        return operator.itemgetter(*members)  # every tuple has at least two
-    descriptor, (address,) = tiled.descriptor(tiled.matrix), members
-    return lambda table: _compat.with_base(descriptor, _Address(table[address]))
+def _find_owners(values: tuple[Any, ...], found: dict[str, None]) -> None:
+    for value in values:
+        if type(value) is Buffer:
+            found[value.owner] = None
+        elif type(value) is Tiled:
+            found[value.matrix.owner] = None
+        elif type(value) not in _CONSTANT_TYPES:
+            _find_owners(value, found)

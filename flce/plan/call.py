@@ -49,7 +49,7 @@ def plan_call(planner: Planner, spec: Spec) -> Plan:
     softmax = (
         Layout.dense(options.loss_dtype, *results["softmax"][0]) if "softmax" in results else None
     )
-    of_backward = spec.with_layouts(grad_output=loss, softmax=softmax, divisor=None)
+    of_backward = spec.with_layouts(grad_output=loss, softmax=softmax)
     gradients = result_shapes(of_backward.by_name(), spec.wanted, options)
     stored = {name: results[name] for name in GRADIENTS if name in results}
     backward = planner(of_backward) if gradients and not stored else ()

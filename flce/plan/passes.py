@@ -15,7 +15,7 @@ from flce.plan.spec import ALIGNMENT, Spec
 
 # "loss" makes no gradient, "stored" makes them with the loss, and "sweep" from a known softmax.
 Schedule = Literal["loss", "stored", "sweep", "nothing"]
-CACHED_PLANS = 512  # of each kind
+CACHED_PLANS = 1024  # of each kind
 
 _BUFFER_ALIGNMENT = 256  # bytes
 _ROW_ALIGNMENT = 64  # elements; cuBLAS is several times slower on an odd stride

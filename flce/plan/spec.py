@@ -1,5 +1,6 @@
 """All that a plan depends on. It holds no tensor, so it can be the key of a cache."""
 
+import functools
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ class Layout(NamedTuple):
         return steps[-1][1]
 
 
+@functools.lru_cache(maxsize=256)
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
 

@@ -1,6 +1,5 @@
 """Multiply the stored gradients by a scalar on the device, in one launch."""
 
-import functools
 import math
 
 import torch
@@ -10,10 +9,9 @@ import triton.language as tl
 from flce.integers import ceil_div
 from flce.kernels.elementwise import load_wide, store_narrow
 from flce.kernels.launch import Launch
-from flce.kernels.program import Program
 from flce.operands import GRADIENTS, Gradients
 from flce.plan.buffers import Buffer
-from flce.plan.passes import CACHED_PLANS, Pass
+from flce.plan.passes import Pass
 
 _BLOCK = tl.constexpr(4096)
 _PROGRAMS_AN_SM = 8
@@ -56,29 +54,28 @@ def _scale(
         _scale_one(stored.bias, out.bias, bias_size, factor)
 
 
-@functools.lru_cache(maxsize=CACHED_PLANS)
-def scaling(gradients: tuple[Stored, ...], has_unit: bool, sms: int) -> Program:
-    """Its memory holds each gradient under its name, and its result under "scaled_" and that."""
+def scaling(gradients: tuple[Stored, ...], has_unit: bool, sms: int) -> Launch:
+    """With a unit, as in float16, each result goes to "scaled " and its name. Else in place."""
     present = {name: each for name, each in zip(GRADIENTS, gradients, strict=True) if each}
     stored = {name: Buffer(name, each[1], each[:1]) for name, each in present.items()}
-    out = {name: Buffer(f"scaled_{name}", each[2], each[:1]) for name, each in present.items()}
+    owner = "scaled {}" if has_unit else "{}"
+    out = {name: Buffer(owner.format(name), each[2], each[:1]) for name, each in present.items()}
     grad_output = Buffer("grad_output", torch.float32, ())
     unit = Buffer("unit", torch.float32, ()) if has_unit else None
     sizes = [each[0] if each else 0 for each in gradients]
     programs = min(max(1, ceil_div(max(sizes), _BLOCK.value)), _PROGRAMS_AN_SM * sms)
     arguments = (Gradients.of(stored), Gradients.of(out), grad_output, unit, *sizes)
-    return Program([Launch(_scale, (programs,), *arguments, num_warps=8)])
+    return Launch(_scale, (programs,), *arguments, num_warps=8)
 
 
 def scaling_after(step: Pass) -> list[Launch]:
     """Return what backward will launch on the gradients of this pass, to compile beside it."""
     if "grad_output" in step.layouts or step.schedule == "loss" or step.options.reduction == "none":
         return []
-    shapes = [step.outputs.get(name) for name in GRADIENTS]
-    dtypes = [
-        step.rounded.get(name, each and each[1])
-        for name, each in zip(GRADIENTS, shapes, strict=True)
-    ]
-    pairs = zip(shapes, dtypes, strict=True)
-    gradients = tuple(each and (math.prod(each[0]), dtype, dtype) for each, dtype in pairs)
-    return scaling(gradients, False, step.spec.device.sms).launches
+    gradients = tuple(_in_place(step, name) if name in step.outputs else None for name in GRADIENTS)
+    return [scaling(gradients, False, step.spec.device.sms)]
+
+
+def _in_place(step: Pass, name: str) -> Stored:
+    shape, dtype = step.outputs[name]
+    return math.prod(shape), step.rounded.get(name, dtype), step.rounded.get(name, dtype)

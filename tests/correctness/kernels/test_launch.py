@@ -5,10 +5,12 @@ import sys
 
 import pytest
 import torch
+import triton
 from harness import FUSED, loss_options, make_batch, on_routes, planned
 
+from flce import _compat
 from flce.kernels.launch import Tiled
-from flce.kernels.program import _Binder
+from flce.kernels.program import with_addresses
 from flce.linear.engines import fused
 from flce.plan.buffers import Buffer
 
@@ -29,15 +31,33 @@ def assert_bound(given, bound, memory):
 
 @on_routes(FUSED)
 @pytest.mark.parametrize("names", [["weight", "label_smoothing"], ["recompute", "softcap"]])
-def test_each_run_binds_its_own_addresses(route, names):
+def test_buffers_become_their_addresses(route, names):
     batch = make_batch(route.dtype, 300, bias=True)
     plan = planned(batch, "triton", chunk_size=128, **loss_options(names, batch.target, 300))
-    launches = fused.program(plan.passes[-1]).launches
-    binder = _Binder(launches)
-    memories = [{owner: torch.empty(16) for owner in binder.owners} for _ in range(2)]
-    for memory, bound in [(memory, binder.bind(memory)) for memory in memories]:
-        for launch, arguments in zip(launches, bound, strict=True):
-            assert_bound(launch.arguments, arguments[: len(launch.arguments)], memory)
+    program = fused.program(plan.passes[-1])
+    memory, known = {owner: torch.empty(16) for owner in program.owners}, {}
+    bases = {owner: tensor.data_ptr() for owner, tensor in memory.items()}
+    for launch in program.launches:
+        assert_bound(launch.arguments, with_addresses(launch.arguments, bases, known), memory)
+
+
+def test_this_tritons_launcher_splits_into_its_two_halves(monkeypatch):
+    from triton.backends.nvidia import driver
+
+    monkeypatch.setattr(type(triton.runtime.driver), "active", None)  # it needs a GPU
+    launched, launcher = [], object.__new__(driver.CudaLauncher)
+    signature = {"count": "i32", "matrix": "tensordesc<bf16[16, 16]>"}
+    launcher.launch = driver.wrap_handle_tensordesc(lambda *x: launched.append(x), signature, [])
+    for name in driver.CudaLauncher.__call__.__code__.co_names:
+        vars(launcher).setdefault(name, 0)
+    matrix = Buffer("matrix", torch.bfloat16, (32, 32))
+    arguments = (1, 1, 1, 0, 0, (), None, None, None, 7, Tiled(matrix, 16, 16).descriptor(matrix))
+    expand, native = _compat._split_launcher(launcher)
+    expanded = expand(*arguments)
+    assert not launched
+    native(*expanded)
+    launcher(*arguments)
+    assert launched[0] == launched[1]
 
 
 COUNTING_COMPILATIONS = """

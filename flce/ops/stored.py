@@ -1,0 +1,71 @@
+"""Gradients that forward has made, for backward to multiply by grad_output."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flce.operands import GRADIENTS, Operands, Results
+from flce.ops import tracing
+from flce.options import BaseOptions
+from flce.plan.devices import describe
+from flce.plan.passes import CACHED_PLANS
+from flce.plan.routes import choose_row_route
+
+
+class StoredGradients:
+    """It gets ready in forward: on autograd's own thread, the same Python takes twice as long."""
+
+    def __init__(self, operands: Operands, results: Results, options: BaseOptions) -> None:
+        self.gradients, self.unit, self.program = results[-3:], results.unit, None
+        self.dtypes = [None if tensor is None else tensor.dtype for tensor in operands[:3]]
+        if options.reduction != "none" and not tracing.is_traced(operands):
+            pairs = zip(self.gradients, self.dtypes, strict=True)
+            kinds = tuple([None if x is None else (x.numel(), x.dtype, to) for x, to in pairs])
+            self.program = _program(kinds, self.unit is not None, operands.input.device, options)
+            self.memory = dict(zip(GRADIENTS, self.gradients, strict=True))
+
+    def times(self, grad_output: Tensor) -> Any:
+        """Return the products, in the gradients' own memory where the dtype allows."""
+        is_traced = tracing.is_traced((grad_output, *self.gradients))
+        if self.program is None or is_traced:
+            return self._times_in_pytorch(grad_output, is_traced)
+        memory, scaled = self.memory, self.gradients
+        memory["grad_output"] = grad_output
+        if self.unit is not None:
+            scaled = tuple(map(_room_for, self.gradients, self.dtypes))
+            memory.update(zip([f"scaled {name}" for name in GRADIENTS], scaled, strict=True))
+            memory["unit"] = self.unit
+        self.program.run(memory)
+        return scaled
+
+    def _times_in_pytorch(self, grad_output: Tensor, is_traced: bool) -> list[Tensor | None]:
+        # PyTorch would round a factor without dimensions to the 16 bits of the other operand.
+        factor = torch.atleast_1d(grad_output if self.unit is None else grad_output * self.unit)
+        scaled: list[Tensor | None] = []
+        for gradient, dtype in zip(self.gradients, self.dtypes, strict=True):
+            if gradient is None:
+                scaled.append(None)
+            elif is_traced:  # the compiler reuses the memory by itself
+                scaled.append((gradient.to(factor.dtype) * factor).to(dtype))
+            else:
+                scaled.append(torch.mul(gradient, factor, out=_room_for(gradient, dtype)))
+        return scaled
+
+
+def _room_for(gradient: Any, dtype: Any) -> Any:
+    if gradient is None or gradient.dtype == dtype:
+        return gradient
+    return torch.empty_like(gradient, dtype=dtype)
+
+
+@functools.lru_cache(maxsize=CACHED_PLANS)
+def _program(kinds: Any, has_unit: bool, device: torch.device, options: BaseOptions) -> Any:
+    described = describe(device, options.backend)
+    if choose_row_route(described, options)[0] != "fused":
+        return None
+    from flce.kernels.program import Program
+    from flce.kernels.rows.scale import scaling
+
+    return Program([scaling(kinds, has_unit, described.sms)])
