@@ -72,13 +72,21 @@ def portable_bytes(step: Pass) -> int:
     if step.route != "torch":
         return 0
     options, wide = step.options, step.options.loss_dtype.itemsize
-    if isinstance(options, DivergenceOptions):
-        copies = 5 if options.beta in (0, 1) else 11
-        copies += 2 * ("linear_weight" in step.layouts)
-        return step.block.tokens * step.block.classes * (copies * wide + 1)
-    in_statistics = 1 + max(options.entropy, 2 * ("smoothing_weight" in step.buffers))
-    in_gradient = 1 + bool(options.softcap) + ("score_factors" in step.layouts)
-    copies = {"loss": in_statistics, "sweep": in_gradient}.get(
-        step.schedule, max(in_statistics, in_gradient)
+    is_narrow, logits = (
+        options.compute_dtype.itemsize < wide,
+        step.block.tokens * step.block.classes,
     )
-    return step.block.tokens * step.block.classes * (copies * wide + 1)
+    if isinstance(options, DivergenceOptions):
+        is_kl = options.beta in (0, 1)
+        if "linear_weight" in step.layouts:
+            return logits * (9 * wide if is_kl else 14 * wide + 1)
+        return logits * (((4 if is_kl else 10) + 2 * is_narrow) * wide + 1)
+    in_statistics = (
+        3 * wide if "smoothing_weight" in step.buffers else (1 + options.entropy) * wide + 1
+    )
+    # A CPU widens the stored gradient, to find what rounding took.
+    widens = is_narrow and step.spec.device.kind == "cpu" and "linear_weight" in step.layouts
+    copies = 1 + bool(options.softcap) + ("score_factors" in step.layouts)
+    in_gradient = copies * wide + (wide if widens else 1)
+    by_schedule = {"loss": in_statistics, "sweep": in_gradient}
+    return logits * by_schedule.get(step.schedule, max(in_statistics, in_gradient))
