@@ -39,6 +39,7 @@ class Options(BaseOptions):
     return_stats: bool = False
     recompute: bool = False
     inplace_backward: bool = False
+    temperature: float = 1.0
     scores: bool = False  # the results are `TokenScores`
     entropy: bool = False
     # Of a head whose rows are spread over the ranks of a process group:
@@ -47,6 +48,11 @@ class Options(BaseOptions):
     first_class: int = 0  # of this rank's rows
     vocab: int = 0  # of all ranks
     largest_shard: int = 0
+
+    @property
+    def scale_and_cap(self) -> tuple[float, float | None]:
+        """c * tanh(s * z / c) / t is the same softcap with the scale s / t and the cap c / t."""
+        return self.logit_scale / self.temperature, self.softcap and self.softcap / self.temperature
 
 
 @dataclass(frozen=True)

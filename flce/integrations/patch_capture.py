@@ -6,7 +6,7 @@ wrappers have all done their work by the time that the operands get here.
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.nn.functional as F
@@ -24,17 +24,30 @@ _hooking = threading.Lock()
 
 
 class _Running(threading.local):
-    capture: "Capture | None" = None
+    def __init__(self) -> None:  # PyTorch 2.11's compiler would see only a default of the class
+        self.capture: Capture | None = None
 
 
 _running = _Running()
 
 
-class Capture(TorchFunctionMode):
-    """One call of a patched model, on one thread. The mode is on only inside the head."""
+class _InPlaceOfLinear(TorchFunctionMode):
+    def __init__(self, project: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.project = project
+
+    @_compat.disable_dynamo
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        is_linear = function is _compat.NATIVE_LINEAR
+        return (self.project if is_linear else function)(*args, **kwargs or {})
+
+
+class Capture:
+    """One call of a patched model, on one thread."""
 
     def __init__(self, model: nn.Module, recording: Recording) -> None:
-        super().__init__()
         self.model, self.head, self.recording = model, head_of(model), recording
         self.copies = _may_lose_its_weights(model, self.head)
         self.head_was_called, self.exits = False, contextlib.ExitStack()
@@ -47,14 +60,6 @@ class Capture(TorchFunctionMode):
         self.exits.close()
         _running.capture = self.outer
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        return (self._project if function is _compat.NATIVE_LINEAR else function)(
-            *args, **kwargs or {}
-        )
-
-    @_compat.disable_dynamo
     def _project(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         input = latest(input)
         if isinstance(input, LazyLogits):
@@ -73,7 +78,7 @@ class Capture(TorchFunctionMode):
     def enter_head(self) -> None:
         self.head_was_called = self.recording.inside_head = True
         self.exits.enter_context(_without_deepspeeds_linear())
-        self.exits.enter_context(self)
+        self.exits.enter_context(_InPlaceOfLinear(self._project))
 
     @_compat.disable_dynamo
     def leave_head(self, output: Any) -> None:

@@ -258,6 +258,7 @@ def check_teacher_dtype(teacher_name: str, options: DivergenceOptions) -> None:
 def _check_cross_entropy_options(options: Options) -> None:
     check_fraction("label_smoothing", options.label_smoothing)
     _check_transform("", options.logit_scale, options.softcap)
+    check_positive("temperature", options.temperature)
     _check_number("z_loss", options.z_loss)
     if not 0 <= options.z_loss < math.inf:
         raise ValueError(f"z_loss must be finite and not negative, got {options.z_loss}")

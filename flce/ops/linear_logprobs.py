@@ -1,6 +1,5 @@
 """Per-token scores of an LM head, without its logits."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -49,9 +48,9 @@ def linear_logprobs(
         `logprobs`, `lse` and `entropy`, which are differentiable, and `argmax`.
     """
     call = check(
-        input, linear_weight, target, linear_bias, temperature, ignore_index=ignore_index,
-        logit_scale=logit_scale, softcap=softcap, entropy=entropy, chunk_size=chunk_size,
-        backend=backend,
+        input, linear_weight, target, linear_bias, ignore_index=ignore_index,
+        logit_scale=logit_scale, softcap=softcap, temperature=temperature, entropy=entropy,
+        chunk_size=chunk_size, backend=backend,
     )  # fmt: skip
     return TokenScores(*autograd.apply("linear_logprobs", OPERATOR, call)[:4])
 
@@ -61,22 +60,13 @@ def check(
     linear_weight: Tensor,
     target: Tensor,
     linear_bias: Tensor | None,
-    temperature: float,
     **values: Any,
 ) -> Call:
     dtype, autocast = checks.check_head(input, linear_weight, linear_bias)
     options = checks.make_options(
         Options, dtype, autocast=autocast, reduction="none", scores=True, **values
     )
-    temperature = checks.plain(temperature)
-    checks.check_positive("temperature", temperature)
     checks.check_target(target, input)
-    if torch.compiler.is_compiling() or temperature != 1:
-        # c * tanh(s * z / c) / t is the same softcap with the scale s / t and the cap c / t.
-        scale, cap = options.logit_scale, options.softcap
-        options = dataclasses.replace(
-            options, logit_scale=scale / temperature, softcap=cap and cap / temperature
-        )
     return Call(Operands(input, linear_weight, linear_bias, target), options)
 
 

@@ -90,7 +90,7 @@ def totals_step(
 
 def _cross_entropy(step: Pass, parts: Parts, steps: RowSteps) -> Iterator[Any]:
     options, logits, vocab = step.options, parts["input"], step.block.classes
-    transform = Transform.of(None, options.logit_scale, options.softcap)
+    transform = Transform.of(None, *options.scale_and_cap)
     criterion = Criterion.of(parts, options)
     if criterion.smoothing_weight is not None:
         yield steps.smoothing_weights(None, criterion)

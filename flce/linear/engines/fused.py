@@ -47,7 +47,7 @@ class _Fused:
         self.head, self.out = Head.of(buffers), Gradients.of(buffers)
         self.classes = len(self.head.weight)
         self.vocab = options.vocab or self.classes
-        self.transform = Transform.of(self.head.bias, options.logit_scale, options.softcap)
+        self.transform = Transform.of(self.head.bias, *options.scale_and_cap)
         self.criterion = Criterion.of(buffers, options)
         # The products number the classes by the rows of the weight that they read.
         self.by_row = shards.own_weights(self.criterion, self.classes, options)

@@ -50,7 +50,7 @@ def _run_chunks(
 ) -> None:
     head, out, options = Head.of(parts), Gradients.of(parts), step.options
     transform, vocab = (
-        Transform.of(head.bias, options.logit_scale, options.softcap),
+        Transform.of(head.bias, *options.scale_and_cap),
         len(head.weight),
     )
     typical_row = functools.cache(lambda: products.typical_row(head.weight))
@@ -84,6 +84,7 @@ def _float16_grad_output(criterion: Criterion, options: Options) -> Tensor:
     Made with 1/N instead, most of that gradient would underflow before the loss scale arrives.
     """
     target, smoothing = criterion.target, criterion.smoothing or 0.0
+    logit_scale, _ = options.scale_and_cap
     bounds = torch.ones_like(target, dtype=torch.float32)  # of each token's logit gradient
     if criterion.class_weight is not None:  # only those of the targets: others may be far larger
         weights = criterion.class_weight[target.clamp(0, len(criterion.class_weight) - 1)]
@@ -91,8 +92,8 @@ def _float16_grad_output(criterion: Criterion, options: Options) -> Tensor:
     if criterion.smoothing_weight is not None:
         bounds = bounds + smoothing * criterion.smoothing_weight.abs().mean()
     if options.z_loss:
-        bounds = bounds + 2 * options.z_loss * _FLOAT16_MAX * max(1.0, options.logit_scale)
+        bounds = bounds + 2 * options.z_loss * _FLOAT16_MAX * max(1.0, logit_scale)
     if criterion.token_weights is not None:
         bounds = bounds * criterion.token_weights.abs()
     bound = bounds.where(target != criterion.ignore_index, 0).max()
-    return _FLOAT16_MAX / 4 / (bound * options.logit_scale).clamp_min(1e-20)
+    return _FLOAT16_MAX / 4 / (bound * logit_scale).clamp_min(1e-20)

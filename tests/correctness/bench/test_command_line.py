@@ -70,6 +70,30 @@ def test_every_operation_in_every_mode(flce, rows, kernel, ignored):
     assert len(rows(metric_name="throughput", kernel_operation_mode="full")) == 3
 
 
+@pytest.mark.parametrize("kernel", OPERATIONS)
+def test_each_row_of_flce_shows_its_route(flce, kernel):
+    printed = flce(f"{QUICK} --kernel-name {kernel} --tokens 24 --providers flce eager")
+    lines = {line.split()[0]: line.split()[-1] for line in printed.splitlines() if line.strip()}
+    assert (lines["provider"], lines["flce"]) == ("route", "torch")
+    assert float(lines["eager"]) < 1e-5  # its error is its last cell
+
+
+def test_the_published_floor_multiplies_the_real_gradient():
+    operation = OPERATIONS["fused_linear_cross_entropy"]
+    workload = Workload(24, 16, 128, torch.float32, weights="linear")
+    input, head, target = inputs = operation.make_inputs(workload, torch.device("cpu"))
+    assert 0.24 < head.abs().max() <= 16**-0.5
+    expected = torch.autograd.grad(eager(input, head, target), (input, head))
+    torch.testing.assert_close(operation.published_floor(inputs, "backward").run(), expected)
+
+
+def test_other_weights_are_another_config(flce, rows):
+    for weights in ("unit", "linear"):
+        flce(f"{SMALL} --tokens 8 --providers flce --weights {weights}")
+    configs = [json.loads(row["extra_benchmark_config_str"]) for row in rows(metric_name="speed")]
+    assert [config.get("weights") for config in configs] == [None, "linear"]
+
+
 def test_a_provider_without_figures_gets_a_row_and_the_sweep_goes_on(flce, rows, providers):
     def raising(error):
         def loss(*inputs):

@@ -163,7 +163,7 @@ def test_compiles_whole(route):
 def test_operators_pass_opcheck():
     batch = make_batch(torch.float32, tokens=9, bias=True)
     input, head, bias = batch.leaves()
-    call = op.check(input, head, batch.target, bias, 1.0, entropy=True, backend="torch")
+    call = op.check(input, head, batch.target, bias, entropy=True, backend="torch")
     check_operators(op.OPERATOR, call)
 
 
