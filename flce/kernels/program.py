@@ -1,6 +1,6 @@
 """The launches of a pass, recorded once for its plan and then run with almost no Python."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -50,7 +50,11 @@ class Program:
             else:
                 run(*arguments)
 
-    def _bind(self, key: tuple[int, ...]) -> list[Any]:
+    def _bind(self, key: tuple[int, ...]) -> Iterator[Any]:
+        """Yield each step once it is ready.
+
+        The first launch gives a new thread the CUDA context that the descriptors need.
+        """
         device, stream, _, *addresses = key
         if device not in self._kernels:
             self._kernels[device] = load_kernels(self.launches, device, self.also_compile)
@@ -61,10 +65,12 @@ class Program:
             )
             for kernel, each in zip(self._kernels[device], self.launches, strict=True)
         )
-        binding = [(None, step) if isinstance(step, Call) else next(ready) for step in self.steps]
+        binding = []
+        for step in self.steps:
+            binding.append((None, step) if isinstance(step, Call) else next(ready))
+            yield binding[-1]
         newest = list(self._bindings.items())[1 - _KEPT_BINDINGS :]
         self._bindings = dict([*newest, (key, binding)])  # whole, for other threads
-        return binding
 
 
 def _with_tensors(value: Any, memory: Memory) -> Any:

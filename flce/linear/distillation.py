@@ -72,6 +72,13 @@ def _run_chunks(step: Pass, parts: Parts) -> None:
                 loss[tokens] += products.nan_unless_finite(rows)
         if gradient is not None:
             with products.summing_input_gradient(out, tokens, parts.get("input_sums")) as sums:
-                products.add_gradients(gradient, (tokens.start, 0), inputs, student.weight, sums)
+                products.add_gradients(
+                    gradient,
+                    (tokens.start, 0),
+                    inputs,
+                    student.weight,
+                    sums,
+                    parts.get("column_sums"),
+                )
                 if sums.input is not None and rounding is not None and typical_row is not None:
                     sums.input.addr_(rounding, typical_row)

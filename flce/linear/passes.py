@@ -12,13 +12,12 @@ from flce.rowwise.labels import check_labels_on_cpu
 
 
 def run(operands: Operands, wanted: Wanted, options: Options) -> Results:
-    passes = plan_linear(Spec.of(operands, wanted, options))
     target, weight = operands.target, operands.linear_weight
     if operands.grad_output is None and target is not None and weight is not None:
         check_labels_on_cpu(target, options.vocab or len(weight), options.ignore_index)
         if options.shards:
             shards.check_same_batch(target, options)
-    return carry_out(passes, operands, _run_pass)
+    return carry_out(plan_linear(Spec.of(operands, wanted, options)), operands, _run_pass)
 
 
 def _run_pass(step: Pass, memory: Memory) -> None:

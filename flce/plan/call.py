@@ -99,9 +99,11 @@ def _launches_around_backward(forward: Pass, is_stored: bool) -> int:
     launches = 1 + options.entropy if isinstance(options, Options) and options.scores else 0
     if not is_stored:
         return launches + (options.reduction == "mean")
-    return launches + (
-        1 if options.reduction != "none" else 3 + (options.compute_dtype == torch.float16)
-    )
+    if options.reduction != "none":
+        return launches + 1
+    # dX is scaled by rows: compare the labels, mask grad_output, and multiply.
+    widened = forward.layouts["target"].dtype != torch.int64
+    return launches + 3 + widened + (options.compute_dtype == torch.float16)
 
 
 def _why_this_schedule(forward: tuple[Pass, ...], backward: tuple[Pass, ...]) -> str:

@@ -49,14 +49,14 @@ def tile_statistics(step: Pass) -> list[str]:
         "logit_sum": bool(step.options.label_smoothing),
         "argmax": "argmax" in step.buffers,
         "moment": "entropy" in step.buffers,
-        "rounding": "grad_input" in step.buffers,
+        "capped_sum": "grad_input" in step.buffers and bool(step.options.softcap),
     }
     return [name for name, is_wanted in wanted.items() if is_wanted]
 
 
 def shard_statistics(step: Pass) -> list[str]:
     """Return those that each rank sends the others."""
-    return [*(name for name in tile_statistics(step) if name != "rounding"), "shift"]
+    return [*(name for name in tile_statistics(step) if name != "capped_sum"), "shift"]
 
 
 def _plan_forward(step: Pass, sizes: Sizes, rows: int, column_sums: list[tuple[int, int]]) -> int:

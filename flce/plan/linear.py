@@ -13,6 +13,7 @@ from flce.plan.results import Shapes, result_shapes
 from flce.plan.routes import choose_route
 from flce.plan.rowwise import plan_criterion, portable_bytes, step_launches
 from flce.plan.spec import Spec
+from flce.plan.tiles import SUMMED_ROWS
 
 _WIDENED_CLASSES = 4096  # rows of W that a 16-bit product off CUDA holds in float32 at once
 _PRODUCT_ALIGNMENT = 64  # classes; cuBLAS is several times slower on an odd size
@@ -99,6 +100,8 @@ def plan_products(step: Pass, sizes: chunks.Sizes) -> None:
     step.scratch("counted_input", dtype, rows, sizes.hidden)
     if "grad_input" in step.buffers:
         step.scratch("input_sums", step.options.loss_dtype, rows, sizes.hidden)
+    if "grad_bias" in step.buffers and step.route == "cublas":
+        step.scratch("column_sums", torch.float32, ceil_div(rows, SUMMED_ROWS), classes)
     on_cuda = step.spec.device.kind == "cuda"
     calls = ceil_div(classes, product_classes(classes, on_cuda)) * ceil_div(sizes.classes, classes)
     step.launches += step.chunks * (4 + calls * (step.products + 2 * ("grad_bias" in step.buffers)))

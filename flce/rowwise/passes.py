@@ -35,10 +35,10 @@ Schedule = Callable[[Pass, Parts, RowSteps], Iterator[Any]]
 
 
 def cross_entropy(operands: Operands, wanted: Wanted, options: Options) -> Results:
-    (step,) = passes = plan_cross_entropy(Spec.of(operands, wanted, options))
     logits = operands.input
     if operands.grad_output is None and operands.target is not None:
         check_labels_on_cpu(operands.target, logits.shape[-1], options.ignore_index)
+    (step,) = passes = plan_cross_entropy(Spec.of(operands, wanted, options))
     results = carry_out(passes, operands, _run_pass)
     if step.schedule != "sweep" or results.grad_input is not None:
         return results

@@ -2,14 +2,12 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from flce.integers import ceil_div, next_power_of_two
 from flce.kernels.elementwise import load_wide
 from flce.kernels.launch import Array, Launch
-from flce.plan.buffers import Buffer
 from flce.plan.tiles import SUMMED_ROWS
 
 # Wide blocks read long runs of memory, and leave each thread its own columns.
@@ -80,17 +78,17 @@ def _join_groups(
 def column_sums(
     matrix: Array,
     weights: Array | None,
-    scratch: Buffer,
+    groups: Array,  # scratch: `width` floats for each group of rows
     out: Array,
     add: bool = False,
     term: UniformTerm = UniformTerm(),  # noqa: B008  (immutable)
 ) -> tuple[Launch, Launch]:
     """Sum the weighted rows. A row of weight 0 is not read, so it may hold anything."""
     row_count, width = matrix.shape
-    groups = scratch.recast(torch.float32, (ceil_div(row_count, SUMMED_ROWS), width))
+    group_count = ceil_div(row_count, SUMMED_ROWS)
     columns = min(max(next_power_of_two(width), 256), _MOST_COLUMNS)
     by_group = Launch(
-        _column_sums, (ceil_div(width, columns), len(groups)), matrix, matrix.stride(0), weights,
+        _column_sums, (ceil_div(width, columns), group_count), matrix, matrix.stride(0), weights,
         groups, row_count, width, BLOCK_ROWS=_BLOCK_ELEMENTS // columns, BLOCK_COLUMNS=columns,
         num_warps=8,
     )  # fmt: skip

@@ -20,7 +20,7 @@ from flce.kernels.elementwise import (
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.gather import ChunkRows
 from flce.kernels.gemm.tiles import COLUMNS, ROWS, logit_tile, tile_at
-from flce.kernels.interpreter import fast_log, narrow, widen
+from flce.kernels.interpreter import fast_log, narrow
 from flce.kernels.launch import Array, Launch, Tiled
 from flce.kernels.rows.token_terms import smoothing_weights
 from flce.operands import Criterion, Transform
@@ -46,7 +46,7 @@ class TileStatistics(NamedTuple):
     argmax: Array | None  # int32
     moment: Array | None  # sum(E * log(E)), for the entropy
     shift: Array | None  # of a shard; a tile's is `tile_shift`
-    rounding: Array | None = None  # sum(E - stored E), for dX
+    capped_sum: Array | None  # sum(E * the softcap's slope), for dX
 
 
 @triton.jit
@@ -114,14 +114,11 @@ def _finish_tile(
     if statistics.moment is not None:
         tl.store(statistics.moment + at, tl.sum(terms * finite_exponent(shifted), 1))
     if out is not None:
-        whole = exp_sum
         if transform.softcap is not None:  # keeping the logits until here would spill registers
             terms = through_softcap(terms, shift + finite_exponent(fast_log(terms)), transform)
-            whole = tl.sum(terms, 1)
-        stored = narrow(terms, out.dtype)
-        out.store([i * ROWS, j * COLUMNS], stored)
-        if statistics.rounding is not None:
-            tl.store(statistics.rounding + at, whole - tl.sum(widen(stored), 1))
+        out.store([i * ROWS, j * COLUMNS], narrow(terms, out.dtype))
+        if statistics.capped_sum is not None:
+            tl.store(statistics.capped_sum + at, tl.sum(terms, 1))
     tl.store(statistics.peak + at, peak)
     tl.store(statistics.exp_sum + at, exp_sum)
 

@@ -50,24 +50,12 @@ def join_tiles(
         rest, moment, shift = rest + tl.sum(sums, 0), moment + tl.sum(moments, 0), new_shift
         if statistics.logit_sum is not None:
             logit_sum += tl.sum(load_wide(statistics.logit_sum + at, mask), 0)
+        peak = tl.max(peaks, 0)
         if statistics.argmax is not None:
-            peak = tl.max(peaks, 0)
             holders = tl.load(statistics.argmax + at, mask & (peaks == peak[None, :]), _NO_CLASS)
             argmax = tl.where(peak > best, tl.min(holders, 0), argmax)
-            best = tl.maximum(best, peak)
+        best = tl.maximum(best, peak)
     return best, rest, logit_sum, argmax, moment, shift
-
-
-@triton.jit
-def sum_tiles(
-    values: tl.tensor, stride: tl.tensor, tile_count: tl.tensor, rows: tl.tensor, wanted: tl.tensor
-) -> tl.tensor:
-    total = tl.zeros(rows.shape, tl.float32)
-    for first in range(0, tile_count, _BLOCK_TILES):
-        tiles = first + tl.arange(0, _BLOCK_TILES)[:, None]
-        at = values + tiles.to(tl.int64) * stride + rows[None, :]
-        total += tl.sum(load_wide(at, (tiles < tile_count) & wanted[None, :]), 0)
-    return total
 
 
 @triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "first_class"])

@@ -72,9 +72,10 @@ class _Fused:
             whole = _statistics(planes, shard_statistics(self.step))
         exps, gradient = buffers.get("logit_gradient"), None
         if exps is not None:
+            sums = own.exp_sum if own.capped_sum is None else own.capped_sum
             gradient = RowGradient(
                 buffers["scale"], exps, own.peak, buffers["row_scale"], buffers.get("uniform"),
-                own.rounding, buffers.get("rounding"),
+                sums, buffers.get("rounding"),
             )  # fmt: skip
 
         yield from self._begin(Mean.of(buffers, self.options) if "scale" in buffers else None)

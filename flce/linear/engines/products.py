@@ -51,6 +51,7 @@ def add_gradients(
     inputs: Tensor,
     weight: Tensor,
     out: Gradients,
+    scratch: Tensor | None,  # for the column sums
 ) -> None:
     """Add a block's share. The first class overwrites dX, and the first token the others."""
     first_token, first_class = corner
@@ -60,9 +61,22 @@ def add_gradients(
             _multiply(piece, weight[classes], out.input, add=classes.start > 0)
         if out.weight is not None:
             _multiply(piece.T, inputs, out.weight[classes], add=first_token > 0)
-        if out.bias is not None:
-            sums = piece.sum(0, dtype=out.bias.dtype)
-            out.bias[classes] = out.bias[classes] + sums if first_token > 0 else sums
+    if out.bias is not None:
+        own = out.bias[first_class : first_class + gradient.shape[1]]
+        _sum_columns(gradient, own, first_token > 0, scratch)
+
+
+def _sum_columns(gradient: Tensor, out: Tensor, add: bool, scratch: Tensor | None) -> None:
+    """The cublas route has scratch for flce's kernel. PyTorch's sum can take 100 MB on a GPU."""
+    if scratch is None:
+        sums = gradient.sum(0, dtype=out.dtype)
+        out.copy_(out + sums if add else sums)
+        return
+    from flce.kernels.gemm.column_sums import column_sums
+    from flce.kernels.launch import run_now
+
+    for launch in column_sums(gradient, None, scratch, out, add):
+        run_now(launch)
 
 
 def typical_row(weight: Tensor) -> Tensor:

@@ -73,7 +73,9 @@ def _run_chunks(
                     logits, gradient, corner, vocab, parts["softmax"], grad_output, transform,
                     criterion,
                 )  # fmt: skip
-                products.add_gradients(gradient, corner, inputs, head.weight, sums)
+                products.add_gradients(
+                    gradient, corner, inputs, head.weight, sums, parts.get("column_sums")
+                )
                 if rounding is not None and sums.input is not None:
                     sums.input.addr_(rounding, typical_row())
 

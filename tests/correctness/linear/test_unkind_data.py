@@ -62,6 +62,16 @@ def test_a_common_mean_under_options(route, options):
 
 
 @on_routes(FUSED, PORTABLE_BF16)
+@pytest.mark.parametrize("sharpness", [0.3, 1, 2, 3, 20])
+def test_a_common_mean_over_many_tiles(route, sharpness):
+    """Only some tiles of a row then hold a large probability."""
+    batch = make_batch(route.dtype, 40, vocab=9000)
+    batch.input *= sharpness
+    batch.head = with_a_common_mean(batch.head, 60)
+    assert_within_the_bare_bound(batch, route)
+
+
+@on_routes(FUSED, PORTABLE_BF16)
 def test_one_huge_row_of_the_head_spoils_no_other_token(route):
     batch = make_batch(route.dtype, ignored=0, bias=True)
     batch.target.clamp_(min=1)

@@ -237,7 +237,8 @@ def as_a_step(function, arguments, options):
 
 def assert_peak(function, arguments, options):
     plan = flce.explain(*arguments, of=function, **options)
-    measured = GpuMeter().peak_bytes(as_a_step(function, arguments, options))
+    with torch.autograd.set_multithreading_enabled(False):  # its thread frees a gradient late
+        measured = GpuMeter().peak_bytes(as_a_step(function, arguments, options))
     assert abs(plan.peak_bytes - measured) <= min(0.02 * measured, 2 * MIB), (measured, plan)
 
 
