@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _python_dispatch
 
 # Tracers and transforms
 
@@ -24,7 +24,6 @@ disable_dynamo = torch._disable_dynamo  # torch.compiler.disable would import th
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 in_functorch_transform = torch._C._are_functorch_transforms_active
-tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 
 def functorch_transforms() -> set[str]:

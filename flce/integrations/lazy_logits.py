@@ -116,8 +116,9 @@ class LazyLogits(Valueless):
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = _compat.tree_map_only(cls, latest, (args, kwargs or {}))
-        lazy = [x for x in _compat.tree_leaves((args, kwargs)) if isinstance(x, cls)]
+        lazy: list[LazyLogits] = []
+        args = _up_to_date(args, lazy)
+        kwargs = {name: _up_to_date(value, lazy) for name, value in (kwargs or {}).items()}
         if not lazy:
             return function(*args, **kwargs)
         name = getattr(function, "__name__", str(function))
@@ -150,6 +151,15 @@ def latest(logits: Any) -> Any:
     return logits
 
 
+def _up_to_date(value: Any, lazy: list[LazyLogits]) -> Any:
+    """Return an argument with the latest of each tensor, and add the lazy ones to `lazy`."""
+    if type(value) in (tuple, list):
+        return type(value)([_up_to_date(each, lazy) for each in value])
+    if isinstance(value := latest(value), LazyLogits):
+        lazy.append(value)
+    return value
+
+
 def _plainly(function: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
@@ -165,8 +175,9 @@ def _on_first(rule: Callable[..., Any]) -> Callable[..., Any]:
     """Apply a rule only where the logits are the first argument, and no other."""
 
     def checked(function: Any, logits: Any = None, *args: Any, **kwargs: Any) -> Any:
-        others = _compat.tree_leaves((args, kwargs))
-        if not isinstance(logits, LazyLogits) or any(isinstance(x, LazyLogits) for x in others):
+        others: list[LazyLogits] = []
+        _up_to_date((*args, *kwargs.values()), others)
+        if others or not isinstance(logits, LazyLogits):
             raise _NeedsValues
         return rule(function, logits, *args, **kwargs)
 

@@ -107,6 +107,7 @@ def test_the_models_own_tanh_lifts_a_masked_class():
     [
         (lambda z: z.log_softmax(-1), "log_softmax"),
         (lambda z: torch.sigmoid(z), "sigmoid"),
+        (lambda z: torch.cat([z, z]), "cat"),
         (lambda z: z.tolist(), "tolist"),
         (lambda z: z.long(), "long"),
         (lambda z: z.to(torch.float8_e5m2), "a cast to torch.float8_e5m2"),
