@@ -7,6 +7,7 @@ rows. It needs a GPU with 80 GB, transformers, and liger-kernel for Liger's row.
 import argparse
 import statistics
 from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -47,9 +48,8 @@ def own_loss(model: Any, tokens: Tensor) -> Tensor:
 
 
 def liger_loss(model: Any, tokens: Tensor) -> Tensor:
-    from liger_kernel.transformers.model.llama import lce_forward
-
-    return lce_forward(model, tokens, labels=tokens).loss
+    ligers = import_module(f"liger_kernel.transformers.model.{model.config.model_type}")
+    return ligers.lce_forward(model, tokens, labels=tokens).loss
 
 
 def main() -> None:

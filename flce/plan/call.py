@@ -101,9 +101,9 @@ def _launches_around_backward(forward: Pass, is_stored: bool) -> int:
         return launches + (options.reduction == "mean")
     if options.reduction != "none":
         return launches + 1
-    # dX is scaled by rows: compare the labels, mask grad_output, and multiply.
+    # dX is scaled by rows: compare the labels, fill a zero, mask grad_output with it, and multiply.
     widened = forward.layouts["target"].dtype != torch.int64
-    return launches + 3 + widened + (options.compute_dtype == torch.float16)
+    return launches + 4 + widened + (options.compute_dtype == torch.float16)
 
 
 def _why_this_schedule(forward: tuple[Pass, ...], backward: tuple[Pass, ...]) -> str:
