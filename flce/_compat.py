@@ -35,8 +35,9 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+def saved_tensor_hooks() -> Any:
+    """Return the innermost pair, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def allowing_graphs(count: int) -> Any:

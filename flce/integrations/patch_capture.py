@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -32,16 +33,20 @@ _running = _Running()
 
 
 class _InPlaceOfLinear(TorchFunctionMode):
-    def __init__(self, project: Callable[..., Tensor]) -> None:
+    def __init__(self, project: Callable[..., Tensor], outer_hooks: Any) -> None:
         super().__init__()
-        self.project = project
+        self.project, self.outer_hooks = project, outer_hooks
 
     @_compat.disable_dynamo
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        is_linear = function is _compat.NATIVE_LINEAR
-        return (self.project if is_linear else function)(*args, **kwargs or {})
+        function = self.project if function is _compat.NATIVE_LINEAR else function
+        if _compat.saved_tensor_hooks() == self.outer_hooks:
+            return function(*args, **kwargs or {})
+        # A checkpoint around the head would recompute real logits, and save other tensors then.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            return function(*args, **kwargs or {})
 
 
 class Capture:
@@ -50,6 +55,7 @@ class Capture:
     def __init__(self, model: nn.Module, recording: Recording) -> None:
         self.model, self.head, self.recording = model, head_of(model), recording
         self.copies = _may_lose_its_weights(model, self.head)
+        self.outer_hooks = _compat.saved_tensor_hooks()
         self.head_was_called, self.exits = False, contextlib.ExitStack()
 
     def start(self) -> None:
@@ -61,6 +67,8 @@ class Capture:
         _running.capture = self.outer
 
     def _project(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if _compat.in_functorch_transform():
+            refuse("flce.patch does not support torch.func's transforms")
         input = latest(input)
         if isinstance(input, LazyLogits):
             input = input.compute()
@@ -78,7 +86,7 @@ class Capture:
     def enter_head(self) -> None:
         self.head_was_called = self.recording.inside_head = True
         self.exits.enter_context(_without_deepspeeds_linear())
-        self.exits.enter_context(_InPlaceOfLinear(self._project))
+        self.exits.enter_context(_InPlaceOfLinear(self._project, self.outer_hooks))
 
     @_compat.disable_dynamo
     def leave_head(self, output: Any) -> None:

@@ -110,7 +110,7 @@ class CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def save(ctx: Any, operands: Operands, results: Results, options: Options) -> None:
-        if options.inplace_backward and _compat.has_saved_tensor_hooks():
+        if options.inplace_backward and _compat.saved_tensor_hooks() is not None:
             warnings.warn(
                 "flce.cross_entropy gives the gradient a buffer of its own, despite "
                 "inplace_backward: under activation checkpointing or other saved-tensor hooks, "

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from harness import assert_near
 from patched import HEADS, NoLogits, assert_fused_like_stock, step, with_lora
 from tiny_models import VOCAB, make_inputs, make_model
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import flce
 
@@ -104,6 +105,21 @@ def test_spectral_norm_takes_one_step_a_call():
     flce.patch(models[0])
     for seed in range(3):
         assert_near(*(step(model, make_inputs(seed))[1] for model in models), 1e-4)
+
+
+@pytest.mark.parametrize("head", ["plain", "lora", "parametrized", "input hook"])
+def test_a_head_in_a_checkpoint_of_its_own(head):
+    model = HEADS[head]()
+    inner = model.get_base_model() if head == "lora" else model
+    inner.lm_head = checkpoint_wrapper(inner.lm_head)
+    assert_fused_like_stock(flce.patch(model))
+
+
+def test_torch_func_is_refused():
+    model, inputs = flce.patch(make_model()), make_inputs()
+    loss = torch.func.grad(lambda own: torch.func.functional_call(model, own, (), inputs).loss)
+    with pytest.raises(flce.FusionError, match=r"torch\.func"):
+        loss(dict(model.named_parameters()))
 
 
 def test_a_head_of_several_layers():

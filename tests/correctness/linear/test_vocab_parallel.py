@@ -205,6 +205,22 @@ def test_ranks_exchange_per_token_numbers_and_one_sum_whatever_the_data(ranks, r
     assert ranks.run(collectives_of_a_step, route, ignored) == [expected] * WORLD
 
 
+def check_explain(route):
+    batch = make_batch(route.dtype, vocab=sum(SIZES))
+    arguments = (*own_leaves(batch)[:2], batch.target)
+    with recorded_collectives() as log:
+        for function, products in ((loss_of, 3), (flce.vocab_parallel_linear_logprobs, 4)):
+            plan = flce.explain(*arguments, of=function, shard_sizes=SIZES, backend=route.backend)
+            assert (plan.route, plan.products) == (route.name, products)
+        with pytest.raises(ValueError, match="local rows need shard_sizes"):
+            flce.explain(*arguments, of=loss_of)
+    assert log == []
+
+
+def test_explain_asks_no_other_rank(ranks, route):
+    ranks.run(check_explain, route)
+
+
 def check_least_memory_chunks():
     check(make_batch(torch.float32, vocab=sum(SIZES)), PORTABLE, chunk_size="auto")
 
