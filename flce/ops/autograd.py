@@ -94,8 +94,13 @@ def load(ctx: Any, grad_output: Tensor) -> Operands:
     return operands
 
 
+def needs_operator(operands: Operands) -> bool:
+    """Whether a backward must go through the custom operator: it is traced, or its forward was."""
+    return tracing.is_traced(operands) or operands.floats is not None
+
+
 def compute_gradients(ctx: Any, operator: Operator, operands: Operands) -> tuple[Any, ...]:
-    run = operator if tracing.is_traced(operands) or operands.floats is not None else operator.run
+    run = operator if needs_operator(operands) else operator.run
     return (*run(operands, tuple(ctx.needs_input_grad[:3]), ctx.options)[-3:], None, None, None)
 
 

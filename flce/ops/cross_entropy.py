@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flce import _compat
 from flce.operands import Operands, Results, Wanted
-from flce.ops import autograd, checks, tracing
+from flce.ops import autograd, checks
 from flce.ops.autograd import Call
 from flce.ops.operators import Operator
 from flce.ops.reduction import LossStats, loss_or_stats
@@ -126,8 +126,7 @@ class CrossEntropy(torch.autograd.Function):
         if grad_output is None:
             return autograd.NO_GRADIENTS
         operands = autograd.load(ctx, grad_output)
-        is_traced = tracing.is_traced(operands) or operands.floats is not None
-        if not (ctx.options.inplace_backward and is_traced):
+        if not (ctx.options.inplace_backward and autograd.needs_operator(operands)):
             return autograd.compute_gradients(ctx, OPERATOR, operands)
         logits = operands.input.detach()
         _OVERWRITE(operands._replace(input=logits), (True, False, False), ctx.options)

@@ -94,17 +94,14 @@ class LinearLogprobs(torch.autograd.Function):
         *_: Any,
     ) -> tuple[Tensor | None, ...]:  # fmt: skip
         autograd.refuse_double_backward("linear_logprobs")
-        entropy = ctx.saved_tensors[-1] if ctx.options.entropy and of_entropy is not None else None
-        given = [
-            x
-            for x in (of_logprobs, of_lse, None if entropy is None else of_entropy)
-            if x is not None
-        ]
+        if not ctx.options.entropy:
+            of_entropy = None  # the operator's placeholder for an output nobody asked for
+        given = [x for x in (of_logprobs, of_lse, of_entropy) if x is not None]
         if not given:
             return autograd.NO_GRADIENTS
         # The passes take the gradient of the loss, which is -logprobs.
         grad_output = torch.zeros_like(given[0]) if of_logprobs is None else -of_logprobs
-        if of_lse is None and entropy is None:
+        if of_lse is None and of_entropy is None:
             if ctx.stored is not None:
                 return autograd.scale_stored(ctx, grad_output)
             return autograd.compute_gradients(ctx, OPERATOR, autograd.load(ctx, grad_output))
@@ -113,7 +110,8 @@ class LinearLogprobs(torch.autograd.Function):
         constant = of_log = torch.zeros_like(grad_output)
         if of_lse is not None:
             constant = of_lse
-        if entropy is not None and of_entropy is not None:
+        if of_entropy is not None:
+            entropy = ctx.saved_tensors[-1]
             constant, of_log = constant - of_entropy * entropy, -of_entropy
         factors = torch.stack([constant, of_log], -1).contiguous()
         ctx.stored, operands = None, autograd.load(ctx, grad_output)

@@ -46,6 +46,8 @@ FUSED = Route("fused", torch.bfloat16)
 CUBLAS = Route("cublas", torch.float32)
 CUBLAS_HALF = Route("cublas", torch.float16)
 PORTABLE = Route("torch", torch.float32)
+PORTABLE_BF16 = Route("torch", torch.bfloat16)
+PORTABLE_HALF = Route("torch", torch.float16)
 COMPILED = Route("compile", torch.bfloat16)
 FAST_ROUTES = [FUSED, CUBLAS, PORTABLE]
 ALL_DTYPES = [
@@ -55,6 +57,8 @@ ALL_DTYPES = [
     *(Route("torch", dtype) for dtype in (torch.bfloat16, torch.float16, torch.float64)),
 ]
 UNFUSED_DTYPES = ALL_DTYPES[1:]
+
+both_schedules = pytest.mark.parametrize("recompute", [False, True], ids=["stored", "recompute"])
 
 
 def on_routes(*routes):

@@ -11,9 +11,11 @@ from harness import (
     FUSED,
     GRADIENT_BOUND,
     PORTABLE,
+    PORTABLE_BF16,
     Batch,
     Route,
     assert_near,
+    both_schedules,
     check,
     loss_options,
     make_batch,
@@ -23,9 +25,6 @@ from harness import (
 )
 
 from flce.plan.chunks import MOST_NARROW_CHUNKS
-
-PORTABLE_BF16 = Route("torch", torch.bfloat16)
-both_schedules = pytest.mark.parametrize("recompute", [False, True], ids=["stored", "recompute"])
 
 
 def check_without_eagers_allowance(batch, route, loss_bound=1e-5, **options):

@@ -11,9 +11,12 @@ from harness import (
     FAST_ROUTES,
     FUSED,
     GRADIENT_BOUND,
+    PORTABLE_BF16,
+    PORTABLE_HALF,
     Batch,
     Route,
     assert_near,
+    both_schedules,
     loss_and_gradients,
     loss_options,
     make_batch,
@@ -24,9 +27,6 @@ from harness import (
 
 import flce
 from flce import reference
-
-PORTABLE_BF16, PORTABLE_HALF = Route("torch", torch.bfloat16), Route("torch", torch.float16)
-both_schedules = pytest.mark.parametrize("recompute", [False, True], ids=["stored", "recompute"])
 
 
 def assert_within_the_bare_bound(batch, route, upstream=None, **options):
