@@ -137,6 +137,11 @@ def a_profiler_listens() -> bool:
     return bool(getattr(hook, "calls", hook))
 
 
+def build_launcher(kernel: Any) -> None:
+    """Leave a kernel's launcher in Triton's cache. Triton 3.6 runs a C compiler for each."""
+    sys.modules["triton"].runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+
+
 Ready = tuple[Callable[..., Any], tuple[Any, ...]]  # a launch: call the first with the second
 
 

@@ -6,6 +6,7 @@ for a `Program`.
 
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ _ANY_ALIGNMENT = {"target", "token_weights", "grad_output", "divisor", "loss", "
 
 Array = Any  # a Tensor or a Buffer
 _loaded: dict[Any, _compat.LoadedKernel] = {}  # by device and variant
+_loading = threading.Lock()
 
 
 class Tiled:
@@ -110,16 +112,29 @@ def load_kernels(
     keys = [(device, launch.variant()) for launch in launches]
     if not all(key in _loaded for key in keys):
         everything = {(device, launch.variant()): launch for launch in (*launches, *also())}
-        missing = {key: launch for key, launch in everything.items() if key not in _loaded}
-
-        def load(launch: Launch) -> _compat.LoadedKernel:
-            with torch.cuda.device(device):
-                return _compat.LoadedKernel(launch.compile())
-
-        triton.runtime.driver.active.get_current_target()  # set up once, not by every thread
-        with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
-            _loaded.update(zip(missing, pool.map(load, missing.values()), strict=True))
+        with _loading:
+            missing = {key: launch for key, launch in everything.items() if key not in _loaded}
+            _loaded.update(zip(missing, _load(list(missing.values()), device), strict=True))
     return [_loaded[key] for key in keys]
+
+
+def _load(launches: list[Launch], device: int) -> list[_compat.LoadedKernel]:
+    """Compile side by side, but load in turn.
+
+    Triton 3.6 imports every launcher under one name, so threads can get each other's.
+    """
+
+    def build(launch: Launch) -> Any:
+        with torch.cuda.device(device):
+            kernel = launch.compile()
+        _compat.build_launcher(kernel)
+        return kernel
+
+    triton.runtime.driver.active.get_current_target()  # set up once, not by every thread
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        kernels = list(pool.map(build, launches))
+    with torch.cuda.device(device):
+        return [_compat.LoadedKernel(kernel) for kernel in kernels]
 
 
 def run_now(launch: Launch) -> None:

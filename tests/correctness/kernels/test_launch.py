@@ -2,6 +2,9 @@
 
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ import triton
 from harness import FUSED, loss_options, make_batch, on_routes, planned
 
 from flce import _compat
+from flce.kernels import launch
 from flce.kernels.launch import Tiled
 from flce.kernels.program import with_addresses
 from flce.linear.engines import fused
@@ -37,8 +41,8 @@ def test_buffers_become_their_addresses(route, names):
     program = fused.program(plan.passes[-1])
     memory, known = {owner: torch.empty(16) for owner in program.owners}, {}
     bases = {owner: tensor.data_ptr() for owner, tensor in memory.items()}
-    for launch in program.launches:
-        assert_bound(launch.arguments, with_addresses(launch.arguments, bases, known), memory)
+    for each in program.launches:
+        assert_bound(each.arguments, with_addresses(each.arguments, bases, known), memory)
 
 
 def test_this_tritons_launcher_splits_into_its_two_halves(monkeypatch):
@@ -58,6 +62,25 @@ def test_this_tritons_launcher_splits_into_its_two_halves(monkeypatch):
     native(*expanded)
     launcher(*arguments)
     assert launched[0] == launched[1]
+
+
+def test_threads_never_get_each_others_launchers(monkeypatch):
+    imported = {}  # as in Triton 3.6, where each launcher is a module of the same name
+
+    def import_launcher(kernel):
+        imported["launcher"] = kernel
+        time.sleep(0.001)
+        return imported["launcher"]
+
+    monkeypatch.setattr(type(triton.runtime.driver), "active", mock.Mock())
+    monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
+    monkeypatch.setattr(launch, "_loaded", {})
+    monkeypatch.setattr(_compat, "build_launcher", import_launcher)
+    monkeypatch.setattr(_compat, "LoadedKernel", import_launcher)
+    programs = [[mock.Mock() for _ in range(8)] for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        loaded = list(pool.map(launch.load_kernels, programs, [0] * 4))
+    assert loaded == [[each.compile() for each in program] for program in programs]
 
 
 COUNTING_COMPILATIONS = """
