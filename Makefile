@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint gate baseline
+.PHONY: run test lint static static-values gate baseline
 
 run: .venv/.bench  ## the main job beside eager PyTorch: error, time and peak memory
 	$(BIN)/flce bench --providers floor flce eager
@@ -13,6 +13,12 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+static: .venv/.dev  ## the gate's tier that needs no GPU
+	$(BIN)/pytest tests/perf -m static
+
+static-values: .venv/.dev
+	$(BIN)/pytest tests/perf -m static --renew-static
 
 gate: .venv/.dev  ## needs a GPU
 	$(BIN)/pytest tests/perf --benchmark-compare
