@@ -1,13 +1,16 @@
 """The kernels compile for real GPUs, and fit them."""
 
 import json
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-SHARED_BYTES = {80: 166912, 90: 232448, 100: 232448}
+sys.path.insert(0, str(Path(__file__).parents[2] / "perf"))
+
+from static_gate.judge import SHARED_BYTES
+from static_gate.recording import compiling_environment
+
 ROW_KERNELS = {
     "_row_statistics",
     "_row_gradient",
@@ -20,15 +23,8 @@ PRODUCTS = {"_exp_product", "_gradient_product", "_input_product", "_weight_prod
 
 def compile_for(capability):
     script = Path(__file__).with_name("ahead_of_time.py")
-    environment = {
-        **os.environ,
-        "TRITON_INTERPRET": "0",
-        "TRITON_STORE_BINARY_ONLY": "0",
-        "TRITON_DEFAULT_FP_FUSION": "0",  # no kernel may depend on it
-        "PYTHONPATH": str(script.parents[3]),
-    }
     command = [sys.executable, script, str(capability)]
-    return subprocess.run(command, capture_output=True, text=True, env=environment)
+    return subprocess.run(command, capture_output=True, text=True, env=compiling_environment())
 
 
 def test_kernels_compile_fit_and_serve_every_n():
