@@ -1,81 +1,85 @@
-"""Measure a case beside its calibration workload, and compare it with its baseline."""
+"""Measure a case, and its base if there is one, again while it looks regressed."""
 
-import statistics
-from typing import NamedTuple
+import collections
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
-from flce.bench.gate.baselines import Figures
-from flce.bench.measure import MIB, Meter, Step
+from flce.bench.gate.against import Base
+from flce.bench.gate.changes import GATED, Change, changes, moved_kernels
+from flce.bench.gate.figures import Figures, pooled, with_compile_times
+from flce.bench.gate.meter import GateMeter, Sample
 
-TIME_LIMIT = 0.04
-MEMORY_LIMIT = 0.01
-WINDOW_SECONDS = 1.5
 ATTEMPTS = 3
 
 
-class Change(NamedTuple):
-    what: str
-    old: float
-    new: float
-    limit: float
-    unit: str
-
-    @property
-    def fraction(self) -> float:
-        return self.new / self.old - 1 if self.old else float("inf") if self.new else 0.0
-
-    def __str__(self) -> str:
-        return (
-            f"{self.what}: baseline {self.old:.4g}{self.unit}, now {self.new:.4g}{self.unit}, "
-            f"change {self.fraction:+.1%}, limit {self.limit:.0%}"
-        )
-
-
-class Outcome(NamedTuple):
-    seconds: list[float]  # of each call
+@dataclass
+class Outcome:
+    samples: list[Sample]
     figures: Figures
-    changes: list[Change]  # time and memory; none without a baseline
+    reference: Figures | None
+    time_limit: float
+    base_kernels: dict[str, str] | None = None  # the Triton kernels of a measured base
+    failures: list[str] = field(default_factory=list)
 
     @property
-    def regressions(self) -> list[Change]:
-        return [change for change in self.changes if change.fraction > change.limit]
+    def seconds(self) -> list[float]:
+        return [seconds for sample in self.samples for seconds in sample.seconds]
 
     @property
-    def gains(self) -> list[Change]:
-        return [change for change in self.changes if change.fraction < -change.limit]
+    def kernels(self) -> dict[str, str]:
+        return self.samples[-1].triton_kernels
+
+    @property
+    def changes(self) -> list[Change]:
+        return changes(self.reference, self.figures, self.time_limit) if self.reference else []
+
+    def complaints(self, compiling: bool = False) -> list[str]:
+        """Say what regressed, in the call or in its cold compile, and where to look."""
+        regressions = [
+            str(change)
+            for change in self.changes
+            if change.regressed and compiling == (change.what == GATED["compile_ratio"])
+        ]
+        if not regressions or self.reference is None:
+            return []
+        lines = ["; ".join(regressions), moved_kernels(self.reference, self.figures, compiling)]
+        if not compiling and (places := self.samples[-1].sync_places):
+            lines.append(f"the host waits at {', '.join(dict.fromkeys(places))}")
+        return lines
 
 
 def judge(
-    meter: Meter,
-    step: Step,
-    calibration: Step,
-    baseline: Figures | None,
+    sample: Callable[[], Sample],
+    reference: Figures | Callable[[], Sample] | None,  # stored, or measured in turn
     time_limit: float,
     thorough: bool,
 ) -> Outcome:
-    """Measure once, and again while the case looks regressed or if `thorough`.
-
-    Every call counts towards the median, so more attempts give a slow case no more chances.
-    """
-    calibration()
-    step()
-    seconds: list[float] = []
-    ratios: list[float] = []
+    """Measure once, and again while the case looks regressed or if `thorough`."""
+    ours, theirs = [], []
     for _ in range(ATTEMPTS):
-        # A card at its power cap swings its clock within a second; calls in turn swing together.
-        reference, window = meter.window([calibration, step], WINDOW_SECONDS)
-        seconds += window
-        ratios += [ours / theirs for ours, theirs in zip(window, reference, strict=True)]
-        figures = Figures(statistics.median(ratios), meter.peak_bytes(step))
-        outcome = Outcome(seconds, figures, _changes(baseline, figures, time_limit))
-        if not outcome.regressions and not thorough:
+        if callable(reference):
+            theirs.append(reference())
+        ours.append(sample())
+        old = pooled(theirs) if callable(reference) else reference
+        base_kernels = theirs[-1].triton_kernels if theirs else None
+        outcome = Outcome(ours, pooled(ours), old, time_limit, base_kernels)
+        if not outcome.complaints() and not thorough:
             break
     return outcome
 
 
-def _changes(old: Figures | None, new: Figures, time_limit: float) -> list[Change]:
-    if old is None:
-        return []
-    return [
-        Change("time / calibration", old.time_ratio, new.time_ratio, time_limit, ""),
-        Change("peak memory", old.peak_bytes / MIB, new.peak_bytes / MIB, MEMORY_LIMIT, " MiB"),
-    ]
+def add_compile_times(outcomes: Collection[Outcome], meter: GateMeter, base: Base | None) -> None:
+    """Compile each distinct kernel once, and again for the cases that look regressed."""
+    times = collections.defaultdict(list)
+    for _ in range(ATTEMPTS):
+        ours = {kernel for outcome in outcomes for kernel in outcome.kernels}
+        theirs = {kernel for outcome in outcomes for kernel in outcome.base_kernels or ()}
+        for side, kernels in ((meter, ours), (base, theirs - ours)):
+            if side and kernels:
+                for kernel, seconds in side.compile_seconds(sorted(kernels)).items():
+                    times[kernel].append(seconds)
+        for each in outcomes:
+            each.figures = with_compile_times(each.figures, each.kernels, times)
+            if each.reference and each.base_kernels is not None:
+                each.reference = with_compile_times(each.reference, each.base_kernels, times)
+        outcomes = [outcome for outcome in outcomes if outcome.complaints(compiling=True)]

@@ -3,98 +3,19 @@
 import json
 import platform
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
+from gate_harness import COMPARE, RENEW, SUITE, Project
 
 from flce.bench.gate import baselines, plugin
 from flce.bench.measure import MIB
 
 ROOT = Path(__file__).parents[3]
-SUITE = """
-import pytest
-
-@pytest.mark.parametrize("case", ["small", "large"])
-def test_loss(gate, case):
-    gate(lambda: case, lambda: "calibration")
-
-@pytest.mark.benchmark(group="marked")
-def test_marked(gate):
-    gate(lambda: "marked", lambda: "calibration")
-"""
-COMPARE = ("tests/perf", "--benchmark-compare")
-
-
-class SuppliedMeter:
-    """Its steps return their own names, under which it looks up their time and memory."""
-
-    def __init__(self):
-        self.name, self.slowness = "Test GPU", 1.0
-        self.seconds = {"calibration": 0.010, "small": 0.011, "large": 0.020, "marked": 0.030}
-        self.mib = {"small": 100, "large": 1000, "marked": 10}
-        self.hiccups, self.windows = [], []
-
-    def versions(self):
-        return {"torch": "2.11", "triton": "3.6", "cuda": "13.0", "driver": "580"}
-
-    def window(self, steps, seconds):
-        calibration, case = (step() for step in steps)
-        self.windows.append(case)
-        hiccup = self.hiccups.pop(0) if self.hiccups else 1
-        durations = (self.seconds[calibration], self.seconds[case] * hiccup)
-        return [[duration * self.slowness] * 5 for duration in durations]
-
-    def peak_bytes(self, step):
-        return self.mib[step()] * MIB
-
-
-class Project:
-    def __init__(self, pytester, meter):
-        self.pytester, self.meter, self.root = pytester, meter, pytester.path
-        self.folder = self.root / ".benchmarks" / "Test-GPU"
-        self.baseline = self.folder / "0001_baseline.json"
-        self.suite = self.root / "tests" / "perf" / "test_cases.py"
-
-    def run(self, *arguments):
-        self.meter.windows.clear()
-        return self.pytester.runpytest_inprocess(
-            "-p", "no:cacheprovider", "-p", "no:hypothesispytest", *arguments
-        )
-
-    def refuses(self, message, *arguments):
-        result = self.run(*arguments)
-        assert result.ret == pytest.ExitCode.USAGE_ERROR
-        (line,) = filter(None, result.errlines)
-        assert message in line
-        assert not self.meter.windows
-
-    def failures(self, *arguments):
-        """Run, and return the message of each failed test as the JUnit file has it."""
-        result = self.run(*arguments, "--junitxml", "junit.xml")
-        messages = {
-            case.get("name"): problem.text.strip()
-            for case in ElementTree.parse(self.root / "junit.xml").iter("testcase")
-            for problem in case
-            if problem.tag in ("failure", "error")
-        }
-        assert result.ret == (1 if messages else 0)
-        return messages
 
 
 @pytest.fixture
 def project(pytester, monkeypatch):
-    """A project with a fresh baseline."""
-    project = Project(pytester, SuppliedMeter())
-    monkeypatch.setattr(plugin, "find_meter", lambda: project.meter)
-    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
-    monkeypatch.setattr("pytest_benchmark.plugin.get_cpu_info", dict)  # it takes a second
-    pytester.makeconftest('pytest_plugins = ["flce.bench.gate.plugin"]')
-    pytester.makeini("[pytest]\ntestpaths = tests/correctness")
-    pytester.makepyfile(
-        **{"tests/perf/test_cases": SUITE, "tests/correctness/test_other": "def test_ok(): pass"}
-    )
-    project.run("tests/perf", "--renew-baseline").assert_outcomes(passed=3)
-    return project
+    return Project(pytester, monkeypatch).with_a_baseline()
 
 
 def test_the_baseline_is_pytest_benchmarks_format_with_versions_and_no_host(project):
@@ -104,29 +25,43 @@ def test_the_baseline_is_pytest_benchmarks_format_with_versions_and_no_host(proj
     assert run["machine_info"] == {"gpu": "Test GPU", **project.meter.versions()}
     medians = {case["name"]: case["stats"]["median"] for case in run["benchmarks"]}
     assert medians == {"test_loss[small]": 0.011, "test_loss[large]": 0.020, "test_marked": 0.030}
-    assert run["benchmarks"][1]["extra_info"] == {"time_ratio": 2.0, "peak_bytes": 1000 * MIB}
+    assert run["benchmarks"][1]["extra_info"] == {
+        "time_ratio": 2.0,
+        "peak_bytes": 1000 * MIB,
+        "launches": 4,
+        "syncs": 0,
+        "host_seconds": 3e-4,
+        "host_ratio": pytest.approx(3),
+        "kernel_seconds": pytest.approx(
+            {"one": 0.0066, "two": 0.0066, "three": 0.0066, "tiny": 0.000198}, rel=1e-3
+        ),
+        "compilations": 2,
+        "compile_seconds": 6.0,
+        "compile_ratio": 12.0,
+        "kernel_compile_seconds": {"one": 2.0, "three": 4.0},
+    }
     assert project.root.name not in text
     assert f'"{platform.node()}"' not in text
 
 
-def test_an_unchanged_run_passes_even_on_a_slower_card(project):
-    project.meter.slowness = 1.1
+def test_an_unchanged_run_passes_even_on_a_slower_card_and_host(project):
+    project.meter.slowness, project.meter.host_slowness = 1.1, 2
     assert project.failures(*COMPARE) == {}
     assert project.meter.windows == ["small", "large", "marked"]
     project.run(*COMPARE).assert_outcomes(passed=3, warnings=0)
 
 
-def test_a_slowdown_fails_its_own_test_on_one_line(project):
-    project.meter.seconds["large"] *= 1.07
-    assert project.failures(*COMPARE) == {
+def test_a_slowdown_fails_its_own_test(project):
+    project.meter.costs["large"].seconds *= 1.07
+    assert project.verdicts(*COMPARE) == {
         "test_loss[large]": "time / calibration: baseline 2, now 2.14, change +7.0%, limit 4%"
     }
     assert project.meter.windows.count("large") == 3
 
 
-def test_memory_growth_fails_its_own_test_on_one_line(project):
-    project.meter.mib["small"] = 103
-    assert project.failures(*COMPARE) == {
+def test_memory_growth_fails_its_own_test(project):
+    project.meter.costs["small"].mib = 103
+    assert project.verdicts(*COMPARE) == {
         "test_loss[small]": "peak memory: baseline 100 MiB, now 103 MiB, change +3.0%, limit 1%"
     }
 
@@ -138,14 +73,14 @@ def test_a_hiccup_is_measured_again_and_passes(project):
 
 
 def test_a_large_gain_passes_and_is_reported(project):
-    project.meter.seconds["large"] *= 0.8
+    project.meter.costs["large"].seconds *= 0.8
     result = project.run(*COMPARE, "--gate-summary", "summary.md")
     assert result.ret == 0
-    gain = ["Large gains*make baseline*", "*loss[[]large[]]*change -20.0%*"]
+    gain = ["Large gains*--renew-baseline*", "*loss[[]large[]]*change -20.0%*"]
     result.stdout.fnmatch_lines(gain)
     summary = pytest.LineMatcher((project.root / "summary.md").read_text().splitlines())
     summary.fnmatch_lines(
-        ["| test_cases: loss[[]large[]] | 16 *| 1.600 * | -20.0% | 1000.0 *| passed |", *gain]
+        ["| `test_cases: loss[[]large[]]` | 16 *| 1.600 * | -20.0% | 1000.0 *| passed |", *gain]
     )
 
 
@@ -170,6 +105,17 @@ def test_a_baseline_of_another_gpu(project):
         (lambda text: "", "is damaged"),
         (lambda text: "[]", "is damaged"),
         (lambda text: text.replace('"time_ratio": 2.0', '"time_ratio": NaN'), "is damaged"),
+        (lambda text: text.replace('"launches": 4', '"launches": "4"'), "is damaged"),
+        (lambda text: text.replace('"launches": 4', '"launches": true'), "is damaged"),
+        (lambda text: text.replace('"one": 2.0', '"one": NaN'), "is damaged"),
+        (lambda text: text.replace('"median": 0.02,', '"median": NaN,'), "is damaged"),
+        (lambda text: json.dumps({**json.loads(text), "benchmarks": {"a": 1}}), "is damaged"),
+        (lambda text: json.dumps({**json.loads(text), "benchmarks": [7]}), "is damaged"),
+        (lambda text: json.dumps({**json.loads(text), "machine_info": "GPU"}), "is damaged"),
+        (
+            lambda text: text.replace("loss[small]", "loss[large]"),
+            "is damaged (tests/perf/test_cases.py::test_loss[large] is there twice)",
+        ),
         (lambda text: text.replace("peak_bytes", "peak"), "has no 'peak_bytes' entry"),
         (lambda text: text.replace('"stats"', '"lost"'), "has no 'stats' entry"),
         (lambda text: json.dumps({**json.loads(text), "benchmarks": []}), "holds no cases"),
@@ -219,13 +165,18 @@ def test_a_skipped_module_fails_each_of_its_cases(project):
         ([*COMPARE, "--benchmark-disable"], "cannot be combined with --benchmark-disable"),
         ([*COMPARE, "--benchmark-skip"], "cannot be combined with --benchmark-skip"),
         (["--benchmark-compare", "tests/perf"], "put the path first: pytest tests/perf --bench"),
-        (["--benchmark-compare"], "found no test of tests/perf"),
-        ([*COMPARE, "-k", "nothing"], "found no test of tests/perf"),
+        (["--benchmark-compare"], "found no test that uses `gate`"),
+        ([*COMPARE, "-k", "nothing"], "found no test that uses `gate`"),
         (["tests/perf", "--benchmark-compare=0009"], "must match one run, got 0"),
         (["tests/perf", "--benchmark-compare="], "names no saved run"),
         ([*COMPARE, "--renew-baseline"], "cannot be combined with --benchmark-compare"),
-        (["tests/perf", "--renew-baseline", "-k", "small"], "needs all of tests/perf"),
-        (["tests/perf/test_cases.py", "--renew-baseline"], "needs all of tests/perf"),
+        ([*COMPARE, "--gate-against", "main"], "cannot be combined with --benchmark-compare"),
+        ([*RENEW, "--gate-against", "main"], "cannot be combined with --gate-against"),
+        ([*COMPARE, "--gate-summary=no/summary.md"], "--gate-summary: there is no folder no"),
+        ([*COMPARE, "--gate-summary=tests"], "--gate-summary: tests is a folder"),
+        ([*COMPARE, "--benchmark-json=no/run.json"], "--benchmark-json: there is no folder no"),
+        (["tests/perf", "--renew-baseline", "-k", "small"], "needs all the cases"),
+        (["tests/perf/test_cases.py", "--renew-baseline"], "needs all the cases"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
@@ -248,10 +199,13 @@ def test_without_a_gpu_plain_runs_skip_and_comparisons_fail(project, monkeypatch
     result.assert_outcomes(skipped=3)
     result.stdout.fnmatch_lines(["*need a CUDA GPU*"])
     project.refuses("need a CUDA GPU", *COMPARE)
+    project.refuses("need a CUDA GPU", "tests/perf", "--gate-against", "main")
+    project.run("tests/perf", "--gate-summary=summary.md")
+    assert "Nothing was measured" in (project.root / "summary.md").read_text()
 
 
 def test_save_json_and_compare_by_id_keep_their_meaning(project):
-    project.meter.seconds["large"] *= 2
+    project.meter.costs["large"].seconds *= 2
     assert (
         project.failures("tests/perf", "--benchmark-save=slow", "--benchmark-json=run.json") == {}
     )
@@ -271,7 +225,7 @@ def test_compare_fail_keeps_its_meaning(project):
 
 
 def test_renewing_leaves_one_baseline_and_it_is_the_latest(project):
-    project.meter.seconds["large"] *= 2
+    project.meter.costs["large"].seconds *= 2
     project.run("tests/perf", "--renew-baseline")
     assert list(project.folder.iterdir()) == [project.baseline]
     assert project.failures(*COMPARE) == {}
@@ -309,3 +263,54 @@ def test_a_committed_baseline_opens_and_covers_the_perf_suite(pytester, path):
     )
     gpu = json.loads(path.read_text())["machine_info"]["gpu"]
     assert baselines.load(path, gpu).cases.keys() == {item.nodeid for item in items}
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            "gate(str, str, time_limit=float('nan'))",
+            "time_limit must be a positive number, got nan",
+        ),
+        ("gate(str, str); gate(str, str)", "a case may call gate() only once"),
+        ("gate(lambda: 'free', str)", "took no measurable time"),
+    ],
+)
+def test_a_case_that_misuses_the_gate_fails_on_one_line(project, call, message):
+    project.meter.costs["free"].seconds = float("nan")
+    project.suite.write_text(f"def test_odd(gate): {call}")
+    (line,) = project.failures("tests/perf")["test_odd"].splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize("flags", [RENEW, COMPARE, (*RENEW, "-m", "not static")], ids=" ".join)
+def test_static_tests_are_no_cases(project, flags):
+    static = "import pytest\n@pytest.mark.static\ndef test_plan(): pass"
+    project.write("tests/perf/test_static.py", static)
+    project.run(*flags).assert_outcomes(passed=3, deselected=1)
+    result = project.run("tests/perf", "-m", "static")
+    result.assert_outcomes(passed=1, deselected=3)
+    result.stdout.no_fnmatch_line("*= perf gate =*")
+
+
+def test_any_folder_can_hold_the_cases_among_other_tests(project):
+    project.suite.unlink()
+    project.write("speed/cpu/test_first.py", SUITE)
+    other = "import pytest\n@pytest.mark.parametrize('gate', [1])\ndef test_moe(gate): pass"
+    project.write("speed/gpu/test_second.py", f"{SUITE}\n{other}")
+    project.run("speed", "--renew-baseline").assert_outcomes(passed=7)
+    project.refuses("needs all the cases", "speed/gpu", "--renew-baseline")
+    project.meter.costs["small"].mib = 200
+    assert list(project.failures("speed/gpu", "--benchmark-compare")) == ["test_loss[small]"]
+
+
+def test_a_skipped_module_cannot_drop_out_of_the_baseline(project):
+    project.write("tests/perf/test_more.py", SUITE)
+    project.suite.write_text("import pytest\npytest.skip(allow_module_level=True)")
+    project.refuses("needs all the cases", *RENEW)
+
+
+def test_a_test_id_stays_text_in_the_summary(project):
+    project.suite.write_text(SUITE.replace('"small", "large"', '"a|b`<i>*"'))
+    project.run("tests/perf", "--gate-summary=summary.md")
+    assert r"| `` test_cases: loss[a\|b`<i>*] `` |" in (project.root / "summary.md").read_text()

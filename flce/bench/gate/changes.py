@@ -1,0 +1,127 @@
+"""The limits, and how a case's figures stand against its reference's."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from flce.bench.gate.figures import Figures
+from flce.bench.measure import MIB
+
+TIME_LIMIT = 0.04
+MEMORY_LIMIT = 0.01
+HOST_LIMIT = 0.75
+COMPILE_LIMIT = 0.5
+# As parts of the case's time limit: what one kernel may grow by, and add to the call. It fails
+# beyond both, so that a small kernel, which jitters more, has more room.
+KERNEL_GROWTH, KERNEL_COST = 0.75, 0.25
+_MOST_KERNEL_SHARE = 0.75  # the call's own limit guards a larger one
+_KERNELS_SHOWN = 3
+
+GATED = {  # by figure: its name in messages
+    "time_ratio": "time / calibration",
+    "peak_bytes": "peak memory",
+    "launches": "launches",
+    "syncs": "host syncs",
+    "host_ratio": "host time / calibration",
+    "compilations": "compilations",
+    "compile_ratio": "cold compile time / calibration",
+    "kernel_seconds": "each kernel's time",
+}
+
+
+class Change(NamedTuple):
+    what: str
+    old: float
+    new: float
+    limit: float  # 0 for a count
+    unit: str = ""
+
+    @property
+    def fraction(self) -> float:
+        return self.new / self.old - 1 if self.old else math.inf if self.new else 0.0
+
+    @property
+    def regressed(self) -> bool:
+        return self.fraction > self.limit
+
+    @property
+    def gained(self) -> bool:
+        # A kernel also looks quicker beside a slower one.
+        return self.what in GATED.values() and self.fraction < -self.limit
+
+    def __str__(self) -> str:
+        if not self.limit:
+            return f"{self.what}: baseline {self.old}, now {self.new}"
+        return (
+            f"{self.what}: baseline {self.old:.4g}{self.unit}, now {self.new:.4g}{self.unit}, "
+            f"change {self.fraction:+.1%}, limit {round(100 * self.limit, 1):g}%"
+        )
+
+
+def changes(old: Figures, new: Figures, time_limit: float) -> list[Change]:
+    """Return one for each gated figure that both have."""
+    found = [
+        Change(GATED["time_ratio"], old.time_ratio, new.time_ratio, time_limit),
+        Change(
+            GATED["peak_bytes"], old.peak_bytes / MIB, new.peak_bytes / MIB, MEMORY_LIMIT, " MiB"
+        ),
+    ]
+    limits = {"launches": 0, "syncs": 0, "compilations": 0, "compile_ratio": COMPILE_LIMIT}
+    if not old.syncs:  # or the host's time is the GPU's
+        limits["host_ratio"] = HOST_LIMIT
+    for name, limit in limits.items():
+        before, now = getattr(old, name), getattr(new, name)
+        if before is not None and now is not None:
+            found.append(Change(GATED[name], before, now, limit))
+    if new.time_ratio >= old.time_ratio:  # a quicker call may move work between its kernels
+        found += _kernel_changes(old, new, time_limit)
+    return found
+
+
+def _kernel_changes(old: Figures, new: Figures, time_limit: float) -> Iterator[Change]:
+    """Set each kernel against the rest of its call, which runs at the same clock."""
+    shares = _shares(new.kernel_seconds)
+    for name, share in _shares(old.kernel_seconds).items():
+        if 0 < share <= _MOST_KERNEL_SHARE and (now := shares.get(name, 1)) < 1:
+            limit = time_limit * max(KERNEL_GROWTH, KERNEL_COST / share)
+            what = f"kernel {_short(name)} / the other kernels"
+            yield Change(what, share / (1 - share), now / (1 - now), limit)
+
+
+def moved_kernels(old: Figures, new: Figures, compiling: bool) -> str:
+    """Name those whose time, or compile time, moved most beside its calibration."""
+    if compiling:
+        unit, scale = "s", 1
+        before, now = old.kernel_compile_seconds, new.kernel_compile_seconds
+        old_ratio, new_ratio = old.compile_ratio or 0, new.compile_ratio or 0
+    else:
+        unit, scale = "ms", 1000
+        before, now = old.kernel_seconds, new.kernel_seconds
+        old_ratio, new_ratio = old.time_ratio, new.time_ratio
+    old_shares, new_shares = _shares(before), _shares(now)
+
+    def movement(name: str) -> float:
+        return abs(new_shares.get(name, 0) * new_ratio - old_shares.get(name, 0) * old_ratio)
+
+    def state(name: str, seconds: Mapping[str, float] | None) -> str:
+        if not seconds or name not in seconds:
+            return "none"
+        return f"{scale * seconds[name]:.4g} {unit} ({_shares(seconds)[name]:.1%})"
+
+    names = sorted(old_shares | new_shares, key=movement, reverse=True)[:_KERNELS_SHOWN]
+    if before is None:
+        largest = ", ".join(f"{_short(name)} {state(name, now)}" for name in names)
+        return f"largest kernels (the reference has no kernel times): {largest}"
+    moved = (f"{_short(name)} {state(name, before)} -> {state(name, now)}" for name in names)
+    return f"kernels that moved most: {', '.join(moved)}"
+
+
+def _shares(seconds: Mapping[str, float] | None) -> dict[str, float]:
+    total = sum((seconds or {}).values()) or 1
+    return {name: each / total for name, each in (seconds or {}).items()}
+
+
+def _short(kernel: str) -> str:
+    """C++ templates run to hundreds of characters."""
+    name = kernel.removeprefix("void ").replace("at::native::", "")
+    return name if len(name) <= 80 else f"{name[:77]}..."

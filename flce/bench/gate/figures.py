@@ -1,0 +1,83 @@
+"""The figures of a case, from its samples or from a stored run."""
+
+import collections
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from flce.bench.gate.meter import Sample
+
+CompileTimes = Mapping[str, Sequence[tuple[float, float]]]  # of a kernel and its calibration
+
+
+class Figures(NamedTuple):
+    """They stand in each benchmark's `extra_info`. Older runs have only the first two."""
+
+    time_ratio: float  # to the case's calibration
+    peak_bytes: int
+    launches: int | None = None
+    syncs: int | None = None
+    host_seconds: float | None = None
+    host_ratio: float | None = None
+    kernel_seconds: dict[str, float] | None = None
+    compilations: int | None = None
+    compile_seconds: float | None = None
+    compile_ratio: float | None = None
+    kernel_compile_seconds: dict[str, float] | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+    @classmethod
+    def from_json(cls, entries: dict[str, Any]) -> "Figures":
+        """Raise KeyError, TypeError or ValueError unless all of them are sound."""
+        known = [name for name in cls._fields if name in entries or name not in cls._field_defaults]
+        for name in known:
+            value, by_kernel = entries[name], name.startswith("kernel_")
+            if by_kernel != isinstance(value, dict):
+                raise ValueError(f"{name} is {value!r}")
+            for number in value.values() if by_kernel else [value]:
+                check_number(name, number)
+        if not entries["time_ratio"]:
+            raise ValueError("time_ratio is 0")
+        return cls(**{name: entries[name] for name in known})
+
+
+def check_number(name: str, value: Any) -> None:
+    if type(value) not in (int, float) or not 0 <= value < math.inf:
+        raise ValueError(f"{name} is {value!r}")
+
+
+def pooled(samples: Sequence[Sample]) -> Figures:
+    """Every call counts, so more samples give a slow case no more chances."""
+    kernels = collections.defaultdict(list)
+    for sample in samples:
+        for name, seconds in sample.kernel_seconds.items():
+            kernels[name].append(seconds)
+    return Figures(
+        time_ratio=statistics.median(ratio for each in samples for ratio in each.time_ratios),
+        peak_bytes=samples[-1].peak_bytes,
+        launches=max(each.launches for each in samples),  # a profile can only lose events
+        syncs=max(each.syncs for each in samples),
+        host_seconds=statistics.median(each.host_seconds for each in samples),
+        host_ratio=statistics.median(each.host_ratio for each in samples),
+        kernel_seconds={name: statistics.fmean(seconds) for name, seconds in kernels.items()},
+        compilations=len(samples[-1].triton_kernels),
+    )
+
+
+def with_compile_times(
+    figures: Figures, kernels: Mapping[str, str], times: CompileTimes
+) -> Figures:
+    """Add the sum over a case's `kernels`, which neither the order nor the selection changes."""
+    by_name: dict[str, float] = collections.defaultdict(float)
+    for kernel, name in kernels.items():
+        by_name[name] += statistics.median(seconds for seconds, _ in times[kernel])
+    total = math.fsum(by_name.values())
+    calibrations = [calibration for kernel in kernels for _, calibration in times[kernel]]
+    return figures._replace(
+        compile_seconds=total,
+        compile_ratio=total / statistics.median(calibrations) if kernels else 0.0,
+        kernel_compile_seconds=dict(by_name),
+    )

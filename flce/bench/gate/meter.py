@@ -1,0 +1,123 @@
+"""All that the gate asks of a GPU, and one sample of a case."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import BenchError
+from ..measure import GpuMeter, Step
+from .kernel_profile import LEAST_CALLS, KernelProfile, finding_syncs, profile_calls, record_events
+
+WINDOW_SECONDS = 1.0
+PROFILE_SECONDS = 0.5
+HOST_SECONDS = 0.15
+_MOST_CALLS = 50
+
+
+class Sample(NamedTuple):
+    seconds: list[float]  # of each call
+    time_ratios: list[float]  # of each call to the calibration before it
+    peak_bytes: int
+    host_seconds: float
+    host_ratio: float
+    kernel_seconds: dict[str, float]
+    launches: int
+    syncs: int
+    sync_places: list[str]
+    triton_kernels: dict[str, str]  # names by hash
+
+
+class GateMeter(GpuMeter):
+    def start(self) -> None:
+        """Get ready, before any case has compiled a kernel."""
+        from . import cold_compile  # it imports Triton
+
+        cold_compile.listen()
+        self._tiny = torch.ones(8, device=self.device, requires_grad=True)
+        # A process launches more slowly after its first profile, so every case comes after one.
+        record_events(self._host_calibration, 1)
+
+    def _host_calibration(self) -> None:
+        """Stored baselines are ratios to this, so it must not change."""
+        with torch.enable_grad():
+            value = self._tiny
+            for _ in range(10):
+                value = value.view(2, 4).sin().flatten()
+            torch.autograd.grad(value.sum(), self._tiny)
+
+    def host_seconds(self, step: Step, calls: int) -> tuple[float, float]:
+        """Return the host's time for a call, and for a fixed piece of eager PyTorch beside it.
+
+        The quickest of each counts: the others were interrupted, or met a full launch queue.
+        """
+        steps, quickest = (step, Step(self._host_calibration)), [math.inf, math.inf]
+        torch.cuda.synchronize()
+        for _ in range(calls):
+            for at, each in enumerate(steps):
+                if each.prepare is not None:
+                    each.prepare()
+                began = time.perf_counter()
+                each.run()
+                quickest[at] = min(quickest[at], time.perf_counter() - began)
+        return quickest[0], quickest[1]
+
+    def profile(self, step: Step, calls: int) -> KernelProfile:
+        return profile_calls(functools.partial(record_events, step.__call__, calls), calls)
+
+    def watch(self, step: Step) -> tuple[list[str], dict[str, str]]:
+        """Return where one call syncs, and its Triton kernels."""
+        from . import cold_compile
+
+        with finding_syncs() as places, cold_compile.finding_kernels() as kernels:
+            step()
+        return places, kernels
+
+    def compile_seconds(self, kernels: Sequence[str]) -> dict[str, tuple[float, float]]:
+        from . import cold_compile
+
+        return cold_compile.compile_seconds(kernels)
+
+    def release(self) -> None:
+        """Leave the card, and all the memory that no tensor holds, to another process."""
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+def _as_step(work: Any) -> Step:
+    """It may be a plain function, or the `Step` of another revision."""
+    return Step(work.run, work.prepare) if hasattr(work, "prepare") else Step(work)
+
+
+def take_sample(meter: GateMeter, step: Step, calibration: Step) -> Sample:
+    step, calibration = _as_step(step), _as_step(calibration)
+    calibration()
+    step()
+    # A card at its power cap swings its clock within a second; calls in turn swing together.
+    reference, seconds = meter.window([calibration, step], WINDOW_SECONDS)
+    if not all(0 < duration < math.inf for duration in (*reference, *seconds)):
+        raise BenchError("a call of the step or of its calibration took no measurable time")
+
+    def calls_in(budget: float) -> int:
+        return min(max(LEAST_CALLS, round(budget / statistics.median(seconds))), _MOST_CALLS)
+
+    profile = meter.profile(step, calls_in(PROFILE_SECONDS))
+    host, host_calibration = meter.host_seconds(step, calls_in(HOST_SECONDS))
+    peak_bytes = meter.peak_bytes(step)
+    sync_places, triton_kernels = meter.watch(step)
+    return Sample(
+        seconds=seconds,
+        time_ratios=[ours / theirs for ours, theirs in zip(seconds, reference, strict=True)],
+        peak_bytes=peak_bytes,
+        host_seconds=host,
+        host_ratio=host / host_calibration,
+        kernel_seconds=profile.kernel_seconds,
+        launches=profile.launches,
+        syncs=max(profile.syncs, len(sync_places)),
+        sync_places=sync_places,
+        triton_kernels=triton_kernels,
+    )

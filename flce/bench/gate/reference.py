@@ -1,0 +1,128 @@
+"""What a run compares with: nothing, a stored run, or a git revision that it measures as well."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+from flce.bench.errors import BenchError
+from flce.bench.files import slug
+from flce.bench.gate import baselines
+from flce.bench.gate.against import Base
+from flce.bench.gate.changes import GATED
+from flce.bench.gate.figures import Figures
+from flce.bench.gate.markdown import code
+from flce.bench.gate.meter import GateMeter, Sample
+from flce.bench.gate.selection import Selection
+
+_RENEW = "renew the baseline with --renew-baseline"
+
+
+class Reference:
+    """None at all: the run only measures."""
+
+    name: str | None = None
+    base: Base | None = None
+
+    def __init__(self, config: pytest.Config, meter: GateMeter) -> None:
+        self.config, self.meter = config, meter
+        self.notes: list[str] = []
+        # pytest-benchmark files its runs by Python version; what matters here is the GPU.
+        self.benchmarks = benchmarks = config._benchmarksession  # type: ignore[attr-defined]
+        benchmarks.machine_id = benchmarks.storage.default_machine_id = slug(meter.name)
+        self.folder = Path(benchmarks.storage.path) / benchmarks.machine_id
+
+    def shown(self, path: Path) -> str:
+        path, root = path.resolve(), self.config.rootpath.resolve()
+        return str(path.relative_to(root) if path.is_relative_to(root) else path)
+
+    def recorded_cases(self) -> list[str]:
+        with contextlib.suppress(BenchError):  # a renewal is how one replaces a damaged baseline
+            return list(baselines.renewed_baseline(self.folder, self.meter.name).cases)
+        return []
+
+    def start(self, selection: Selection) -> dict[str, str]:
+        """Get ready to measure. Return why each case fails that the suite has lost."""
+        self.meter.start()
+        return {}
+
+    def of(self, test: str) -> Figures | Callable[[], Sample] | None:
+        return None
+
+    def check(self, test: str) -> None:
+        """Raise if a case that was just measured cannot be trusted to have passed."""
+
+
+class StoredRun(Reference):
+    def __init__(self, config: pytest.Config, meter: GateMeter, compare: str | bool) -> None:
+        super().__init__(config, meter)
+        if isinstance(compare, str):
+            path = baselines.named_run(compare, self.benchmarks.storage.query(compare))
+            self.run = baselines.load(path, meter.name)
+        else:
+            self.run = baselines.renewed_baseline(self.folder, meter.name)
+            if (latest := baselines.saved_runs(self.folder)[-1]) != self.run.path:
+                self.notes.append(
+                    f"The later run {code(latest.name)} is no baseline; "
+                    f"--benchmark-compare={latest.name[:4]} compares with it."
+                )
+        self.name = self.shown(self.run.path)
+        if self.run.result is None:
+            self.notes.append("The reference does not say whether its own run passed.")
+        elif self.run.result not in (baselines.RENEWED, "passed"):
+            self.notes.append(f"The reference's own run is marked {code(str(self.run.result))}.")
+        cases = self.run.cases.values()
+        lacking = [GATED[x] for x in GATED if any(getattr(case, x) is None for case in cases)]
+        if lacking:
+            self.notes.append(f"Not gated, since the reference lacks them: {', '.join(lacking)}.")
+
+    def start(self, selection: Selection) -> dict[str, str]:
+        self.benchmarks.compare = str(self.run.path)
+        self.benchmarks.handle_loading()  # for its own table, and for --benchmark-compare-fail
+        lost = selection.lost(self.run.cases)
+        if left_out := self.run.cases.keys() - selection.selected - set(lost):
+            self.notes.append(f"Not selected, so not checked: {len(left_out)} baseline cases.")
+        self.meter.start()
+        return dict.fromkeys(lost, f"in the baseline, but removed or renamed; {_RENEW}")
+
+    def of(self, test: str) -> Figures | None:
+        return self.run.cases.get(test)
+
+    def check(self, test: str) -> None:
+        if test not in self.run.cases:
+            raise BenchError(f"new or renamed: not in {self.run.path.name}; {_RENEW}")
+
+
+class Revision(Reference):
+    base: Base
+
+    def __init__(self, config: pytest.Config, meter: GateMeter, revision: str) -> None:
+        super().__init__(config, meter)
+        self.base = Base(config, meter, revision)
+        self.name = self.base.name
+
+    def start(self, selection: Selection) -> dict[str, str]:
+        self.base.check_the_working_tree()
+        self.base.start()
+        self.meter.start()
+        self.base.wait()
+        if not selection.selected & self.base.cases:
+            raise BenchError(f"the base {self.name} has none of the selected cases")
+        lost = selection.lost(self.base.selected)
+        for side, tests in (
+            ("working tree", selection.selected - self.base.cases),
+            ("base", [test for test in lost if not selection.is_skipped(test)]),
+        ):
+            self.notes += [f"Only in the {side}, so not compared: {code(x)}" for x in sorted(tests)]
+        if left_out := selection.collected - selection.selected:
+            self.notes.append(f"Not selected, so not checked: {len(left_out)} cases.")
+        skipped = filter(selection.is_skipped, lost)
+        return dict.fromkeys(skipped, "its file is skipped, which --gate-against forbids")
+
+    def of(self, test: str) -> Callable[[], Sample] | None:
+        return functools.partial(self.base.sample, test) if test in self.base.cases else None
+
+    def check(self, test: str) -> None:
+        self.base.check_the_working_tree()  # a test may import only once it runs
