@@ -12,7 +12,7 @@ from flce.bench import report
 from flce.bench.errors import BenchError
 from flce.bench.measure import CpuMeter, GpuMeter, Meter
 from flce.bench.operations import OPERATIONS
-from flce.bench.results import merge_rows, rows_so_far
+from flce.bench.results import locked_rows, merge_rows
 from flce.bench.sweep import FLOOR, Settings, measure_workload
 from flce.bench.workloads import MODELS, Operation, Workload, along
 
@@ -32,7 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.memory_snapshot,
     )
     if arguments.csv:
-        rows_so_far(arguments.csv)  # fail now, not after the first measurement
+        with locked_rows(arguments.csv):
+            pass  # fail now, not after the first measurement
 
     console, kept, measured = Console(markup=False, highlight=False), 0, False
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

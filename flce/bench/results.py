@@ -1,13 +1,16 @@
 """The results file: a CSV with the columns of Liger's benchmark data."""
 
-import csv
-import io
+import contextlib
 import json
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
+from filelock import FileLock
+
 from flce.bench.errors import BenchError
-from flce.bench.files import write_atomically
-from flce.bench.spreadsheet import as_text, read_table
+from flce.bench.files import writing
+from flce.bench.spreadsheet import read_table, write_table
 
 COLUMNS = (
     "kernel_name",
@@ -45,9 +48,14 @@ def read_rows(path: Path) -> list[Row]:
     return rows
 
 
-def rows_so_far(path: Path) -> list[Row]:
-    """Like `read_rows`, for a file to merge into, which may be missing or empty."""
-    return read_rows(path) if path.exists() and path.stat().st_size else []
+@contextlib.contextmanager
+def locked_rows(path: Path) -> Iterator[list[Row]]:
+    """Yield the rows of a file to merge into, which may be missing, while other writers wait."""
+    with writing(path) as target:
+        tempfile.TemporaryFile(dir=target.parent).close()  # does the folder take new files?
+        # The lock is a file of its own, as each merge replaces the results; any user may take it.
+        with FileLock(target.with_name(f".{target.name}.lock"), mode=0o666):
+            yield read_rows(path) if target.exists() and target.stat().st_size else []
 
 
 def canonical_config(row: Row) -> str:
@@ -65,25 +73,17 @@ def _case(row: Row) -> tuple[str, ...]:
 
 def merge_rows(path: Path, new_rows: list[Row], overwrite: bool) -> int:
     """Add rows to the file, and return how many gave way to a row that it already held."""
-    rows, kept = rows_so_far(path), 0
-    # A note that a provider failed is no result: any newer attempt replaces it.
-    retried = {_case(row) for row in new_rows}
-    rows = [row for row in rows if row["metric_name"] != STATUS or _case(row) not in retried]
-    places = {(_case(row), row["metric_name"]): at for at, row in enumerate(rows)}
-    for row in new_rows:
-        at = places.get((_case(row), row["metric_name"]))
-        if at is None:
-            rows.append(row)
-        elif overwrite:
-            rows[at] = {**rows[at], **row}
-        else:
-            kept += 1
-
-    columns = list(dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)]))
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        [as_text(cell) for cell in cells]
-        for cells in [columns, *([row.get(name, "") for name in columns] for row in rows)]
-    )
-    write_atomically(path, text.getvalue().encode())
+    retried, kept = {_case(row) for row in new_rows}, 0
+    with locked_rows(path) as rows:
+        # A note that a provider failed is no result: any newer attempt replaces it.
+        rows = [row for row in rows if row["metric_name"] != STATUS or _case(row) not in retried]
+        held = {(_case(row), row["metric_name"]): row for row in rows}
+        for row in new_rows:
+            if (older := held.get((_case(row), row["metric_name"]))) is None:
+                rows.append(row)
+            elif overwrite:
+                older.update(row)
+            else:
+                kept += 1
+        write_table(path, COLUMNS, rows)
     return kept

@@ -3,11 +3,13 @@
 import codecs
 import csv
 import io
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from flce.bench.errors import BenchError
+from flce.bench.files import write_atomically
 
 _DELIMITERS = ",;\t|"
 _FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
@@ -20,7 +22,15 @@ _NUMBER_WITH = {
 }
 
 
-def as_text(cell: str) -> str:
+def write_table(path: Path, first_columns: Sequence[str], rows: list[dict[str, str]]) -> None:
+    columns = list(dict.fromkeys(itertools.chain(first_columns, *rows)))
+    lines = [columns, *([row.get(name, "") for name in columns] for row in rows)]
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_as_text, cells) for cells in lines)
+    write_atomically(path, text.getvalue().encode())
+
+
+def _as_text(cell: str) -> str:
     """Put an apostrophe before text that a spreadsheet would run. `read_table` takes it off."""
     return f"'{cell}" if _FORMULA.match(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell
 

@@ -1,7 +1,6 @@
 """`flce bench` and `flce plot`, on the CPU and at small sizes."""
 
 import json
-import shlex
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -11,7 +10,6 @@ import torch
 from matplotlib import pyplot
 
 from flce.bench import plot
-from flce.bench.cli import main
 from flce.bench.measure import CpuMeter, Step
 from flce.bench.operations import OPERATIONS
 from flce.bench.operations.linear_cross_entropy import eager
@@ -20,20 +18,6 @@ from flce.bench.workloads import Workload
 
 QUICK = "bench --device cpu --window 0.001 --rounds 1 --csv results.csv --vocab 200"
 SMALL = f"{QUICK} --hidden 16"
-
-
-@pytest.fixture
-def flce(tmp_path, monkeypatch, capsys):
-    """Run a command in an empty folder, and return what it printed."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "150")
-    pyplot.switch_backend("agg")
-
-    def run(command, status=0):
-        assert main(shlex.split(command)) == status
-        return "".join(capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture
