@@ -1,16 +1,22 @@
 """CSV as spreadsheets save it and as they open it."""
 
-import codecs
 import csv
 import io
 import itertools
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from bs4 import UnicodeDammit
+
 from flce.bench.errors import BenchError
 from flce.bench.files import write_atomically
 
+logging.getLogger("bs4").addHandler(logging.NullHandler())  # `_decode` has its own message
+
+# In this order, after any byte-order mark. Statistical detectors misread a file with few accents.
+_ENCODINGS = ["utf-8", "cp1252"]
 _DELIMITERS = ",;\t|"
 _FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -68,16 +74,14 @@ def _decode(path: Path) -> str:
         raise BenchError(f"cannot read {path}: {error.strerror}") from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise BenchError(f"{path} is a workbook, not a CSV file; save it as CSV")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    else:
-        encodings = [] if b"\0" in data else ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise BenchError(f"{path} is not text in a known encoding; save it as CSV in UTF-8")
+    decoded = UnicodeDammit(data, user_encodings=_ENCODINGS)
+    text = decoded.unicode_markup or ""
+    # A merge writes the text back, so a guess or a replaced character would become permanent.
+    unsure = decoded.detector.chardet_encoding or decoded.contains_replacement_characters
+    binary = "\0" in text and decoded.original_encoding in _ENCODINGS
+    if text and (unsure or binary):
+        raise BenchError(f"{path} is not text in a known encoding; save it as CSV in UTF-8")
+    return text
 
 
 def _split(

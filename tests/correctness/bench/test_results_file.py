@@ -80,6 +80,29 @@ def test_reads_a_file_as_a_spreadsheet_saves_it(path, data):
     assert read_rows(path) == [row()]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["é", "µs", "€", "Ô™±", "\xad€", "§Šƒ¿àß€Ð", "\x1b[1m\x1b[0m" * 3])
+def test_a_few_odd_characters_are_read_as_they_were_written(path, encoding, text):
+    path.write_bytes(as_csv(row(gpu_name=text)).encode(encoding))
+    assert read_rows(path) == [row(gpu_name=text)]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        as_csv(row(gpu_name="、")).encode("shift_jis"),
+        as_csv(row()).encode("utf-16")[:-1],
+        as_csv(row()).encode("utf-16-le"),
+    ],
+    ids=["undefined in Windows-1252", "cut inside a character", "no byte-order mark"],
+)
+def test_undecodable_bytes_are_never_written_back_as_a_guess(path, data):
+    path.write_bytes(data)
+    with pytest.raises(BenchError, match="not text in a known encoding"):
+        merge_rows(path, [row()], overwrite=True)
+    assert path.read_bytes() == data
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
