@@ -20,7 +20,7 @@ from flce.bench.workloads import MODELS, Operation, Workload, along
 _CPU_SIZES: dict[str, Any] = {"tokens": 4096, "hidden": 64, "vocab": 16000, "dtype": torch.float32}
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     operation, meter = OPERATIONS[arguments.kernel_name], _meter(arguments)
     axis, workloads = _workloads(operation, arguments, meter)
     settings = Settings(
@@ -54,7 +54,6 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Results are in {arguments.csv}{note}")
     if not measured:
         raise BenchError("no provider could be measured")
-    return 0
 
 
 def _meter(arguments: argparse.Namespace) -> Meter:

@@ -23,6 +23,7 @@ _BENCH_EXAMPLES = """examples:
 _PLOT_EXAMPLES = """examples:
   flce plot results.csv --kernel-name fused_linear_cross_entropy --metric-name speed
   flce plot results.csv --time-vs-memory --gpu H100 --config H=4096 --x-value 16384
+  flce plot history --gpu H200 --case test_default --overwrite
 """
 
 
@@ -83,15 +84,17 @@ def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_plot_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("csv", type=Path, help="a results file of flce's or of Liger's")
+    parser.add_argument("source", type=Path, metavar="FILE_OR_FOLDER",
+        help="a results file of flce's or of Liger's, or a history of the gate's")  # fmt: skip
     add = parser.add_argument_group("filters").add_argument
     add("--kernel-name", nargs="+", metavar="NAME", help="the operation")
     add("--metric-name", nargs="+", metavar="NAME", help="speed, memory or throughput")
     add("--kernel-operation-mode", nargs="+", metavar="MODE", help="such as forward or full")
-    add("--gpu", dest="gpu_name", nargs="+", metavar="TEXT", help="part of the GPU's name")
-    add("--config", dest="extra_benchmark_config_str", type=_setting, nargs="+",
-        metavar="KEY=VALUE", help="settings that a row must have, such as H=4096")  # fmt: skip
+    add("--gpu", nargs="+", metavar="TEXT", help="part of the GPU's name")
+    add("--config", type=_setting, nargs="+", metavar="KEY=VALUE",
+        help="settings that a row must have, such as H=4096")  # fmt: skip
     add("--x-value", nargs="+", metavar="X", help="points of the sweep")
+    add("--case", nargs="+", metavar="TEXT", help="part of a test's name, in a history")
 
     add = parser.add_argument_group("output").add_argument
     add("--time-vs-memory", action="store_true", help="draw time against memory, at each x")
@@ -125,7 +128,7 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "Measure error, time and peak memory beside other implementations."
     _add_bench_arguments(command("bench", summary, f"{_provider_list()}\n\n{_BENCH_EXAMPLES}"))
-    summary = "Draw one picture for each kernel, metric, mode, GPU and config of a results file."
+    summary = "Draw each configuration of a results file, or each case of a history over time."
     _add_plot_arguments(command("plot", summary, _PLOT_EXAMPLES))
     return parser
 
@@ -136,13 +139,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command == "bench" and arguments.overwrite and not arguments.csv:
         parser.error("--overwrite needs --csv")
     try:
-        return int(_load(arguments.command).run(arguments))
+        _load(arguments.command).run(arguments)
     except (BenchError, OSError) as error:
         print(f"flce {arguments.command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(f"flce {arguments.command}: interrupted; finished work is kept", file=sys.stderr)
         return 130
+    return 0
 
 
 def _load(command: str) -> ModuleType:
@@ -150,4 +154,4 @@ def _load(command: str) -> ModuleType:
         return importlib.import_module(f"flce.bench.{command}_command")
     except ModuleNotFoundError as error:
         package = str(error.name).partition(".")[0]
-        raise BenchError(f"needs {package}: pip install {package}, or flce's bench extra") from None
+        raise BenchError(f"needs {package}, which flce's bench extra installs") from None

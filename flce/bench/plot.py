@@ -1,34 +1,27 @@
 """Pictures of a results file."""
 
 import json
-import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from operator import itemgetter
+from typing import Any
 
-from matplotlib import colormaps, ticker
+import numpy
 from matplotlib.axes import Axes
 
-from flce.bench.files import slug
+from flce.bench.charts import Chart, Panel
 from flce.bench.results import Y_COLUMNS, Row, canonical_config
 
-Key = TypeVar("Key", bound=Hashable)
-_MARKERS = "osD^vP*X<>"
 _METRIC_LABELS = {"speed": "time", "memory": "peak memory"}
+_FLOOR_STYLE: dict[str, Any] = {"color": "black", "linestyle": ":"}
 
 
-class Chart(NamedTuple):
-    name: str  # a file name, without its ending
-    title: str
-    rows: list[Row]
-    draw: Callable[[Axes, list[Row]], None]
-
-
-def _grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
+def _grouped(rows: list[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
-    return groups
+    return list(groups.values())
 
 
 def _setting(row: Row) -> tuple[str, ...]:
@@ -37,115 +30,77 @@ def _setting(row: Row) -> tuple[str, ...]:
     return (*(row[name] for name in names), canonical_config(row))
 
 
-def _config_words(row: Row) -> str:
+def _chart(what: str, at: str, row: Row, panel: Panel) -> Chart:
+    kernel, mode, gpu, _, config = setting = _setting(row)
     try:
-        config = json.loads(canonical_config(row))
-        return " ".join(f"{key}={value}" for key, value in config.items()).replace("torch.", "")
+        words = " ".join(f"{key}={value}" for key, value in json.loads(config).items())
+        words = words.replace("torch.", "")
     except (ValueError, AttributeError):
-        return row["extra_benchmark_config_str"]
-
-
-def _chart(what: str, at: str, rows: list[Row], draw: Callable[[Axes, list[Row]], None]) -> Chart:
-    kernel, mode, gpu, _, _ = _setting(rows[0])
-    config = _config_words(rows[0])
-    name = "_".join(slug(part) for part in (kernel, what, mode, at, config, gpu) if part)
-    sizes = f"{at} {config}" if "=" in at else config
-    return Chart(name[:240], f"{kernel}, {mode}, on {gpu}\n{sizes}", rows, draw)
-
-
-def has_figures(row: Row) -> bool:
-    return bool(row["y_value_50"]) and math.isfinite(float(row["y_value_50"]))
+        words = row["extra_benchmark_config_str"]
+    title = f"{kernel}, {mode}, on {gpu}\n" + (f"{at} {words}" if "=" in at else words)
+    return Chart((what, at, *setting), (kernel, what, mode, at, words, gpu), title, [panel])
 
 
 def line_charts(rows: list[Row]) -> Iterator[Chart]:
-    groups = _grouped(rows, lambda row: (_setting(row), row["metric_name"]))
-    for (_, metric), group in groups.items():
-        yield _chart(metric, group[0]["x_name"], group, _draw_lines)
+    for group in _grouped(rows, lambda row: (_setting(row), row["metric_name"])):
+        row = group[0]
+        yield _chart(row["metric_name"], row["x_name"], row, partial(_draw_lines, group))
 
 
 def trade_off_charts(rows: list[Row]) -> Iterator[Chart]:
     """Yield time against memory, for each x at which some provider has both."""
-    for (_, x), group in _grouped(rows, lambda row: (_setting(row), row["x_value"])).items():
-        if _time_and_memory(group):
-            yield _chart("time-vs-memory", f"{group[0]['x_name']}={x}", group, _draw_trade_off)
+    for group in _grouped(rows, lambda row: (_setting(row), row["x_value"])):
+        providers = _grouped(group, itemgetter("kernel_provider"))
+        metrics = [{row["metric_name"]: row for row in own} for own in providers]
+        if pairs := [(m["speed"], m["memory"]) for m in metrics if "speed" in m and "memory" in m]:
+            at = f"{group[0]['x_name']}={group[0]['x_value']}"
+            yield _chart("time-vs-memory", at, group[0], partial(_draw_trade_off, pairs))
 
 
-def _time_and_memory(rows: list[Row]) -> dict[str, tuple[Row, Row]]:
-    pairs = {}
-    for provider, group in _grouped(rows, lambda row: row["kernel_provider"]).items():
-        metrics = {row["metric_name"]: row for row in group}
-        if "speed" in metrics and "memory" in metrics:
-            pairs[provider] = (metrics["speed"], metrics["memory"])
-    return pairs
-
-
-def _bars(rows: list[Row]) -> tuple[list[float], list[list[float]]]:
-    """Return the medians, and how far the percentiles lie below and above them."""
-    medians, lows, highs = (
-        [float(row[name] or row["y_value_50"]) for row in rows] for name in Y_COLUMNS
+def _draw_bars(axes: Axes, xs: list[float], rows: list[Row], **style: Any) -> None:
+    ys = numpy.array(
+        [[row[name] or row["y_value_50"] for row in rows] for name in Y_COLUMNS], float
     )
     # Some of Liger's rows hold the two percentiles the other way round.
-    ends = [sorted(three) for three in zip(lows, medians, highs, strict=True)]
-    below = [median - end[0] for median, end in zip(medians, ends, strict=True)]
-    above = [end[2] - median for median, end in zip(medians, ends, strict=True)]
-    return medians, [below, above]
-
-
-def _style(index: int, provider: str) -> dict[str, object]:
-    style = {"label": provider, "marker": _MARKERS[index % len(_MARKERS)], "capsize": 3}
-    if provider == "floor":
-        return {**style, "color": "black", "linestyle": ":"}
-    return {**style, "color": colormaps["tab20"](2 * index % 20 + index // 10 % 2)}
+    bars = ys[0] - ys.min(0), ys.max(0) - ys[0]
+    provider = rows[0]["kernel_provider"]
+    style |= {**_FLOOR_STYLE, "marker": "."} if provider == "floor" else {}
+    axes.errorbar(xs, ys[0], bars, label=provider, capsize=3, **style)
 
 
 def _label(row: Row) -> str:
     return f"{_METRIC_LABELS.get(row['metric_name'], row['metric_name'])} ({row['metric_unit']})"
 
 
-def _as_number(text: str) -> float | None:
-    try:
-        return float(text)
-    except ValueError:
-        return None
-
-
-def _draw_lines(axes: Axes, rows: list[Row]) -> None:
+def _draw_lines(rows: list[Row], axes: Axes) -> None:
     names = list(dict.fromkeys(row["x_value"] for row in rows))
-    numbers = [number for number in map(_as_number, names) if number is not None]
-    numeric = len(numbers) == len(names)
-    place = dict(zip(names, numbers if numeric else range(len(names)), strict=True))
-    providers = _grouped(rows, lambda row: row["kernel_provider"])
-    for index, (provider, group) in enumerate(providers.items()):
+    try:
+        place = {name: float(name) for name in names}
+    except ValueError:
+        place = {name: at for at, name in enumerate(names)}
+    for group in _grouped(rows, itemgetter("kernel_provider")):
         group.sort(key=lambda row: place[row["x_value"]])
-        xs = [place[row["x_value"]] for row in group]
-        axes.errorbar(xs, *_bars(group), **_style(index, provider))  # type: ignore[arg-type]
-    if numeric and min(numbers) > 0:
+        _draw_bars(axes, [place[row["x_value"]] for row in group], group)
+    if min(place.values()) > 0:
         axes.set_xscale("log", base=2)
-        axes.xaxis.set_minor_locator(ticker.NullLocator())
     axes.set_xticks(list(place.values()), names, rotation=45, ha="right")
-    medians = _bars(rows)[0]
+    axes.set_xticks([], minor=True)
+    medians = [float(row["y_value_50"]) for row in rows]
     if max(medians) > 30 * min(medians) > 0:
         axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")  # the default is mathtext, which is off
     else:
         axes.set_ylim(bottom=min(0, *medians))
     axes.set(xlabel=rows[0]["x_label"], ylabel=_label(rows[0]))
 
 
-def _draw_trade_off(axes: Axes, rows: list[Row]) -> None:
-    for index, (provider, (time, memory)) in enumerate(_time_and_memory(rows).items()):
-        (times, time_bars), (memories, _) = _bars([time]), _bars([memory])
-        if provider == "floor":  # its memory is the logits', which says nothing of a loss
-            axes.axhline(times[0], color="black", linestyle=":", label=provider)
+def _draw_trade_off(pairs: list[tuple[Row, Row]], axes: Axes) -> None:
+    for time, memory in pairs:
+        if time["kernel_provider"] == "floor":  # its memory, the logits', says nothing of a loss
+            axes.axhline(float(time["y_value_50"]), label="floor", **_FLOOR_STYLE)
         else:
-            style = {**_style(index, provider), "linestyle": "none", "markersize": 9}
-            axes.errorbar(memories, times, time_bars, **style)  # type: ignore[arg-type]
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+            _draw_bars(axes, [float(memory["y_value_50"])], [time], linestyle="none", markersize=9)
+    if axes.dataLim.xmax > 4 * axes.dataLim.xmin > 0:  # or the axis may have no tick
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
     axes.set(xlabel=_label(memory), ylabel=_label(time))
-
-
-def render(chart: Chart, axes: Axes) -> None:
-    chart.draw(axes, chart.rows)
-    axes.set_title(chart.title, wrap=True)
-    axes.grid(alpha=0.3)
-    axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from matplotlib import pyplot
 
-from flce.bench import plot
+from flce.bench import charts, plot
 from flce.bench.measure import CpuMeter, Step
 from flce.bench.operations import OPERATIONS
 from flce.bench.operations.linear_cross_entropy import eager
@@ -211,8 +211,8 @@ def test_lines_carry_the_medians_and_their_percentiles(flce, rows):
     flce(f"{SMALL} --tokens 16 8 --providers flce --window 0.02")
     speeds = rows(metric_name="speed")
     (chart,) = plot.line_charts(speeds)
-    figure, axes = pyplot.subplots()
-    plot.render(chart, axes)
+    figure = charts.render(chart)
+    (axes,) = figure.axes
     pyplot.close(figure)
     ((line, _, (bars,)),) = axes.containers
     assert list(line.get_xdata()) == [8, 16]
