@@ -1,6 +1,7 @@
 """The command line: `flce bench` and `flce plot`."""
 
 import argparse
+import contextlib
 import importlib
 import math
 import sys
@@ -8,7 +9,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import get_args
+from typing import Any, get_args
 
 import flce
 from flce.bench.errors import BenchError
@@ -27,27 +28,20 @@ _PLOT_EXAMPLES = """examples:
 """
 
 
-def _number(kind: type, accepts: Callable[[float], bool], wanted: str) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
+def _checked(kind: type, accepts: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        with contextlib.suppress(ValueError):
             if accepts(value := kind(text)):
                 return value
-        except ValueError:
-            pass
         raise argparse.ArgumentTypeError(f"must be {wanted}, got {text!r}")
 
     return parse
 
 
-def _setting(text: str) -> str:
-    if "=" not in text:
-        raise argparse.ArgumentTypeError(f"must be KEY=VALUE, got {text!r}")
-    return text
-
-
-_COUNT = _number(int, lambda value: value > 0, "a positive whole number")
-_SECONDS = _number(float, lambda value: 0 < value < math.inf, "a positive number")
-_SHARE = _number(float, lambda value: 0 <= value < 1, "at least 0 and below 1")
+_COUNT = _checked(int, lambda value: value > 0, "a positive whole number")
+_SECONDS = _checked(float, lambda value: 0 < value < math.inf, "a positive number")
+_SHARE = _checked(float, lambda value: 0 <= value < 1, "at least 0 and below 1")
+_SETTING = _checked(str, lambda text: "=" in text, "KEY=VALUE")
 
 
 def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
@@ -91,7 +85,7 @@ def _add_plot_arguments(parser: argparse.ArgumentParser) -> None:
     add("--metric-name", nargs="+", metavar="NAME", help="speed, memory or throughput")
     add("--kernel-operation-mode", nargs="+", metavar="MODE", help="such as forward or full")
     add("--gpu", nargs="+", metavar="TEXT", help="part of the GPU's name")
-    add("--config", type=_setting, nargs="+", metavar="KEY=VALUE",
+    add("--config", type=_SETTING, nargs="+", metavar="KEY=VALUE",
         help="settings that a row must have, such as H=4096")  # fmt: skip
     add("--x-value", nargs="+", metavar="X", help="points of the sweep")
     add("--case", nargs="+", metavar="TEXT", help="part of a test's name, in a history")
@@ -108,10 +102,8 @@ def _provider_list() -> str:
     lines = ["providers:"]
     for name, operation in OPERATIONS.items():
         names = [f"[{p}]" if p in operation.opt_in else p for p in ("floor", *operation.providers)]
-        text = f"{name}: {' '.join(names)}"
-        lines += textwrap.wrap(
-            text, 78, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
-        )
+        text = f"  {name}: {' '.join(names)}"
+        lines += textwrap.wrap(text, 78, subsequent_indent="    ", break_on_hyphens=False)
     return "\n".join(lines)
 
 

@@ -2,24 +2,27 @@
 
 import functools
 import inspect
+import pkgutil
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import flce
-from flce.bench.workloads import Inputs, LossFunction, Workload
+from flce.bench.workloads import Inputs, LossFunction, Provider
 
 FLCE_BACKENDS = frozenset({"flce-triton", "flce-torch", "flce-compile"})
 
 
-def flce_providers(
-    function: LossFunction, **options: Any
-) -> dict[str, Callable[[Workload], LossFunction]]:
+def peer(name: str, **options: Any) -> Provider:
+    """Return the function "module:name" with these options, to be imported when it is measured."""
+    return lambda _: functools.partial(pkgutil.resolve_name(name), **options)
+
+
+def flce_providers(function: LossFunction, **options: Any) -> dict[str, Provider]:
     """Return "flce", which leaves the backend to flce, and a provider for each named backend."""
 
-    def provider(name: str) -> Callable[[Workload], LossFunction]:
+    def provider(name: str) -> Provider:
         backend = name.partition("-")[2] or "auto"
         return lambda _: functools.partial(function, backend=backend, **options)
 

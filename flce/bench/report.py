@@ -3,13 +3,14 @@
 import json
 from datetime import datetime
 
+import numpy
 from rich import box
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from flce.bench.measure import MIB, installed_version
 from flce.bench.results import STATUS, Y_COLUMNS, Row
-from flce.bench.sweep import FLOOR, Result, Spread
+from flce.bench.sweep import FLOOR, Result
 from flce.bench.workloads import Operation, Workload
 
 AXES = {"N": "tokens", "H": "hidden", "V": "vocab"}
@@ -29,49 +30,42 @@ def describe(operation: Operation, workload: Workload) -> str:
     return f"{sizes} {str(workload.dtype).removeprefix('torch.')}{ignored}{weights}{queued}"
 
 
-def _metrics(
-    operation: Operation, workload: Workload, result: Result
-) -> dict[str, tuple[str, Spread]]:
-    """Return each metric's unit and values. Liger's data says MB for 2^20 bytes."""
-    metrics = {
-        "speed": ("ms", Spread.of([1e3 * seconds for seconds in result.seconds])),
-        "memory": ("MB", Spread.of([peak / MIB for peak in result.peak_bytes])),
-    }
+def _metrics(operation: Operation, workload: Workload, result: Result) -> dict[str, list[float]]:
+    """Return each metric's median, and its 20th and 80th percentiles."""
+    seconds, peaks = numpy.array(result.seconds), numpy.array(result.peak_bytes)
+    samples = {"speed": 1e3 * seconds, "memory": peaks / MIB}
     if work := operation.work(workload, result.mode):
-        rates = Spread.of([work / seconds for seconds in result.seconds])
-        metrics["throughput"] = (operation.throughput_unit, rates)
-    return metrics
+        samples["throughput"] = work / seconds
+    return {name: numpy.percentile(each, [50, 20, 80]).tolist() for name, each in samples.items()}
 
 
 def table(operation: Operation, workload: Workload, results: list[Result], device: str) -> Table:
     title = f"{operation.name}, {results[0].mode}: {describe(operation, workload)}, on {device}"
+    figures = ("ms", "20%-80%", "/ floor", operation.throughput_unit, "peak MiB", "error")
     grid = Table(
-        title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True
-    )
-    grid.add_column("provider", no_wrap=True)
-    for heading in ("ms", "20%-80%", "/ floor", operation.throughput_unit, "peak MiB", "error"):
-        grid.add_column(heading, justify="right", no_wrap=True)
-    grid.add_column("route", no_wrap=True)
+        Column("provider", no_wrap=True),
+        *(Column(heading, justify="right", no_wrap=True) for heading in figures),
+        Column("route", no_wrap=True),
+        title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True,
+        caption=Text("\n".join(f"{r.provider}: {r.failure}" for r in results if r.failure)),
+        caption_justify="left",
+    )  # fmt: skip
     measured = {r.provider: _metrics(operation, workload, r) for r in results if not r.failure}
-    floor = measured[FLOOR]["speed"][1].median if FLOOR in measured else None
     for result in results:
-        if result.failure:
+        if not (metrics := measured.get(result.provider)):
             grid.add_row(result.provider, "-", style="dim")
             continue
-        metrics = {name: spread for name, (_, spread) in measured[result.provider].items()}
-        speed = metrics["speed"]
+        median, low, high = metrics["speed"]
         grid.add_row(
             result.provider,
-            f"{speed.median:.4g}",
-            f"{speed.low:.4g}-{speed.high:.4g}",
-            f"{speed.median / floor:.3f}" if floor else "",
-            f"{metrics['throughput'].median:.4g}" if "throughput" in metrics else "",
-            f"{metrics['memory'].median:.0f}",
+            f"{median:.4g}",
+            f"{low:.4g}-{high:.4g}",
+            f"{median / measured[FLOOR]['speed'][0]:.3f}" if FLOOR in measured else "",
+            f"{metrics['throughput'][0]:.4g}" if "throughput" in metrics else "",
+            f"{metrics['memory'][0]:.0f}",
             "" if result.error is None else f"{result.error:.1e}",
             result.route,
         )
-    failures = "\n".join(f"{r.provider}: {r.failure}" for r in results if r.failure)
-    grid.caption, grid.caption_justify = Text(failures) if failures else None, "left"
     return grid
 
 
@@ -95,13 +89,14 @@ def csv_rows(
         "timestamp": datetime.now().strftime("%Y-%m-%d %H:%M:%S"),
         "liger_version": installed_version("liger-kernel"),
     }
-    rows = []
+    # Liger's data says MB for 2^20 bytes.
+    units, rows = {"speed": "ms", "memory": "MB", "throughput": operation.throughput_unit}, []
     for result in results:
         row = {**shared, "kernel_provider": result.provider, "kernel_operation_mode": result.mode}
         if result.failure:
             rows.append({**row, "metric_name": STATUS, "metric_unit": result.failure})
             continue
-        for name, (unit, spread) in _metrics(operation, workload, result).items():
+        for name, spread in _metrics(operation, workload, result).items():
             values = zip(Y_COLUMNS, map(repr, spread), strict=True)
-            rows.append({**row, "metric_name": name, "metric_unit": unit, **dict(values)})
+            rows.append({**row, "metric_name": name, "metric_unit": units[name], **dict(values)})
     return rows

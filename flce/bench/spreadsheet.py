@@ -57,11 +57,9 @@ def read_table(
                 f"{path}, line {line}: {len(cells)} cells under {len(header)} columns; "
                 f"is the file cut short, or a {delimiter!r} inside a cell not quoted?"
             )
-        padded = [*map(_from_text, cells), *[""] * len(header)]
+        pairs = itertools.zip_longest(header, map(_from_text, cells), fillvalue="")
         rows[line] = {
-            name or f"column {at + 1}": cell
-            for at, (name, cell) in enumerate(zip(header, padded, strict=False))
-            if name or cell
+            name or f"column {at}": cell for at, (name, cell) in enumerate(pairs, 1) if name or cell
         }
     _respell_numbers(path, rows, numbers, numbers_or_names, delimiter)
     return list(rows.values())
@@ -98,11 +96,8 @@ def _split(
 
     lines = io.StringIO(text, newline="").readlines()
     _, at, delimiter = min(
-        (
-            (-len(set(required) & set(named(line.replace('"', "").split(mark)))), at, mark)
-            for at, line in enumerate(lines[:50] or [""])
-            for mark in _DELIMITERS
-        ),
+        (-len(set(required) & set(named(line.replace('"', "").split(mark)))), at, mark)
+        for (at, line), mark in itertools.product(enumerate(lines[:50] or [""]), _DELIMITERS)
     )
     reader = csv.reader(lines[at:], delimiter=delimiter, skipinitialspace=True, strict=True)
     try:

@@ -1,11 +1,9 @@
 """Measure every provider on one workload, in turn, so that all meet the same card."""
 
 import contextlib
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -27,19 +25,6 @@ class Settings:
     rounds: int
     trace_folder: Path | None = None
     snapshot_folder: Path | None = None
-
-
-class Spread(NamedTuple):
-    median: float
-    low: float  # the 20th percentile
-    high: float  # the 80th
-
-    @classmethod
-    def of(cls, samples: Sequence[float]) -> "Spread":
-        if len(samples) == 1:
-            return cls(*[samples[0]] * 3)
-        low, *_, high = statistics.quantiles(samples, n=5, method="inclusive")
-        return cls(statistics.median(samples), low, high)
 
 
 @dataclass

@@ -14,6 +14,7 @@ from flce.bench.measure import Step
 Mode = Literal["forward", "backward", "full", "no-grad-forward"]
 Inputs = tuple[Tensor, ...]  # a loss function's arguments; the last is the target
 LossFunction = Callable[..., Tensor]
+Provider = Callable[["Workload"], LossFunction]  # raises ImportError if its package is missing
 
 MODELS = {  # hidden size, vocabulary
     "gpt2": (768, 50257),
@@ -47,8 +48,7 @@ class Operation:
     name: str  # the CSV's kernel_name, which is Liger's for the same operation
     make_inputs: Callable[[Workload, torch.device], Inputs]
     per_token: tuple[int, ...]  # which inputs have one row a token
-    # Each builds a loss function, or raises ImportError. One of them is "eager".
-    providers: Mapping[str, Callable[[Workload], LossFunction]]
+    providers: Mapping[str, Provider]  # one of them is "eager"
     floor: Callable[[Inputs, Mode], Step]  # the work that no provider can avoid, and nothing else
     throughput_unit: str
     work: Callable[[Workload, Mode], float | None]  # that unit times seconds, where it is defined

@@ -1,7 +1,6 @@
 """Cross-entropy on logits, one loss a token."""
 
 import dataclasses
-import functools
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +8,7 @@ from torch import Tensor
 
 import flce
 from flce.bench.measure import Step
-from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers
+from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers, peer
 from flce.bench.workloads import (
     Inputs,
     LossFunction,
@@ -60,12 +59,6 @@ def _liger(_: Workload) -> LossFunction:
     return LigerCrossEntropyLoss(reduction="none")
 
 
-def _quack(_: Workload) -> LossFunction:
-    from quack.cross_entropy import cross_entropy
-
-    return functools.partial(cross_entropy, reduction="none")
-
-
 def _vocabularies(base: Workload) -> list[Workload]:
     return [
         dataclasses.replace(base, vocab=vocab, tokens=min(base.tokens, _MOST_LOGITS // vocab))
@@ -82,7 +75,7 @@ CROSS_ENTROPY = Operation(
         "eager": lambda _: eager,
         "compile": lambda _: compiled(eager),
         "liger": _liger,
-        "quack": _quack,
+        "quack": peer("quack.cross_entropy:cross_entropy", reduction="none"),
     },
     opt_in=FLCE_BACKENDS,
     overwrite_inputs=frozenset({"liger"}),

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import pkgutil
 from collections.abc import Callable
 
 import torch
@@ -18,6 +19,7 @@ from flce.bench.workloads import (
     LossFunction,
     Mode,
     Operation,
+    Provider,
     Workload,
     along,
     random_labels,
@@ -54,9 +56,7 @@ def eager(log_q: Tensor, log_p: Tensor, target: Tensor | None) -> Tensor:
     return (losses * counted).sum() / counted.sum()
 
 
-def _labelled_only_if_needed(
-    build: Callable[[Workload], LossFunction], workload: Workload
-) -> LossFunction:
+def _labelled_only_if_needed(build: Provider, workload: Workload) -> LossFunction:
     """Leave out labels that ignore nothing: Liger would wait for the device to count them."""
     function = build(workload)
     if workload.ignored:
@@ -64,19 +64,12 @@ def _labelled_only_if_needed(
     return functools.wraps(function, updated=())(lambda *inputs: function(*inputs[:-1], None))
 
 
-def _providers(
-    ours: LossFunction, plain: LossFunction, liger_class: str
-) -> dict[str, Callable[[Workload], LossFunction]]:
-    def liger(_: Workload) -> LossFunction:
-        from liger_kernel import transformers
-
-        return getattr(transformers, liger_class)()
-
+def _providers(ours: LossFunction, plain: LossFunction, liger_class: str) -> dict[str, Provider]:
     builders = {
         **flce_providers(ours),
         "eager": lambda _: plain,
         "compile": lambda _: compiled(plain),
-        "liger": liger,
+        "liger": lambda _: pkgutil.resolve_name(f"liger_kernel.transformers:{liger_class}")(),
     }
     return {
         name: functools.partial(_labelled_only_if_needed, build) for name, build in builders.items()

@@ -10,7 +10,7 @@ import flce
 from flce import _compat
 from flce.bench.errors import BenchError
 from flce.bench.measure import Step
-from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers
+from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers, peer
 from flce.bench.workloads import (
     Inputs,
     LossFunction,
@@ -28,6 +28,7 @@ _LARGE_CHUNK = 4096
 _MOST_FLOOR_LOGITS = 2**33
 _QUACK_DEFAULT_CHUNK = 4096
 _CHUNK_COUNTS = (4, 8, 16, 32, 64)
+_LIGER = "liger_kernel.transformers.functional:liger_fused_linear_cross_entropy"
 
 
 def make_inputs(workload: Workload, device: torch.device) -> Inputs:
@@ -126,29 +127,17 @@ def _auto_chunker(chunks: int, _: Workload) -> LossFunction:
     return loss
 
 
-def _liger(_: Workload) -> LossFunction:
-    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
-
-    return liger_fused_linear_cross_entropy
-
-
 def _liger_large_chunks(workload: Workload) -> LossFunction:
     # Liger's chunk is next_pow2(N / ceil(V / (budget * H))): take the least budget that is large.
     chunks = ceil_div(workload.tokens, _LARGE_CHUNK)
     budget = ceil_div(workload.vocab, chunks * workload.hidden)
-    return functools.partial(_liger(workload), chunk_mem_const=budget)
+    return peer(_LIGER, chunk_mem_const=budget)(workload)
 
 
 def _torch_chunked(_: Workload) -> LossFunction:
     if not hasattr(F, "linear_cross_entropy"):
         raise ImportError("F.linear_cross_entropy needs PyTorch 2.13")
     return functools.partial(F.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions())
-
-
-def _cut_cross_entropy(_: Workload) -> LossFunction:
-    from cut_cross_entropy import linear_cross_entropy
-
-    return linear_cross_entropy
 
 
 def _quack(chunk_size: int, workload: Workload) -> LossFunction:
@@ -174,10 +163,10 @@ LINEAR_CROSS_ENTROPY = Operation(
         "eager": lambda _: eager,
         "compile": lambda _: compiled(eager),
         **{f"auto-chunker-{n}": functools.partial(_auto_chunker, n) for n in _CHUNK_COUNTS},
-        "liger": _liger,
+        "liger": peer(_LIGER),
         "liger-large-chunks": _liger_large_chunks,
         "torch-chunked": _torch_chunked,
-        "cut-cross-entropy": _cut_cross_entropy,
+        "cut-cross-entropy": peer("cut_cross_entropy:linear_cross_entropy"),
         "quack": functools.partial(_quack, _QUACK_DEFAULT_CHUNK),
         "quack-chunk-8192": functools.partial(_quack, 8192),
     },
