@@ -3,20 +3,16 @@
 import csv
 import io
 import itertools
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from bs4 import UnicodeDammit
+import charset_normalizer
 
 from flce.bench.errors import BenchError
 from flce.bench.files import write_atomically
 
-logging.getLogger("bs4").addHandler(logging.NullHandler())  # `_decode` has its own message
-
-# In this order, after any byte-order mark. Statistical detectors misread a file with few accents.
-_ENCODINGS = ["utf-8", "cp1252"]
+_NOT_TEXT = "is not text in a known encoding; save it as CSV in UTF-8"
 _DELIMITERS = ",;\t|"
 _FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -72,14 +68,18 @@ def _decode(path: Path) -> str:
         raise BenchError(f"cannot read {path}: {error.strerror}") from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise BenchError(f"{path} is a workbook, not a CSV file; save it as CSV")
-    decoded = UnicodeDammit(data, user_encodings=_ENCODINGS)
-    text = decoded.unicode_markup or ""
-    # A merge writes the text back, so a guess or a replaced character would become permanent.
-    unsure = decoded.detector.chardet_encoding or decoded.contains_replacement_characters
-    binary = "\0" in text and decoded.original_encoding in _ENCODINGS
-    if text and (unsure or binary):
-        raise BenchError(f"{path} is not text in a known encoding; save it as CSV in UTF-8")
-    return text
+    # With no sample to score, the first encoding that fits wins: a byte-order mark's, UTF-8, then
+    # Windows-1252. Scores misread short files with a few symbols, and a merge would save that.
+    match = charset_normalizer.from_bytes(
+        data,
+        cp_isolation=["utf_8", "utf_16", "cp1252"],
+        steps=1,
+        chunk_size=0,
+        preemptive_behaviour=False,  # a cell that says "charset=..." declares nothing
+    ).best()
+    if match is None:
+        raise BenchError(f"{path} {_NOT_TEXT}")
+    return str(match)
 
 
 def _split(
@@ -95,10 +95,12 @@ def _split(
         ]
 
     lines = io.StringIO(text, newline="").readlines()
-    _, at, delimiter = min(
+    found, at, delimiter = min(
         (-len(set(required) & set(named(line.replace('"', "").split(mark)))), at, mark)
         for (at, line), mark in itertools.product(enumerate(lines[:50] or [""]), _DELIMITERS)
     )
+    if not found:
+        raise BenchError(f"{path} has no column named {', '.join(required)}, or {_NOT_TEXT}")
     reader = csv.reader(lines[at:], delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         header = named(next(reader, []))

@@ -87,6 +87,15 @@ def test_a_few_odd_characters_are_read_as_they_were_written(path, encoding, text
     assert read_rows(path) == [row(gpu_name=text)]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text", ["显卡", "🚀", "µ\xd7\u2013€" * 50, "é显я🚀" * 50, "charset=cp1252 é"], ids=range(5)
+)
+def test_unicode_is_never_taken_for_windows_1252(path, encoding, text):
+    path.write_bytes(f"{text}\n{as_csv(row(gpu_name=text))}".encode(encoding))
+    assert read_rows(path) == [row(gpu_name=text)]
+
+
 @pytest.mark.parametrize(
     "data",
     [
