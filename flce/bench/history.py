@@ -1,50 +1,38 @@
 """A history: a folder with one file for each run of the gate, in the format of its baselines."""
 
 import json
-from collections import Counter
+import math
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Annotated, Literal
-
-from pydantic import AliasPath, BaseModel, Field, ValidationError, field_validator
+from typing import Any, NamedTuple
 
 from flce.bench.errors import BenchError
+from flce.bench.measure import MIB
 
-_Figure = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
-
-
-class Figures(BaseModel):
-    time_ratio: _Figure
-    peak_bytes: _Figure
-    launches: _Figure | None = None
-    host_ratio: _Figure | None = None
-    compile_seconds: _Figure | None = None
-
-
-class Case(BaseModel):
-    fullname: str
-    extra_info: Figures
+FIGURES = {  # each one's label and unit
+    "time_ratio": ("time / calibration", 1),
+    "peak_bytes": ("peak memory (MiB)", MIB),
+    "launches": ("launches", 1),
+    "host_ratio": ("host time ratio", 1),
+    "compile_seconds": ("compile time (s)", 1),
+}
+_REQUIRED_FIGURES = ("time_ratio", "peak_bytes")
+_TYPES = {str: "string", bool: "boolean", float: "number", list: "list", dict: "dictionary"}
 
 
-class Run(BaseModel):
-    flce_format: Literal[1]
-    gpu: str = Field(validation_alias=AliasPath("machine_info", "gpu"))
-    commit: str | None = Field(validation_alias=AliasPath("commit_info", "id"))
-    dirty: bool | None = Field(validation_alias=AliasPath("commit_info", "dirty"))
-    time: datetime = Field(validation_alias="datetime")
-    benchmarks: list[Case]
-
-    @field_validator("time")
-    @classmethod
-    def _in_utc(cls, time: datetime) -> datetime:
-        return time.replace(tzinfo=time.tzinfo or timezone.utc).astimezone(timezone.utc)
+class Run(NamedTuple):
+    gpu: str
+    commit: str | None
+    dirty: bool | None
+    time: datetime  # in UTC
+    cases: dict[str, dict[str, float]]  # each one's figures
 
 
 def read_runs(folder: Path) -> list[Run]:
     """Return every run under `folder`, oldest first."""
     files = [path for path in sorted(folder.rglob("[!.]*")) if path.is_file()]
     runs = [_read_run(path) for path in files if _is_json(path)]
-    if not any(run.benchmarks for run in runs):
+    if not any(run.cases for run in runs):
         raise BenchError(f"{folder} holds no JSON file of the gate's with a measured case")
     return sorted(runs, key=lambda run: run.time)
 
@@ -56,15 +44,44 @@ def _is_json(path: Path) -> bool:
 
 def _read_run(path: Path) -> Run:
     try:
-        run = Run.model_validate(json.loads(path.read_bytes()))
-    except ValidationError as error:
-        first = error.errors()[0]
-        cause = f"{'.'.join(map(str, first['loc'])) or 'top level'}: {first['msg']}"
-    except ValueError as error:
+        return _parse(json.loads(path.read_bytes(), parse_int=float))
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
         cause = f"not JSON: {error}"
-    else:
-        counts = Counter(case.fullname for case in run.benchmarks)
-        if not (repeated := [name for name, count in counts.items() if count > 1]):
-            return run
-        cause = f"it repeats the case {repeated[0]!r}"
+    except ValueError as error:
+        cause = str(error)
     raise BenchError(f"{path} is not a readable run ({cause}); mend it or move it away")
+
+
+def _field(value: Any, where: str, kind: type, nullable: bool = False) -> Any:
+    """Return the value at a dotted path. A number must be a figure: finite, and not negative."""
+    try:
+        for key in filter(None, where.split(".")):
+            value = value[int(key) if key.isdigit() else key]
+    except (LookupError, TypeError):
+        raise ValueError(f"{where}: Field required") from None
+    if not (isinstance(value, kind) or (nullable and value is None)):
+        raise ValueError(f"{where or 'top level'}: Input should be a valid {_TYPES[kind]}")
+    if isinstance(value, float) and not 0 <= value < math.inf:
+        raise ValueError(f"{where}: Input should be a finite number, at least 0")
+    return value
+
+
+def _parse(run: Any) -> Run:
+    if _field(run, "", dict).get("flce_format") != 1:
+        raise ValueError("flce_format: Input should be 1")
+    gpu, stamp = _field(run, "machine_info.gpu", str), _field(run, "datetime", str)
+    commit = _field(run, "commit_info.id", str, nullable=True)
+    dirty = _field(run, "commit_info.dirty", bool, nullable=True)
+    try:
+        time = datetime.fromisoformat(stamp.replace("Z", "+00:00"))  # Python 3.10 takes no Z
+        time = time.replace(tzinfo=time.tzinfo or timezone.utc).astimezone(timezone.utc)
+    except (ValueError, OverflowError):
+        raise ValueError(f"datetime: Input should be a valid datetime, got {stamp!r}") from None
+    cases = {}
+    for at in range(len(_field(run, "benchmarks", list))):
+        if (name := _field(run, f"benchmarks.{at}.fullname", str)) in cases:
+            raise ValueError(f"it repeats the case {name!r}")
+        held = _field(run, where := f"benchmarks.{at}.extra_info", dict)
+        figures = [f for f in FIGURES if f in _REQUIRED_FIGURES or held.get(f) is not None]
+        cases[name] = {figure: _field(run, f"{where}.{figure}", float) for figure in figures}
+    return Run(gpu, commit, dirty, time, cases)

@@ -1,7 +1,6 @@
 """Pictures of a history: each case over time, with its commits."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
@@ -9,31 +8,19 @@ import numpy
 from matplotlib.axes import Axes
 
 from flce.bench.charts import Chart
-from flce.bench.history import Figures, Run
-from flce.bench.measure import MIB
+from flce.bench.history import FIGURES, Run
 
 _MOST_TICKS = 24
-_PANELS = {  # each figure's label and unit
-    "time_ratio": ("time / calibration", 1),
-    "peak_bytes": ("peak memory (MiB)", MIB),
-    "launches": ("launches", 1),
-    "host_ratio": ("host time ratio", 1),
-    "compile_seconds": ("compile time (s)", 1),
-}
 
 
 def history_charts(runs: list[Run]) -> Iterator[Chart]:
     for gpu in dict.fromkeys(run.gpu for run in runs):
         own = [run for run in runs if run.gpu == gpu]
-        cases: dict[str, dict[int, Figures]] = defaultdict(dict)
-        for at, run in enumerate(own):
-            for case in run.benchmarks:
-                cases[case.fullname][at] = case.extra_info
-        for name, figures in cases.items():
+        for name in dict.fromkeys(name for run in own for name in run.cases):
             panels = []
-            for figure, (label, unit) in _PANELS.items():
+            for figure, (label, unit) in FIGURES.items():
                 # None becomes NaN, so a run without the figure leaves a gap in the line.
-                values = [getattr(figures.get(at), figure, None) for at in range(len(own))]
+                values = [run.cases.get(name, {}).get(figure) for run in own]
                 if any(value is not None for value in values):
                     panels.append(partial(_draw, own, numpy.array(values, float) / unit, label))
             short_name = re.sub(r"^[^:]*/", "", name)  # without the test file's folder

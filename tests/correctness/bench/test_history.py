@@ -113,8 +113,14 @@ def test_each_case_on_each_gpu_has_a_picture_of_its_own(flce, save):
         (run(case(time_ratio=math.nan)), "0.extra_info.time_ratio: Input should be a finite"),
         (run(case(launches=True)), "0.extra_info.launches: Input should be a valid number"),
         (run(case(), case()), "repeats the case 'tests/perf/test_a.py::test_one'"),
+        (run(case(time_ratio=None)), "0.extra_info.time_ratio: Input should be a valid number"),
+        (run(case(launches=10**400)), "0.extra_info.launches: Input should be a finite"),
+        (run(case(launches=-1)), "0.extra_info.launches: Input should be a finite number, at"),
+        (run("a case"), "benchmarks.0.fullname: Field required"),
+        (run(commit=7), "commit_info.id: Input should be a valid string"),
+        (run(time="0001-01-01T00:00:00+09:00"), "datetime: Input should be a valid datetime"),
     ],
-    ids=range(9),
+    ids=range(15),
 )
 def test_a_damaged_run_gets_one_line(flce, save, content, cause):
     save("good.json", run(case()))
