@@ -94,8 +94,7 @@ def _workloads(
     if not operation.uses_hidden and arguments.weights != "unit":
         raise BenchError(f"{operation.name} has no weights")
     changes |= {report.AXES[axis]: values[0] for axis, values in given.items()}
-    changes |= {"ignored": arguments.ignored, "queued": arguments.queued}
-    changes["weights"] = arguments.weights
+    changes |= {name: getattr(arguments, name) for name in ("ignored", "queued", "weights")}
     base = dataclasses.replace(operation.default, **changes)
 
     axes = {axis for axis, values in given.items() if len(values) > 1} | {arguments.sweep} - {None}

@@ -19,6 +19,10 @@ def peer(name: str, **options: Any) -> Provider:
     return lambda _: functools.partial(pkgutil.resolve_name(name), **options)
 
 
+def liger_module(name: str, **options: Any) -> Provider:
+    return lambda _: pkgutil.resolve_name(f"liger_kernel.transformers:{name}")(**options)
+
+
 def flce_providers(function: LossFunction, **options: Any) -> dict[str, Provider]:
     """Return "flce", which leaves the backend to flce, and a provider for each named backend."""
 

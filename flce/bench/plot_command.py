@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 import math
+import operator
 from collections.abc import Callable
 
 import matplotlib
@@ -51,7 +52,7 @@ def _of_history(arguments: argparse.Namespace) -> tuple[list[Chart], list[Chart]
     every = chosen = list(history_charts(read_runs(arguments.source)))
     for at, (name, wanted) in enumerate({"case": arguments.case, "GPU": arguments.gpu}.items()):
         present = ", ".join(dict.fromkeys(chart.key[at] for chart in chosen))
-        if wanted and not (chosen := [c for c in chosen if _has_part(c.key[at], wanted)]):
+        if wanted and not (chosen := [c for c in chosen if _has_part(wanted, c.key[at])]):
             raise BenchError(f"no run has {name} {' '.join(wanted)}; there is {present}")
     return every, chosen
 
@@ -72,7 +73,7 @@ def _of_results(arguments: argparse.Namespace) -> tuple[list[Chart], list[Chart]
     for name, (column, matches) in _FILTERS.items():
         present = ", ".join(dict.fromkeys(row[column] for row in rows))
         wanted = getattr(arguments, name)
-        if wanted and not (rows := [row for row in rows if matches(row[column], wanted)]):
+        if wanted and not (rows := [row for row in rows if matches(wanted, row[column])]):
             raise BenchError(f"no row has {column} {' '.join(wanted)}; there is {present}")
     if not (chosen := list(charts_of(rows))):
         raise BenchError("--time-vs-memory needs a provider with both a speed and a memory row")
@@ -83,15 +84,11 @@ def _has_figures(row: Row) -> bool:
     return math.isfinite(float(row["y_value_50"] or "nan"))
 
 
-def _is_one_of(cell: str, values: list[str]) -> bool:
-    return cell in values
-
-
-def _has_part(cell: str, parts: list[str]) -> bool:
+def _has_part(parts: list[str], cell: str) -> bool:
     return any(part.lower() in cell.lower() for part in parts)
 
 
-def _has_settings(config: str, settings: list[str]) -> bool:
+def _has_settings(settings: list[str], config: str) -> bool:
     try:
         return all(
             str(json.loads(config)[key]).removeprefix("torch.").lower()
@@ -103,11 +100,11 @@ def _has_settings(config: str, settings: list[str]) -> bool:
 
 
 # Each flag's column, and its test of a cell.
-_FILTERS: dict[str, tuple[str, Callable[[str, list[str]], bool]]] = {
-    "kernel_name": ("kernel_name", _is_one_of),
-    "metric_name": ("metric_name", _is_one_of),
-    "kernel_operation_mode": ("kernel_operation_mode", _is_one_of),
+_FILTERS: dict[str, tuple[str, Callable[[list[str], str], bool]]] = {
+    "kernel_name": ("kernel_name", operator.contains),
+    "metric_name": ("metric_name", operator.contains),
+    "kernel_operation_mode": ("kernel_operation_mode", operator.contains),
     "gpu": ("gpu_name", _has_part),
     "config": ("extra_benchmark_config_str", _has_settings),
-    "x_value": ("x_value", _is_one_of),
+    "x_value": ("x_value", operator.contains),
 }

@@ -12,6 +12,7 @@ from flce.bench.errors import BenchError
 from flce.bench.files import writing
 from flce.bench.spreadsheet import read_table, write_table
 
+Y_COLUMNS = ("y_value_50", "y_value_20", "y_value_80")
 COLUMNS = (
     "kernel_name",
     "kernel_provider",
@@ -21,15 +22,12 @@ COLUMNS = (
     "x_name",
     "x_label",
     "x_value",
-    "y_value_50",
-    "y_value_20",
-    "y_value_80",
+    *Y_COLUMNS,
     "extra_benchmark_config_str",
     "gpu_name",
     "timestamp",
     "liger_version",
 )
-Y_COLUMNS = ("y_value_50", "y_value_20", "y_value_80")
 # The metric of a provider that gave no figures. The reason stands in metric_unit.
 STATUS = "status"
 

@@ -8,10 +8,9 @@ from torch import Tensor
 
 import flce
 from flce.bench.measure import Step
-from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers, peer
+from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers, liger_module, peer
 from flce.bench.workloads import (
     Inputs,
-    LossFunction,
     Mode,
     Operation,
     Workload,
@@ -53,12 +52,6 @@ def eager(logits: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(logits, target, reduction="none")
 
 
-def _liger(_: Workload) -> LossFunction:
-    from liger_kernel.transformers import LigerCrossEntropyLoss
-
-    return LigerCrossEntropyLoss(reduction="none")
-
-
 def _vocabularies(base: Workload) -> list[Workload]:
     return [
         dataclasses.replace(base, vocab=vocab, tokens=min(base.tokens, _MOST_LOGITS // vocab))
@@ -74,7 +67,7 @@ CROSS_ENTROPY = Operation(
         **flce_providers(flce.cross_entropy, reduction="none"),
         "eager": lambda _: eager,
         "compile": lambda _: compiled(eager),
-        "liger": _liger,
+        "liger": liger_module("LigerCrossEntropyLoss", reduction="none"),
         "quack": peer("quack.cross_entropy:cross_entropy", reduction="none"),
     },
     opt_in=FLCE_BACKENDS,

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import pkgutil
 from collections.abc import Callable
 
 import torch
@@ -13,7 +12,7 @@ import flce
 from flce.bench.measure import Step
 from flce.bench.operations import linear_cross_entropy
 from flce.bench.operations.cross_entropy import copy_moving
-from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers
+from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers, liger_module
 from flce.bench.workloads import (
     Inputs,
     LossFunction,
@@ -69,7 +68,7 @@ def _providers(ours: LossFunction, plain: LossFunction, liger_class: str) -> dic
         **flce_providers(ours),
         "eager": lambda _: plain,
         "compile": lambda _: compiled(plain),
-        "liger": lambda _: pkgutil.resolve_name(f"liger_kernel.transformers:{liger_class}")(),
+        "liger": liger_module(liger_class),
     }
     return {
         name: functools.partial(_labelled_only_if_needed, build) for name, build in builders.items()
