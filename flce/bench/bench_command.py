@@ -12,7 +12,7 @@ from flce.bench import report
 from flce.bench.errors import BenchError
 from flce.bench.measure import CpuMeter, GpuMeter, Meter
 from flce.bench.operations import OPERATIONS
-from flce.bench.results import merge_rows, rows_so_far
+from flce.bench.results import locked_rows, merge_rows
 from flce.bench.sweep import FLOOR, Settings, measure_workload
 from flce.bench.workloads import MODELS, Operation, Workload, along
 
@@ -20,7 +20,7 @@ from flce.bench.workloads import MODELS, Operation, Workload, along
 _CPU_SIZES: dict[str, Any] = {"tokens": 4096, "hidden": 64, "vocab": 16000, "dtype": torch.float32}
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     operation, meter = OPERATIONS[arguments.kernel_name], _meter(arguments)
     axis, workloads = _workloads(operation, arguments, meter)
     settings = Settings(
@@ -32,7 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.memory_snapshot,
     )
     if arguments.csv:
-        rows_so_far(arguments.csv)  # fail now, not after the first measurement
+        with locked_rows(arguments.csv):
+            pass  # fail now, not after the first measurement
 
     console, kept, measured = Console(markup=False, highlight=False), 0, False
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -53,7 +54,6 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Results are in {arguments.csv}{note}")
     if not measured:
         raise BenchError("no provider could be measured")
-    return 0
 
 
 def _meter(arguments: argparse.Namespace) -> Meter:
@@ -94,8 +94,7 @@ def _workloads(
     if not operation.uses_hidden and arguments.weights != "unit":
         raise BenchError(f"{operation.name} has no weights")
     changes |= {report.AXES[axis]: values[0] for axis, values in given.items()}
-    changes |= {"ignored": arguments.ignored, "queued": arguments.queued}
-    changes["weights"] = arguments.weights
+    changes |= {name: getattr(arguments, name) for name in ("ignored", "queued", "weights")}
     base = dataclasses.replace(operation.default, **changes)
 
     axes = {axis for axis, values in given.items() if len(values) > 1} | {arguments.sweep} - {None}

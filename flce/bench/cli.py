@@ -1,6 +1,7 @@
 """The command line: `flce bench` and `flce plot`."""
 
 import argparse
+import contextlib
 import importlib
 import math
 import sys
@@ -8,7 +9,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import get_args
+from typing import Any, get_args
 
 import flce
 from flce.bench.errors import BenchError
@@ -23,30 +24,24 @@ _BENCH_EXAMPLES = """examples:
 _PLOT_EXAMPLES = """examples:
   flce plot results.csv --kernel-name fused_linear_cross_entropy --metric-name speed
   flce plot results.csv --time-vs-memory --gpu H100 --config H=4096 --x-value 16384
+  flce plot history --gpu H200 --case test_default --overwrite
 """
 
 
-def _number(kind: type, accepts: Callable[[float], bool], wanted: str) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
+def _checked(kind: type, accepts: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        with contextlib.suppress(ValueError):
             if accepts(value := kind(text)):
                 return value
-        except ValueError:
-            pass
         raise argparse.ArgumentTypeError(f"must be {wanted}, got {text!r}")
 
     return parse
 
 
-def _setting(text: str) -> str:
-    if "=" not in text:
-        raise argparse.ArgumentTypeError(f"must be KEY=VALUE, got {text!r}")
-    return text
-
-
-_COUNT = _number(int, lambda value: value > 0, "a positive whole number")
-_SECONDS = _number(float, lambda value: 0 < value < math.inf, "a positive number")
-_SHARE = _number(float, lambda value: 0 <= value < 1, "at least 0 and below 1")
+_COUNT = _checked(int, lambda value: value > 0, "a positive whole number")
+_SECONDS = _checked(float, lambda value: 0 < value < math.inf, "a positive number")
+_SHARE = _checked(float, lambda value: 0 <= value < 1, "at least 0 and below 1")
+_SETTING = _checked(str, lambda text: "=" in text, "KEY=VALUE")
 
 
 def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,15 +78,17 @@ def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_plot_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("csv", type=Path, help="a results file of flce's or of Liger's")
+    parser.add_argument("source", type=Path, metavar="FILE_OR_FOLDER",
+        help="a results file of flce's or of Liger's, or a history of the gate's")  # fmt: skip
     add = parser.add_argument_group("filters").add_argument
     add("--kernel-name", nargs="+", metavar="NAME", help="the operation")
     add("--metric-name", nargs="+", metavar="NAME", help="speed, memory or throughput")
     add("--kernel-operation-mode", nargs="+", metavar="MODE", help="such as forward or full")
-    add("--gpu", dest="gpu_name", nargs="+", metavar="TEXT", help="part of the GPU's name")
-    add("--config", dest="extra_benchmark_config_str", type=_setting, nargs="+",
-        metavar="KEY=VALUE", help="settings that a row must have, such as H=4096")  # fmt: skip
+    add("--gpu", nargs="+", metavar="TEXT", help="part of the GPU's name")
+    add("--config", type=_SETTING, nargs="+", metavar="KEY=VALUE",
+        help="settings that a row must have, such as H=4096")  # fmt: skip
     add("--x-value", nargs="+", metavar="X", help="points of the sweep")
+    add("--case", nargs="+", metavar="TEXT", help="part of a test's name, in a history")
 
     add = parser.add_argument_group("output").add_argument
     add("--time-vs-memory", action="store_true", help="draw time against memory, at each x")
@@ -105,10 +102,8 @@ def _provider_list() -> str:
     lines = ["providers:"]
     for name, operation in OPERATIONS.items():
         names = [f"[{p}]" if p in operation.opt_in else p for p in ("floor", *operation.providers)]
-        text = f"{name}: {' '.join(names)}"
-        lines += textwrap.wrap(
-            text, 78, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
-        )
+        text = f"  {name}: {' '.join(names)}"
+        lines += textwrap.wrap(text, 78, subsequent_indent="    ", break_on_hyphens=False)
     return "\n".join(lines)
 
 
@@ -125,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "Measure error, time and peak memory beside other implementations."
     _add_bench_arguments(command("bench", summary, f"{_provider_list()}\n\n{_BENCH_EXAMPLES}"))
-    summary = "Draw one picture for each kernel, metric, mode, GPU and config of a results file."
+    summary = "Draw each configuration of a results file, or each case of a history over time."
     _add_plot_arguments(command("plot", summary, _PLOT_EXAMPLES))
     return parser
 
@@ -136,13 +131,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command == "bench" and arguments.overwrite and not arguments.csv:
         parser.error("--overwrite needs --csv")
     try:
-        return int(_load(arguments.command).run(arguments))
+        _load(arguments.command).run(arguments)
     except (BenchError, OSError) as error:
         print(f"flce {arguments.command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(f"flce {arguments.command}: interrupted; finished work is kept", file=sys.stderr)
         return 130
+    return 0
 
 
 def _load(command: str) -> ModuleType:
@@ -150,4 +146,4 @@ def _load(command: str) -> ModuleType:
         return importlib.import_module(f"flce.bench.{command}_command")
     except ModuleNotFoundError as error:
         package = str(error.name).partition(".")[0]
-        raise BenchError(f"needs {package}: pip install {package}, or flce's bench extra") from None
+        raise BenchError(f"needs {package}, which flce's bench extra installs") from None

@@ -1,14 +1,18 @@
 """CSV as spreadsheets save it and as they open it."""
 
-import codecs
 import csv
 import io
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from flce.bench.errors import BenchError
+import charset_normalizer
 
+from flce.bench.errors import BenchError
+from flce.bench.files import write_atomically
+
+_NOT_TEXT = "is not text in a known encoding; save it as CSV in UTF-8"
 _DELIMITERS = ",;\t|"
 _FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -20,7 +24,15 @@ _NUMBER_WITH = {
 }
 
 
-def as_text(cell: str) -> str:
+def write_table(path: Path, first_columns: Sequence[str], rows: list[dict[str, str]]) -> None:
+    columns = list(dict.fromkeys(itertools.chain(first_columns, *rows)))
+    lines = [columns, *([row.get(name, "") for name in columns] for row in rows)]
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_as_text, cells) for cells in lines)
+    write_atomically(path, text.getvalue().encode())
+
+
+def _as_text(cell: str) -> str:
     """Put an apostrophe before text that a spreadsheet would run. `read_table` takes it off."""
     return f"'{cell}" if _FORMULA.match(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell
 
@@ -41,11 +53,9 @@ def read_table(
                 f"{path}, line {line}: {len(cells)} cells under {len(header)} columns; "
                 f"is the file cut short, or a {delimiter!r} inside a cell not quoted?"
             )
-        padded = [*map(_from_text, cells), *[""] * len(header)]
+        pairs = itertools.zip_longest(header, map(_from_text, cells), fillvalue="")
         rows[line] = {
-            name or f"column {at + 1}": cell
-            for at, (name, cell) in enumerate(zip(header, padded, strict=False))
-            if name or cell
+            name or f"column {at}": cell for at, (name, cell) in enumerate(pairs, 1) if name or cell
         }
     _respell_numbers(path, rows, numbers, numbers_or_names, delimiter)
     return list(rows.values())
@@ -58,16 +68,18 @@ def _decode(path: Path) -> str:
         raise BenchError(f"cannot read {path}: {error.strerror}") from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise BenchError(f"{path} is a workbook, not a CSV file; save it as CSV")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    else:
-        encodings = [] if b"\0" in data else ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise BenchError(f"{path} is not text in a known encoding; save it as CSV in UTF-8")
+    # With no sample to score, the first encoding that fits wins: a byte-order mark's, UTF-8, then
+    # Windows-1252. Scores misread short files with a few symbols, and a merge would save that.
+    match = charset_normalizer.from_bytes(
+        data,
+        cp_isolation=["utf_8", "utf_16", "cp1252"],
+        steps=1,
+        chunk_size=0,
+        preemptive_behaviour=False,  # a cell that says "charset=..." declares nothing
+    ).best()
+    if match is None:
+        raise BenchError(f"{path} {_NOT_TEXT}")
+    return str(match)
 
 
 def _split(
@@ -83,13 +95,12 @@ def _split(
         ]
 
     lines = io.StringIO(text, newline="").readlines()
-    _, at, delimiter = min(
-        (
-            (-len(set(required) & set(named(line.replace('"', "").split(mark)))), at, mark)
-            for at, line in enumerate(lines[:50] or [""])
-            for mark in _DELIMITERS
-        ),
+    found, at, delimiter = min(
+        (-len(set(required) & set(named(line.replace('"', "").split(mark)))), at, mark)
+        for (at, line), mark in itertools.product(enumerate(lines[:50] or [""]), _DELIMITERS)
     )
+    if not found:
+        raise BenchError(f"{path} has no column named {', '.join(required)}, or {_NOT_TEXT}")
     reader = csv.reader(lines[at:], delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         header = named(next(reader, []))

@@ -1,7 +1,6 @@
 """Cross-entropy on logits, one loss a token."""
 
 import dataclasses
-import functools
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +8,9 @@ from torch import Tensor
 
 import flce
 from flce.bench.measure import Step
-from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers
+from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers, liger_module, peer
 from flce.bench.workloads import (
     Inputs,
-    LossFunction,
     Mode,
     Operation,
     Workload,
@@ -54,18 +52,6 @@ def eager(logits: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(logits, target, reduction="none")
 
 
-def _liger(_: Workload) -> LossFunction:
-    from liger_kernel.transformers import LigerCrossEntropyLoss
-
-    return LigerCrossEntropyLoss(reduction="none")
-
-
-def _quack(_: Workload) -> LossFunction:
-    from quack.cross_entropy import cross_entropy
-
-    return functools.partial(cross_entropy, reduction="none")
-
-
 def _vocabularies(base: Workload) -> list[Workload]:
     return [
         dataclasses.replace(base, vocab=vocab, tokens=min(base.tokens, _MOST_LOGITS // vocab))
@@ -81,8 +67,8 @@ CROSS_ENTROPY = Operation(
         **flce_providers(flce.cross_entropy, reduction="none"),
         "eager": lambda _: eager,
         "compile": lambda _: compiled(eager),
-        "liger": _liger,
-        "quack": _quack,
+        "liger": liger_module("LigerCrossEntropyLoss", reduction="none"),
+        "quack": peer("quack.cross_entropy:cross_entropy", reduction="none"),
     },
     opt_in=FLCE_BACKENDS,
     overwrite_inputs=frozenset({"liger"}),

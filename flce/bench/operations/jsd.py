@@ -12,12 +12,13 @@ import flce
 from flce.bench.measure import Step
 from flce.bench.operations import linear_cross_entropy
 from flce.bench.operations.cross_entropy import copy_moving
-from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers
+from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers, liger_module
 from flce.bench.workloads import (
     Inputs,
     LossFunction,
     Mode,
     Operation,
+    Provider,
     Workload,
     along,
     random_labels,
@@ -54,9 +55,7 @@ def eager(log_q: Tensor, log_p: Tensor, target: Tensor | None) -> Tensor:
     return (losses * counted).sum() / counted.sum()
 
 
-def _labelled_only_if_needed(
-    build: Callable[[Workload], LossFunction], workload: Workload
-) -> LossFunction:
+def _labelled_only_if_needed(build: Provider, workload: Workload) -> LossFunction:
     """Leave out labels that ignore nothing: Liger would wait for the device to count them."""
     function = build(workload)
     if workload.ignored:
@@ -64,19 +63,12 @@ def _labelled_only_if_needed(
     return functools.wraps(function, updated=())(lambda *inputs: function(*inputs[:-1], None))
 
 
-def _providers(
-    ours: LossFunction, plain: LossFunction, liger_class: str
-) -> dict[str, Callable[[Workload], LossFunction]]:
-    def liger(_: Workload) -> LossFunction:
-        from liger_kernel import transformers
-
-        return getattr(transformers, liger_class)()
-
+def _providers(ours: LossFunction, plain: LossFunction, liger_class: str) -> dict[str, Provider]:
     builders = {
         **flce_providers(ours),
         "eager": lambda _: plain,
         "compile": lambda _: compiled(plain),
-        "liger": liger,
+        "liger": liger_module(liger_class),
     }
     return {
         name: functools.partial(_labelled_only_if_needed, build) for name, build in builders.items()

@@ -1,7 +1,6 @@
 """`flce bench` and `flce plot`, on the CPU and at small sizes."""
 
 import json
-import shlex
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -10,8 +9,7 @@ import pytest
 import torch
 from matplotlib import pyplot
 
-from flce.bench import plot
-from flce.bench.cli import main
+from flce.bench import charts, plot
 from flce.bench.measure import CpuMeter, Step
 from flce.bench.operations import OPERATIONS
 from flce.bench.operations.linear_cross_entropy import eager
@@ -20,20 +18,6 @@ from flce.bench.workloads import Workload
 
 QUICK = "bench --device cpu --window 0.001 --rounds 1 --csv results.csv --vocab 200"
 SMALL = f"{QUICK} --hidden 16"
-
-
-@pytest.fixture
-def flce(tmp_path, monkeypatch, capsys):
-    """Run a command in an empty folder, and return what it printed."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "150")
-    pyplot.switch_backend("agg")
-
-    def run(command, status=0):
-        assert main(shlex.split(command)) == status
-        return "".join(capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture
@@ -227,8 +211,8 @@ def test_lines_carry_the_medians_and_their_percentiles(flce, rows):
     flce(f"{SMALL} --tokens 16 8 --providers flce --window 0.02")
     speeds = rows(metric_name="speed")
     (chart,) = plot.line_charts(speeds)
-    figure, axes = pyplot.subplots()
-    plot.render(chart, axes)
+    figure = charts.render(chart)
+    (axes,) = figure.axes
     pyplot.close(figure)
     ((line, _, (bars,)),) = axes.containers
     assert list(line.get_xdata()) == [8, 16]

@@ -1,28 +1,12 @@
 """The results CSV: merging, and reading what spreadsheets make of it."""
 
 import csv
-import io
 
 import pytest
+from results_samples import as_csv, row
 
 from flce.bench.errors import BenchError
 from flce.bench.results import COLUMNS, merge_rows, read_rows
-
-
-def row(**changes):
-    values = [
-        *("cross_entropy", "flce", "full", "speed", "ms", "V", "vocabulary size", "4096"),
-        *("1234.5", "0.25", "1300.125", '{"N": 8, "dtype": "torch.bfloat16"}', "GPU é"),
-        *("2026-01-02 03:04:05", "0.8.7"),
-    ]
-    return {**dict(zip(COLUMNS, values, strict=True)), **changes}
-
-
-def as_csv(*rows, delimiter=",", newline="\n"):
-    text = io.StringIO()
-    writer = csv.writer(text, delimiter=delimiter, lineterminator=newline)
-    writer.writerows([rows[0].keys(), *(each.values() for each in rows)])
-    return text.getvalue()
 
 
 @pytest.fixture
@@ -94,6 +78,38 @@ COMMAS = {"y_value_50": "1234,5", "y_value_20": "0,25", "y_value_80": "1300,125"
 def test_reads_a_file_as_a_spreadsheet_saves_it(path, data):
     path.write_bytes(data)
     assert read_rows(path) == [row()]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["é", "µs", "€", "Ô™±", "\xad€", "§Šƒ¿àß€Ð", "\x1b[1m\x1b[0m" * 3])
+def test_a_few_odd_characters_are_read_as_they_were_written(path, encoding, text):
+    path.write_bytes(as_csv(row(gpu_name=text)).encode(encoding))
+    assert read_rows(path) == [row(gpu_name=text)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text", ["显卡", "🚀", "µ\xd7\u2013€" * 50, "é显я🚀" * 50, "charset=cp1252 é"], ids=range(5)
+)
+def test_unicode_is_never_taken_for_windows_1252(path, encoding, text):
+    path.write_bytes(f"{text}\n{as_csv(row(gpu_name=text))}".encode(encoding))
+    assert read_rows(path) == [row(gpu_name=text)]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        as_csv(row(gpu_name="、")).encode("shift_jis"),
+        as_csv(row()).encode("utf-16")[:-1],
+        as_csv(row()).encode("utf-16-le"),
+    ],
+    ids=["undefined in Windows-1252", "cut inside a character", "no byte-order mark"],
+)
+def test_undecodable_bytes_are_never_written_back_as_a_guess(path, data):
+    path.write_bytes(data)
+    with pytest.raises(BenchError, match="not text in a known encoding"):
+        merge_rows(path, [row()], overwrite=True)
+    assert path.read_bytes() == data
 
 
 @pytest.mark.parametrize(
