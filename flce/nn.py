@@ -9,7 +9,7 @@ from flce.ops.cross_entropy import cross_entropy
 from flce.ops.jsd import jsd, linear_jsd
 from flce.ops.linear_cross_entropy import linear_cross_entropy
 from flce.ops.reduction import LossStats
-from flce.options import Backend, ChunkSize, Reduction
+from flce.options import Backend, ChunkSize, MaxScratch, Reduction
 
 
 class _Loss(torch.nn.Module):
@@ -22,6 +22,12 @@ class _Loss(torch.nn.Module):
         for name in self._option_names:
             # Class weights are a buffer, so that they move with the module.
             (self.register_buffer if name == "weight" else self.__setattr__)(name, arguments[name])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A module pickled before `max_scratch` gets it, or setting it would do nothing."""
+        super().__setstate__(state)
+        if "chunk_size" in self._option_names and "max_scratch" not in self._option_names:
+            self._option_names, self.max_scratch = (*self._option_names, "max_scratch"), None
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._option_names}
@@ -47,6 +53,7 @@ class LinearCrossEntropyLoss(_Loss):
         softcap: float | None = None,
         z_loss: float = 0.0,
         return_stats: bool = False,
+        max_scratch: MaxScratch = None,
         chunk_size: ChunkSize = None,
         accum_dtype: torch.dtype | None = None,
         recompute: bool = False,
@@ -141,6 +148,7 @@ class LinearJSDLoss(_Loss):
         student_softcap: float | None = None,
         teacher_logit_scale: float = 1.0,
         teacher_softcap: float | None = None,
+        max_scratch: MaxScratch = None,
         chunk_size: ChunkSize = None,
         accum_dtype: torch.dtype | None = None,
         backend: Backend = "auto",

@@ -14,6 +14,8 @@ from flce.options import BaseOptions, DivergenceOptions, Options
 
 Wanted = tuple[bool, ...]  # the gradients of the input, the weight and the bias
 GRADIENTS = ("grad_input", "grad_weight", "grad_bias")
+# For a sweep of `linear_jsd`: each side's peak and log-total, and the gradient's sum in log(q).
+SAVED_OF_A_DIVERGENCE = 5
 Parts = Mapping[str, Any]  # a pass's buffers, or its tensors, by name
 
 
@@ -50,6 +52,7 @@ class Results(NamedTuple):
     softmax: Tensor | None = None
     scale: Tensor | None = None  # one over the mean's divisor, or 1
     unit: Tensor | None = None  # in float16, what the stored gradients are multiples of
+    kept: Any = None  # where forward keeps E: from a grad_output to the head's gradients
     grad_input: Tensor | None = None
     grad_weight: Tensor | None = None
     grad_bias: Tensor | None = None

@@ -8,6 +8,7 @@ import torch
 Reduction = Literal["mean", "sum", "none"]
 Backend = Literal["auto", "triton", "cublas", "torch", "compile"]
 ChunkSize = int | Literal["auto"] | None
+MaxScratch = int | Literal["least"] | None
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,20 @@ class BaseOptions:
     accum_dtype: torch.dtype | None = None
     backend: str = "auto"
     autocast: bool = False  # which rounds a bias too
+    max_scratch: int | None = None
+    least_scratch: bool = False  # max_scratch="least"
+    traced: bool = False  # the call runs as a custom operator
+    # Of a head whose rows are spread over the ranks of a process group:
+    shards: int = 0
+    group_name: str = ""
+    first_class: int = 0  # of this rank's rows
+    vocab: int = 0  # of all ranks
+    largest_shard: int = 0
+    smallest_shard: int = 0
+
+    @property
+    def has_budget(self) -> bool:
+        return self.least_scratch or self.max_scratch is not None
 
     @property
     def loss_dtype(self) -> torch.dtype:
@@ -42,12 +57,6 @@ class Options(BaseOptions):
     temperature: float = 1.0
     scores: bool = False  # the results are `TokenScores`
     entropy: bool = False
-    # Of a head whose rows are spread over the ranks of a process group:
-    shards: int = 0
-    group_name: str = ""
-    first_class: int = 0  # of this rank's rows
-    vocab: int = 0  # of all ranks
-    largest_shard: int = 0
 
     @property
     def scale_and_cap(self) -> tuple[float, float | None]:

@@ -1,84 +1,91 @@
 """The one pass of `linear_jsd`: its losses and, given a grad_output, its gradients."""
 
+from torch import Tensor
+
+from flce.linear import schedules
 from flce.linear.engines import products
-from flce.memory import Memory, carry_out, views, without_autocast
-from flce.operands import (
-    Distillation,
-    Gradients,
-    Head,
-    Mixture,
-    Operands,
-    Parts,
-    Results,
-    Transform,
-    Wanted,
-)
+from flce.memory import Memory, carry_out, stage_views, views, without_autocast
+from flce.operands import Distillation, Head, Mixture, Operands, Parts, Results, Transform, Wanted
 from flce.options import DivergenceOptions
 from flce.plan.divergence import plan_divergence
 from flce.plan.passes import Pass
 from flce.plan.spec import Spec
-from flce.rowwise.passes import chunks_of, grad_output_of, scale_step, totals_step
+from flce.plan.stages import Stage
+from flce.rowwise.passes import grad_output_of, scale_step, totals_step
 from flce.rowwise.steps import row_steps
 
 
 def run(operands: Operands, wanted: Wanted, options: DivergenceOptions) -> Results:
-    return carry_out(plan_divergence(Spec.of(operands, wanted, options)), operands, _run_pass)
+    return carry_out(*plan_divergence(Spec.of(operands, wanted, options)), operands, _run_pass)
 
 
 def _run_pass(step: Pass, memory: Memory) -> None:
-    parts, steps = views(step, memory), row_steps(step.route)
-    list(scale_step(step, parts, steps, step.block.classes))
+    parts, steps = views(step.buffers, memory), row_steps(step.route)
+    list(scale_step(step, parts, steps, len(parts["linear_weight"])))
     with without_autocast(parts["input"]):
-        _run_chunks(step, parts)
+        for placed in step.stages:
+            engine = _Distilling(step, placed.stage, stage_views(placed, memory, parts))
+            schedules.run_chunks(engine, step.tokens)
+            del engine  # its scratch must be free before the next stage takes its own
     list(totals_step(step, parts, steps, None))
 
 
-def _run_chunks(step: Pass, parts: Parts) -> None:
-    options, student, out, loss = (
-        step.options,
-        Head.of(parts),
-        Gradients.of(parts),
-        parts["token_loss"],
-    )
-    teacher = Head(parts["teacher_input"], parts["teacher_weight"], parts.get("teacher_bias"))
-    distillation = Distillation(
-        Transform.of(student.bias, options.student_logit_scale, options.student_softcap),
-        Transform.of(teacher.bias, options.teacher_logit_scale, options.teacher_softcap),
-        1 / options.temperature,
-        mixture := Mixture.of(parts, options),
-    )
-    typical_row = products.typical_row(student.weight) if "rounding" in parts else None
-    for tokens in chunks_of(step):
-        inputs = products.counted_rows(student.input, mixture, tokens, parts["counted_input"])
-        teacher_inputs = products.counted_rows(
-            teacher.input, mixture, tokens, parts["counted_teacher_input"]
+class _Distilling(products.Products):
+    def __init__(self, step: Pass, stage: Stage, parts: Parts) -> None:
+        options, mixture = step.options, Mixture.of(parts, step.options)
+        super().__init__(step, stage, parts, mixture)
+        self.teacher = Head(
+            parts["teacher_input"], parts["teacher_weight"], parts.get("teacher_bias")
         )
-        logits, teacher_logits = (
-            parts["logits"][: len(inputs)],
-            parts["teacher_logits"][: len(inputs)],
+        self.grad_output = grad_output_of(step, parts)
+        self.sides = Distillation(
+            Transform.of(self.head.bias, options.student_logit_scale, options.student_softcap),
+            Transform.of(self.teacher.bias, options.teacher_logit_scale, options.teacher_softcap),
+            1 / options.temperature,
+            mixture,
         )
-        gradient, rounding = (
-            parts[name][: len(inputs)] if name in parts else None
-            for name in ("logit_gradient", "rounding")
+
+    def load(self, tokens: range) -> None:
+        super().load(tokens)
+        self.teacher_rows = products.counted_rows(
+            self.teacher.input, self.labels, self.tokens, self.parts["teacher_rows"]
         )
-        products.project(inputs, student.weight, 0, logits)
-        products.project(teacher_inputs, teacher.weight, 0, teacher_logits)
-        row_steps(step.route).distillation(
-            logits, teacher_logits, gradient, tokens.start, distillation, loss,
-            grad_output_of(step, parts), rounding,
+
+    def _logits(self, classes: range) -> tuple[Tensor, Tensor]:
+        student, teacher = self.block("logits", classes), self.block("teacher_logits", classes)
+        products.project(self.rows, self.head.weight, classes.start, student)
+        products.project(self.teacher_rows, self.teacher.weight, classes.start, teacher)
+        if "exps" in self.parts:
+            self.exps = self.block("exps", classes)
+        elif self.stage.makes_gradients:
+            narrow = self.parts["teacher_logits"].view(self.options.compute_dtype)
+            self.exps = narrow[: len(student), : len(classes)]
+        return student, teacher
+
+    def pass_through(self, classes: range) -> None:
+        raise AssertionError("a divergence needs whole rows, so its plans never slice them")
+
+    def finish_softmax(self, classes: range) -> None:
+        loss, sides = self.parts["token_loss"], self.sides
+        self.rounding = (
+            self.parts["rounding"][: len(self.rows)] if "rounding" in self.parts else None
+        )
+        student, teacher = self._logits(classes)
+        self.steps.distillation(
+            student, teacher, self.exps, self.tokens.start, sides, loss,
+            self.grad_output, self.rounding, self.parts.get("softmaxes"),
         )  # fmt: skip
-        for rows, side in ((inputs, distillation.student), (teacher_inputs, distillation.teacher)):
+        for rows, side in ((self.rows, sides.student), (self.teacher_rows, sides.teacher)):
             if side.softcap is not None:
-                loss[tokens] += products.nan_unless_finite(rows)
-        if gradient is not None:
-            with products.summing_input_gradient(out, tokens, parts.get("input_sums")) as sums:
-                products.add_gradients(
-                    gradient,
-                    (tokens.start, 0),
-                    inputs,
-                    student.weight,
-                    sums,
-                    parts.get("column_sums"),
-                )
-                if sums.input is not None and rounding is not None and typical_row is not None:
-                    sums.input.addr_(rounding, typical_row)
+                loss[self.tokens] += products.nan_unless_finite(rows)
+
+    def logit_gradient(self, classes: range) -> None:
+        student, teacher = self._logits(classes)
+        sides = self.sides._replace(
+            student=products.of_classes(self.sides.student, classes),
+            teacher=products.of_classes(self.sides.teacher, classes),
+        )
+        self.steps.distillation_gradient(
+            student, teacher, self.exps, self.tokens.start, sides, self.parts["softmaxes"],
+            self.grad_output,
+        )  # fmt: skip

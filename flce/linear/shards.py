@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from flce import _compat
-from flce.operands import Criterion
 from flce.options import Options
 
 
@@ -51,11 +50,3 @@ def check_same_batch(target: Tensor, options: Options) -> None:
     if target.is_cpu and not same:
         raise ValueError(message)
     _compat.assert_on_device(same, message)
-
-
-def own_weights(criterion: Criterion, classes: int, options: Options) -> Criterion:
-    """Return the criterion with the smoothing weights of this rank's rows."""
-    if criterion.smoothing_weight is None:
-        return criterion
-    own = criterion.smoothing_weight[options.first_class : options.first_class + classes]
-    return criterion._replace(smoothing_weight=own)

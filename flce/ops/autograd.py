@@ -65,11 +65,11 @@ def save(
 ) -> None:
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*operands[:-3], results.softmax, results.scale, more)
-    ctx.mark_non_differentiable(*[x for x in results[differentiable:] if x is not None])
+    ctx.mark_non_differentiable(*[x for x in results[differentiable:] if isinstance(x, Tensor)])
     ctx.options, ctx.stored = options, None
     # An exported graph stores the gradients that the inputs needed when it was traced.
     for gradient, needed in zip(results[-3:], ctx.needs_input_grad, strict=False):
-        if needed and gradient is None:
+        if needed and gradient is None and results.kept is None:
             return
     # Not through save_for_backward: autograd clones a gradient that something else holds.
     ctx.stored = StoredGradients(operands, results, options)
@@ -104,9 +104,16 @@ def compute_gradients(ctx: Any, operator: Operator, operands: Operands) -> tuple
     return (*run(operands, tuple(ctx.needs_input_grad[:3]), ctx.options)[-3:], None, None, None)
 
 
+def can_use_stored(ctx: Any, grad_output: Tensor) -> bool:
+    """A tracer cannot follow a pass over a kept E, which is no operator."""
+    if ctx.stored is not None and ctx.stored.kept is not None and tracing.is_traced((grad_output,)):
+        ctx.stored = None
+    return ctx.stored is not None
+
+
 def scale_stored(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
     stored, ctx.stored = ctx.stored, None  # a second backward computes them
-    if ctx.options.reduction == "none":  # only dX is stored
+    if ctx.options.reduction == "none":  # only dX is stored, and perhaps E
         target = Operands(*ctx.saved_tensors[:-2]).target
         assert target is not None
         grad_output = grad_output.where(target.long() != ctx.options.ignore_index, 0)[..., None]

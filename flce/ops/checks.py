@@ -19,6 +19,7 @@ from flce.options import (
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 OptionsT = TypeVar("OptionsT", Options, DivergenceOptions)
+_MOST_BYTES = 2**62  # an operator's integers have 64 bits
 _REDUCTIONS, _BACKENDS = get_args(Reduction), get_args(Backend)
 
 
@@ -169,6 +170,7 @@ def _build_options(kind: Any, compute_dtype: torch.dtype, **given: Any) -> Any:
         del values["ignore_index"]
     if isinstance(values.get("chunk_size"), str) and values["chunk_size"] == "auto":
         values.update(chunk_size=None, least_memory=True)
+    values.update(_budget(values.pop("max_scratch", None)))
     options = kind(compute_dtype, **values)
     _check_base_options(options)
     if isinstance(options, DivergenceOptions):
@@ -273,6 +275,16 @@ def _check_chunk_size(chunk_size: Any) -> None:
         return
     error = ValueError if _is_integer(chunk_size) or isinstance(chunk_size, str) else TypeError
     raise error(f"chunk_size must be a positive integer, 'auto' or None, got {chunk_size!r}")
+
+
+def _budget(max_scratch: Any) -> dict[str, Any]:
+    if max_scratch is None or (isinstance(max_scratch, str) and max_scratch == "least"):
+        return {"least_scratch": max_scratch is not None}
+    is_number = _is_integer(max_scratch) or isinstance(max_scratch, float)
+    if not (is_number and 0 <= max_scratch < math.inf):
+        error = ValueError if is_number or isinstance(max_scratch, str) else TypeError
+        raise error(f"max_scratch must be a number of bytes, 'least' or None, got {max_scratch!r}")
+    return {"max_scratch": min(int(max_scratch), _MOST_BYTES)}
 
 
 def _check_accum_dtype(accum_dtype: Any, compute_dtype: torch.dtype) -> None:

@@ -11,7 +11,7 @@ from flce.ops import autograd, checks
 from flce.ops.autograd import Call
 from flce.ops.operators import Operator
 from flce.ops.reduction import LossStats, loss_or_stats
-from flce.options import Backend, ChunkSize, Options, Reduction
+from flce.options import Backend, ChunkSize, MaxScratch, Options, Reduction
 
 
 @overload
@@ -20,7 +20,8 @@ def linear_cross_entropy(
     weight: Tensor | None = ..., reduction: Reduction = ..., ignore_index: int | None = ...,
     label_smoothing: float = ..., logit_scale: float = ..., softcap: float | None = ...,
     z_loss: float = ..., token_weights: Tensor | None = ..., divisor: float | Tensor | None = ...,
-    return_stats: Literal[False] = ..., chunk_size: ChunkSize = ...,
+    return_stats: Literal[False] = ...,
+    max_scratch: MaxScratch = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
     options: None = ...,
 ) -> Tensor: ...  # fmt: skip
@@ -30,7 +31,8 @@ def linear_cross_entropy(
     weight: Tensor | None = ..., reduction: Reduction = ..., ignore_index: int | None = ...,
     label_smoothing: float = ..., logit_scale: float = ..., softcap: float | None = ...,
     z_loss: float = ..., token_weights: Tensor | None = ..., divisor: float | Tensor | None = ...,
-    return_stats: Literal[True], chunk_size: ChunkSize = ...,
+    return_stats: Literal[True],
+    max_scratch: MaxScratch = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
     options: None = ...,
 ) -> LossStats: ...  # fmt: skip
@@ -40,7 +42,9 @@ def linear_cross_entropy(
     weight: Tensor | None = ..., reduction: Reduction = ..., ignore_index: int | None = ...,
     label_smoothing: float = ..., logit_scale: float = ..., softcap: float | None = ...,
     z_loss: float = ..., token_weights: Tensor | None = ..., divisor: float | Tensor | None = ...,
-    return_stats: bool, chunk_size: ChunkSize = ..., accum_dtype: torch.dtype | None = ...,
+    return_stats: bool,
+    max_scratch: MaxScratch = ...,
+    chunk_size: ChunkSize = ..., accum_dtype: torch.dtype | None = ...,
     recompute: bool = ..., backend: Backend = ..., options: None = ...,
 ) -> Tensor | LossStats: ...  # fmt: skip
 def linear_cross_entropy(
@@ -59,6 +63,7 @@ def linear_cross_entropy(
     token_weights: Tensor | None = None,
     divisor: float | Tensor | None = None,
     return_stats: bool = False,
+    max_scratch: MaxScratch = None,
     chunk_size: ChunkSize = None,
     accum_dtype: torch.dtype | None = None,
     recompute: bool = False,
@@ -82,9 +87,10 @@ def linear_cross_entropy(
         token_weights: Multiplies each token's loss, `(...)`. The mean's divisor stays.
         divisor: Replaces the mean's divisor, for gradient accumulation.
         return_stats: Return a `LossStats` instead of the loss alone.
-        chunk_size: Tokens a chunk. None is tuned for speed, `"auto"` for the least scratch.
+        max_scratch: Bytes that the call may take beside its results and gradients, or `"least"`.
+        chunk_size: Tokens a chunk. None is tuned for speed; `"auto"` takes about X's memory.
         accum_dtype: The dtype in which the chunks of the weight gradient are added up.
-        recompute: Make the logits again in backward: slower, with almost no scratch.
+        recompute: Make the logits again in backward: slower, with no gradient held until then.
         backend: `"triton"`, `"cublas"`, `"torch"`, `"compile"`, or `"auto"`: the quickest there is.
         options: Only None, so that a call of PyTorch's function of this name carries over.
 
@@ -96,6 +102,7 @@ def linear_cross_entropy(
         reduction=reduction, ignore_index=ignore_index, label_smoothing=label_smoothing,
         logit_scale=logit_scale, softcap=softcap, z_loss=z_loss, return_stats=return_stats,
         chunk_size=chunk_size, accum_dtype=accum_dtype, recompute=recompute, backend=backend,
+        max_scratch=max_scratch,
     )  # fmt: skip
     return loss_or_stats(autograd.apply("linear_cross_entropy", OPERATOR, call))
 
@@ -140,7 +147,7 @@ class LinearCrossEntropy(torch.autograd.Function):
         autograd.refuse_double_backward("linear_cross_entropy")
         if grad_output is None:
             return autograd.NO_GRADIENTS
-        if ctx.stored is not None:
+        if autograd.can_use_stored(ctx, grad_output):
             return autograd.scale_stored(ctx, grad_output)
         return autograd.compute_gradients(ctx, OPERATOR, autograd.load(ctx, grad_output))
 

@@ -10,7 +10,7 @@ from flce.operands import Operands, Results, Wanted
 from flce.ops import autograd, checks
 from flce.ops.autograd import Call
 from flce.ops.operators import Operator
-from flce.options import Backend, ChunkSize, Options
+from flce.options import Backend, ChunkSize, MaxScratch, Options
 
 
 class TokenScores(NamedTuple):
@@ -33,6 +33,7 @@ def linear_logprobs(
     softcap: float | None = None,
     temperature: float = 1.0,
     entropy: bool = False,
+    max_scratch: MaxScratch = None,
     chunk_size: ChunkSize = None,
     backend: Backend = "auto",
 ) -> TokenScores:
@@ -51,6 +52,7 @@ def linear_logprobs(
         input, linear_weight, target, linear_bias, ignore_index=ignore_index,
         logit_scale=logit_scale, softcap=softcap, temperature=temperature, entropy=entropy,
         chunk_size=chunk_size, backend=backend,
+        max_scratch=max_scratch,
     )  # fmt: skip
     return TokenScores(*autograd.apply("linear_logprobs", OPERATOR, call)[:4])
 
@@ -102,7 +104,7 @@ class LinearLogprobs(torch.autograd.Function):
         # The passes take the gradient of the loss, which is -logprobs.
         grad_output = torch.zeros_like(given[0]) if of_logprobs is None else -of_logprobs
         if of_lse is None and of_entropy is None:
-            if ctx.stored is not None:
+            if autograd.can_use_stored(ctx, grad_output):
                 return autograd.scale_stored(ctx, grad_output)
             return autograd.compute_gradients(ctx, OPERATOR, autograd.load(ctx, grad_output))
 

@@ -81,7 +81,7 @@ class Operator:
                 arguments[_OPERANDS + 1 :], self.is_float, operands.floats
             )
             operands, options = operands._replace(floats=None), self.options_type(*values)
-        results = self.run(operands, wanted, options)
+        results = self.run(operands, wanted, dataclasses.replace(options, traced=True))
         if not self.overwrites_input:
             return _outputs(results, operands.input)
         assert results.grad_input is not None

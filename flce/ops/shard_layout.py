@@ -53,6 +53,7 @@ def local_operands(
         "first_class": sum(sizes[:rank]),
         "vocab": sum(sizes),
         "largest_shard": max(sizes),
+        "smallest_shard": min(sizes),
     }
     return Head(input, weight, bias), target, layout
 

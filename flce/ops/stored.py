@@ -13,12 +13,15 @@ from flce.plan.devices import describe
 from flce.plan.passes import CACHED_PLANS
 from flce.plan.routes import choose_row_route
 
+_CPU_ROWS = 32
+
 
 class StoredGradients:
     """It gets ready in forward: on autograd's own thread, the same Python takes twice as long."""
 
     def __init__(self, operands: Operands, results: Results, options: BaseOptions) -> None:
         self.gradients, self.unit, self.program = results[-3:], results.unit, None
+        self.kept = results.kept
         self.dtypes = [None if tensor is None else tensor.dtype for tensor in operands[:3]]
         if options.reduction != "none" and not tracing.is_traced(operands):
             pairs = zip(self.gradients, self.dtypes, strict=True)
@@ -27,6 +30,13 @@ class StoredGradients:
             self.memory = dict(zip(GRADIENTS, self.gradients, strict=True))
 
     def times(self, grad_output: Tensor) -> Any:
+        scaled = self._scaled(grad_output)
+        if self.kept is None:
+            return scaled
+        kept, self.kept = self.kept, None
+        return scaled[0], *kept(grad_output.contiguous())[-2:]
+
+    def _scaled(self, grad_output: Tensor) -> Any:
         """Return the products, in the gradients' own memory where the dtype allows."""
         is_traced = tracing.is_traced((grad_output, *self.gradients))
         if self.program is None or is_traced:
@@ -50,8 +60,20 @@ class StoredGradients:
             elif is_traced:  # the compiler reuses the memory by itself
                 scaled.append((gradient.to(factor.dtype) * factor).to(dtype))
             else:
-                scaled.append(torch.mul(gradient, factor, out=_room_for(gradient, dtype)))
+                scaled.append(_multiply(gradient, factor, _room_for(gradient, dtype)))
         return scaled
+
+
+def _multiply(gradient: Tensor, factor: Tensor, out: Tensor) -> Tensor:
+    if not gradient.is_cpu or gradient.dtype == factor.dtype == out.dtype:
+        return torch.mul(gradient, factor, out=out)
+    # Across dtypes, a CPU would make wide copies of the whole gradient.
+    if factor.numel() == 1:
+        return out.copy_(gradient.mul_(factor.item()))
+    pieces = (x.reshape(-1, x.shape[-1]).split(_CPU_ROWS) for x in (gradient, factor, out))
+    for rows, factors, results in zip(*pieces, strict=True):
+        torch.mul(rows, factors, out=results)
+    return out
 
 
 def _room_for(gradient: Any, dtype: Any) -> Any:
@@ -63,7 +85,7 @@ def _room_for(gradient: Any, dtype: Any) -> Any:
 @functools.lru_cache(maxsize=CACHED_PLANS)
 def _program(kinds: Any, has_unit: bool, device: torch.device, options: BaseOptions) -> Any:
     described = describe(device, options.backend)
-    if choose_row_route(described, options)[0] != "fused":
+    if choose_row_route(described, options)[0] != "fused" or not any(kinds):
         return None
     from flce.kernels.program import Program
     from flce.kernels.rows.scale import scaling

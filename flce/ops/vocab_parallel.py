@@ -13,7 +13,7 @@ from flce.ops.autograd import Call
 from flce.ops.linear_logprobs import TokenScores
 from flce.ops.reduction import LossStats, loss_or_stats
 from flce.ops.shard_layout import check_known_layout, local_operands
-from flce.options import Backend, ChunkSize, Reduction
+from flce.options import Backend, ChunkSize, MaxScratch, Reduction
 
 
 @overload
@@ -24,6 +24,7 @@ def vocab_parallel_linear_cross_entropy(
     ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
     softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
     divisor: float | Tensor | None = ..., return_stats: Literal[False] = ...,
+    max_scratch: MaxScratch = ...,
     chunk_size: ChunkSize = ..., accum_dtype: torch.dtype | None = ..., recompute: bool = ...,
     backend: Backend = ...,
 ) -> Tensor: ...  # fmt: skip
@@ -34,7 +35,8 @@ def vocab_parallel_linear_cross_entropy(
     linear_bias: Tensor | None = ..., weight: Tensor | None = ..., reduction: Reduction = ...,
     ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
     softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
-    divisor: float | Tensor | None = ..., return_stats: Literal[True], chunk_size: ChunkSize = ...,
+    divisor: float | Tensor | None = ..., return_stats: Literal[True],
+    max_scratch: MaxScratch = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
 ) -> LossStats: ...  # fmt: skip
 @overload
@@ -44,7 +46,8 @@ def vocab_parallel_linear_cross_entropy(
     linear_bias: Tensor | None = ..., weight: Tensor | None = ..., reduction: Reduction = ...,
     ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
     softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
-    divisor: float | Tensor | None = ..., return_stats: bool, chunk_size: ChunkSize = ...,
+    divisor: float | Tensor | None = ..., return_stats: bool,
+    max_scratch: MaxScratch = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
 ) -> Tensor | LossStats: ...  # fmt: skip
 def vocab_parallel_linear_cross_entropy(
@@ -65,6 +68,7 @@ def vocab_parallel_linear_cross_entropy(
     token_weights: Tensor | None = None,
     divisor: float | Tensor | None = None,
     return_stats: bool = False,
+    max_scratch: MaxScratch = None,
     chunk_size: ChunkSize = None,
     accum_dtype: torch.dtype | None = None,
     recompute: bool = False,
@@ -92,6 +96,7 @@ def vocab_parallel_linear_cross_entropy(
         ignore_index=ignore_index, label_smoothing=label_smoothing, logit_scale=logit_scale,
         softcap=softcap, z_loss=z_loss, return_stats=return_stats, chunk_size=chunk_size,
         accum_dtype=accum_dtype, recompute=recompute, backend=backend,
+        max_scratch=max_scratch,
     )  # fmt: skip
     name = "vocab_parallel_linear_cross_entropy"
     return loss_or_stats(autograd.apply(name, linear_cross_entropy.OPERATOR, call))
@@ -110,6 +115,7 @@ def vocab_parallel_linear_logprobs(
     softcap: float | None = None,
     temperature: float = 1.0,
     entropy: bool = False,
+    max_scratch: MaxScratch = None,
     chunk_size: ChunkSize = None,
     backend: Backend = "auto",
 ) -> TokenScores:
@@ -118,6 +124,7 @@ def vocab_parallel_linear_logprobs(
         linear_logprobs.check, input, linear_weight, target, linear_bias, group, shard_sizes,
         temperature=temperature, ignore_index=ignore_index, logit_scale=logit_scale,
         softcap=softcap, entropy=entropy, chunk_size=chunk_size, backend=backend,
+        max_scratch=max_scratch,
     )  # fmt: skip
     name = "vocab_parallel_linear_logprobs"
     return TokenScores(*autograd.apply(name, linear_logprobs.OPERATOR, call)[:4])

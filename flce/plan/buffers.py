@@ -8,6 +8,8 @@ import torch
 from flce.plan.spec import dense_strides
 
 WORKSPACE = "workspace"  # the one allocation that holds all the scratch of a pass
+ROOM = "room"  # the bytes of dW, in whose unwritten part a stage may keep its buffers
+BUFFER_ALIGNMENT = 256  # bytes
 
 
 class Buffer:

@@ -1,21 +1,20 @@
 """The plan of a whole call, forward and backward: what `flce.explain` shows."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 
 import torch
 
 from flce.operands import GRADIENTS
 from flce.options import Options
+from flce.plan import footprint
+from flce.plan.budget import MIB, backward_spec
 from flce.plan.passes import Pass
-from flce.plan.results import Shapes, result_shapes
+from flce.plan.results import gradient_shapes
 from flce.plan.routes import Route
-from flce.plan.spec import Layout, Spec
+from flce.plan.spec import Spec
 
-Planner = Callable[[Spec], tuple[Pass, ...]]
-_RETURNED = ("loss", "lse", "entropy", "argmax", "z_loss", "counted")
-_MIB = 2**20
+Planner = Callable[[Spec], tuple[Pass]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,61 +34,34 @@ class Plan:
             "route": self.route,
             "reason": self.reason,
             "products": f"{self.products:g}",
-            "scratch": f"{self.scratch_bytes / _MIB:.1f} MiB",
-            "peak": f"{self.peak_bytes / _MIB:.1f} MiB",
+            "scratch": f"{self.scratch_bytes / MIB:.1f} MiB",
+            "peak": f"{self.peak_bytes / MIB:.1f} MiB",
             "launches": self.launches,
         }
         return "\n".join(f"{name:9} {value}" for name, value in rows.items())
 
 
 def plan_call(planner: Planner, spec: Spec) -> Plan:
-    forward, options = planner(spec), spec.options
-    results = result_shapes(spec.by_name(), spec.wanted, options)
-    loss = Layout.dense(options.loss_dtype, *results["loss"][0])
-    softmax = (
-        Layout.dense(options.loss_dtype, *results["softmax"][0]) if "softmax" in results else None
-    )
-    of_backward = spec.with_layouts(grad_output=loss, softmax=softmax)
-    gradients = result_shapes(of_backward.by_name(), spec.wanted, options)
-    stored = {name: results[name] for name in GRADIENTS if name in results}
-    backward = planner(of_backward) if gradients and not stored else ()
+    (forward,) = planner(spec)
+    gradients = gradient_shapes(forward.layouts, spec.wanted)
+    is_stored = forward.later is not None or any(name in forward.outputs for name in GRADIENTS)
+    backward = forward.later
+    if gradients and not is_stored:
+        (backward,) = planner(backward_spec(spec))
+    passes = (forward,) if backward is None else (forward, backward)
 
-    peak = held = 0
-    for step in (*forward, *backward):
-        peak, held = _through(step, peak, held)
-    # Stored gradients are scaled where they lie, unless their dtype changes.
-    narrowed = {
-        name: shape for name, shape in gradients.items() if shape != stored.get(name, shape)
-    }
-    peak = max(peak, held + _bytes(narrowed))
-    returned = _bytes({name: results[name] for name in _RETURNED if name in results})
-    if not backward or "grad_input" in backward[0].outputs or "linear_weight" in forward[0].layouts:
-        returned += _bytes(gradients)
-
-    passes = (*forward, *backward)
+    peak, returned = footprint.peak_bytes(passes), footprint.result_bytes(forward)
+    if "grad_input" in passes[-1].outputs or "linear_weight" in forward.layouts:
+        returned += footprint.bytes_of(gradients)  # or it overwrites the logits
     launches = sum(step.launches for step in passes)
     if gradients:
-        launches += _launches_around_backward(forward[0], bool(stored))
-    products = float(sum(step.products for step in passes))
-    reason = f"{forward[0].reason}; {_why_this_schedule(forward, backward)}"
+        launches += _launches_around_backward(forward, is_stored)
+    products = round(sum(step.products for step in passes), 3)
+    reason = f"{forward.reason}; {_why_this_schedule(forward, backward)}"
     reason = (
         f"{reason[0].upper()}{reason[1:]}." if not reason.startswith("backend") else f"{reason}."
     )
-    return Plan(forward[0].route, reason, products, peak - returned, peak, launches, passes)
-
-
-def _bytes(shapes: Shapes) -> int:
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes.values())
-
-
-def _through(step: Pass, peak: int, held: int) -> tuple[int, int]:
-    held += _bytes(step.outputs)
-    peak = max(peak, held + step.workspace_bytes + _bytes(step.separate) + step.temporary_bytes)
-    for name, dtype in step.rounded.items():
-        shape, summed_in = step.outputs[name]
-        peak = max(peak, held + math.prod(shape) * dtype.itemsize)
-        held -= math.prod(shape) * (summed_in.itemsize - dtype.itemsize)
-    return peak, held
+    return Plan(forward.route, reason, float(products), peak - returned, peak, launches, passes)
 
 
 def _launches_around_backward(forward: Pass, is_stored: bool) -> int:
@@ -99,27 +71,45 @@ def _launches_around_backward(forward: Pass, is_stored: bool) -> int:
     launches = 1 + options.entropy if isinstance(options, Options) and options.scores else 0
     if not is_stored:
         return launches + (options.reduction == "mean")
+    scales = any(name in forward.outputs for name in GRADIENTS)
     if options.reduction != "none":
-        return launches + 1
-    # dX is scaled by rows: compare the labels, fill a zero, mask grad_output with it, and multiply.
+        return launches + scales
+    # By rows: compare the labels, fill a zero, mask grad_output with it, and multiply dX.
     widened = forward.layouts["target"].dtype != torch.int64
-    return launches + 4 + widened + (options.compute_dtype == torch.float16)
+    return launches + 3 + scales + widened + (options.compute_dtype == torch.float16)
 
 
-def _why_this_schedule(forward: tuple[Pass, ...], backward: tuple[Pass, ...]) -> str:
-    step, options = forward[-1], forward[0].options
-    if step.schedule == "nothing":
+def _why_this_schedule(forward: Pass, backward: Pass | None) -> str:
+    options = forward.options
+    if forward.schedule == "nothing":
         return "there are no tokens"
-    size = f"{step.chunks} chunk{'s' * (step.chunks > 1)} of {step.block.tokens} tokens"
-    if step.schedule == "sweep":
-        return "so much smoothing must be subtracted before rounding, so forward sweeps again"
-    if step.schedule == "stored":
-        return f"forward makes the gradients with the loss, in {size}"
-    if not backward:
-        return f"no gradient is needed, so forward makes only the loss, in {size}"
-    if "linear_weight" not in step.layouts:
+    if forward.schedule == "kept":
+        return "forward keeps the softmax, from which backward makes the head's gradient"
+    if forward.schedule == "stored":
+        if forward.route == "fused" and getattr(options, "label_smoothing", 0) > 0.5:
+            return "so much smoothing must be subtracted before rounding, so forward sweeps again"
+        return f"forward makes the gradients with the loss, {_how(forward)}"
+    if backward is None:
+        return f"no gradient is needed, so forward makes only the loss, {_how(forward)}"
+    if "linear_weight" not in forward.layouts:
         return "backward reads the rows again"
+    cause = "float16 needs the loss scale"
     if options.reduction == "none":
-        return "each token's grad_output is unknown in forward, so backward makes the logits again"
-    cause = "recompute=True" if isinstance(options, Options) else "float16 needs the loss scale"
-    return f"{cause}, so backward makes the logits again"
+        cause = "each token's grad_output is unknown in forward"
+    elif isinstance(options, Options) and options.recompute:
+        cause = "recompute=True"
+    return f"{cause}, so backward makes the logits again, {_how(backward)}"
+
+
+def _how(step: Pass) -> str:
+    how = f"in {step.chunks} chunk{'s' * (step.chunks > 1)} of {step.block.tokens} tokens"
+    if not step.stages:
+        return how
+    first, *others = (placed.stage for placed in step.stages)
+    if first.is_sliced and not first.keeps:
+        how += f" by {first.width} classes"
+    if first.keeps:
+        how += ", with the softmax kept in dW's own memory"
+    if again := sum(len(stage.classes) for stage in others if stage.kind == "sweep"):
+        how += f"; to fit max_scratch, {again} classes follow in passes of their own"
+    return how

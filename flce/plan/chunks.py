@@ -110,8 +110,13 @@ def weight_sum_dtype(dtype: torch.dtype, chunks: int, options: BaseOptions) -> t
     return dtype if chunks <= MOST_NARROW_CHUNKS else torch.promote_types(dtype, torch.float32)
 
 
-def _tokens_a_chunk(sizes: Sizes, options: BaseOptions, default: int) -> int:
+def given_tokens(sizes: Sizes, options: BaseOptions) -> int | None:
+    """Return the tokens of a chunk, if `chunk_size` sets them."""
     total, hidden, vocab = sizes
     if options.least_memory:
         return min(total, next_power_of_two(ceil_div(total, ceil_div(vocab, hidden))))
-    return min(total, options.chunk_size or default)
+    return options.chunk_size and min(total, options.chunk_size)
+
+
+def _tokens_a_chunk(sizes: Sizes, options: BaseOptions, default: int) -> int:
+    return given_tokens(sizes, options) or min(sizes.tokens, default)

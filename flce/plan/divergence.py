@@ -1,70 +1,100 @@
 """Plan the Jensen-Shannon divergences. Their backward is forward's pass with other grad_output."""
 
 import functools
+from collections.abc import Iterator
 
 import torch
 
-from flce.operands import GRADIENTS
+from flce.operands import GRADIENTS, SAVED_OF_A_DIVERGENCE
 from flce.plan import chunks
-from flce.plan.linear import head_sizes, plan_gradients, plan_products
+from flce.plan.budget import Choice, HeadPlanner, Timing
+from flce.plan.costs import Costs
+from flce.plan.linear import allow_for_pytorch, plan_gradients
 from flce.plan.passes import CACHED_PLANS, Pass
+from flce.plan.placement import place
 from flce.plan.results import Shapes, result_shapes
 from flce.plan.routes import choose_row_route
 from flce.plan.rowwise import portable_bytes, step_launches
+from flce.plan.search import Search, Stages
 from flce.plan.spec import Spec
+from flce.plan.stages import Stage
+from flce.plan.unfused import DistillationCosts
 
 
 @functools.lru_cache(maxsize=CACHED_PLANS)
 def plan_divergence(spec: Spec) -> tuple[Pass]:
-    step, options = Pass(spec), spec.options
-    has_heads = "linear_weight" in step.layouts
-    step.route, step.reason = choose_row_route(spec.device, options)
-    if has_heads and step.route == "fused":
-        step.route, step.reason = "cublas", "a divergence needs both softmaxes before its terms"
-    shapes = result_shapes(step.layouts, spec.wanted, options)
+    step = Pass(spec)
+    if "linear_weight" in step.layouts:
+        return (_DistillationPlanner(spec).plan(),)
+    step.route, step.reason = choose_row_route(spec.device, spec.options)
+    shapes = result_shapes(step.layouts, spec.wanted, spec.options)
     if not step.tokens:
         return (step.do_nothing(shapes),)
-    gradients = {name: shapes[name] for name in GRADIENTS if name in shapes}
-    step.read_vector("target", torch.int64)
-    step.read_rows("input", options.compute_dtype)
-    step.read_rows("teacher_input", options.teacher_dtype)
-    if "grad_output" in step.layouts:
-        step.schedule = "sweep"
-        step.read_grad_output()
-        step.scratch("token_loss", options.loss_dtype, step.tokens)
-    else:
-        step.schedule = "stored" if gradients else "loss"
-        step.make_results(shapes)
-        step.launches += "scale" in shapes
-    if has_heads:
-        _plan_heads(step, gradients)
-    else:
-        step.block = chunks.row_chunk(step.tokens, step.layouts["input"].shape[-1], step.route)
-        for name, (shape, dtype) in gradients.items():
-            step.output(name, shape, dtype)
-    step.temporary_bytes = max(step.temporary_bytes, portable_bytes(step))
+    _read_rows(step)
+    for name, (shape, dtype) in _plan_results(step).items():
+        step.output(name, shape, dtype)
+    step.block = chunks.row_chunk(step.tokens, step.layouts["input"].shape[-1], step.route)
+    step.temporary_bytes = portable_bytes(step, step.block, step.schedule)
     step.launches += step.chunks * step_launches(step)
     return (step,)
 
 
-def _plan_heads(step: Pass, gradients: Shapes) -> None:
-    options, wide = step.options, step.options.loss_dtype
-    sides = [("linear", options.compute_dtype), ("teacher", options.teacher_dtype)]
-    for side, dtype in sides:
-        step.read_weight(f"{side}_weight", dtype)
-        step.read_vector(f"{side}_bias", dtype if options.autocast else None)
-    sizes, teacher_hidden = head_sizes(step), step.buffers["teacher_weight"].shape[1]
-    step.block = rows, vocab = chunks.distillation_block(sizes, step.route, options)
-    step.products = 1
-    plan_gradients(step, gradients, None)
-    plan_products(step, sizes)
-    step.scratch("counted_teacher_input", options.teacher_dtype, rows, teacher_hidden)
-    step.logits("logits", wide, rows, vocab)
-    teacher, dtype = step.logits("teacher_logits", wide, rows, vocab), options.compute_dtype
-    if gradients and step.route == "cublas":  # its kernel writes behind what it has read of these
-        stride = teacher.stride(0) * wide.itemsize // dtype.itemsize
-        step.buffers["logit_gradient"] = teacher.recast(dtype, (rows, vocab), (stride, 1))
-    elif gradients:
-        step.logits("logit_gradient", dtype, rows, vocab)
-    if "grad_input" in gradients and dtype != wide:
-        step.scratch("rounding", wide, rows)
+def _read_rows(step: Pass) -> None:
+    step.read_vector("target", torch.int64)
+    for name in ("input", "teacher_input"):
+        step.read_rows(name, step.layouts[name].dtype)
+
+
+def _plan_results(step: Pass) -> Shapes:
+    """Lay out the losses, and return the gradients that the pass makes."""
+    shapes = result_shapes(step.layouts, step.spec.wanted, step.options)
+    gradients = {name: shapes[name] for name in GRADIENTS if name in shapes}
+    if "grad_output" in step.layouts:
+        step.schedule = "sweep"
+        step.read_grad_output()
+        step.scratch("token_loss", step.options.loss_dtype, step.tokens)
+    else:
+        step.schedule = "stored" if gradients else "loss"
+        step.make_results(shapes)
+        step.launches += "scale" in shapes
+    return gradients
+
+
+class _DistillationPlanner(HeadPlanner):
+    def start(self) -> Pass:
+        step, options = Pass(self.spec), self.options
+        step.route, step.reason = choose_row_route(self.spec.device, options)
+        if step.route == "fused":
+            step.route, step.reason = "cublas", "a divergence needs both softmaxes before its terms"
+        _read_rows(step)
+        for side, dtype in [("linear", options.compute_dtype), ("teacher", options.teacher_dtype)]:
+            step.read_weight(f"{side}_weight", dtype)
+            step.read_vector(f"{side}_bias", dtype if options.autocast else None)
+        return step
+
+    def costs(self, step: Pass) -> Costs:
+        return DistillationCosts(step)
+
+    def by_rule(self, timing: Timing) -> Iterator[Choice]:
+        sizes, wanted = self.costs(self.first).sizes, self.spec.wanted
+        block, classes = (
+            chunks.distillation_block(sizes, self.first.route, self.options),
+            range(sizes.classes),
+        )
+        stage = Stage("softmax", *block, classes)
+        if timing != "loss":
+            stage = stage._replace(
+                trained=classes if any(wanted[1:]) else range(0), with_input=wanted[0]
+            )
+        yield Choice(timing, [stage])
+
+    def searched(self, timing: Timing, search: Search) -> Iterator[Stages]:
+        return search.loss_only() if timing == "loss" else search.with_softmax(self.spec.wanted[0])
+
+    def build(self, choice: Choice) -> Pass:
+        step = self.start()
+        plan_gradients(step, _plan_results(step), choice)
+        if choice.is_searched and choice.timing != "loss":
+            step.scratch("softmaxes", self.options.loss_dtype, step.tokens, SAVED_OF_A_DIVERGENCE)
+        allow_for_pytorch(step)
+        return place(step, self.costs(step), choice.stages) if choice.stages else step

@@ -1,100 +1,207 @@
-"""The scratch and the launches of a pass on the fused route."""
+"""The buffers, the launches and the time of a stage on the fused route."""
+
+import math
+from collections.abc import Iterable
 
 import torch
 
 from flce.integers import ceil_div, round_up
-from flce.plan.chunks import Sizes
+from flce.plan.costs import BYTES_A_SECOND, FLOPS, Costs
 from flce.plan.passes import Pass
-from flce.plan.tiles import SUMMED_ROWS, TILE_COLUMNS, TILE_ROWS, split_k_rows
+from flce.plan.results import Shapes
+from flce.plan.stages import Stage
+from flce.plan.tiles import (
+    MOST_SPLITS,
+    SUMMED_ROWS,
+    TILE_COLUMNS,
+    TILE_DEPTH,
+    TILE_ROWS,
+    split_k_rows,
+)
 
 FACTORS_A_ROW = 6
-_FLOAT = torch.float32
+_FLOAT, _BFLOAT = torch.float32, torch.bfloat16
+_LAUNCH_SECONDS = 4e-6
+_TILE_STEP_FLOPS = 2 * TILE_ROWS * TILE_COLUMNS * TILE_DEPTH
+# What a tile's epilogue costs, in steps of its loop.
+_EXP_STEPS, _WRITE_STEPS_A_BYTE = 2.5, 1
 
 
-def plan_scratch(step: Pass, sizes: Sizes) -> None:
-    rows, has = round_up(step.block.tokens, TILE_ROWS), step.buffers.__contains__
-    step.scratch("order", torch.int64, sizes.tokens)
-    step.scratch("counted_tokens", torch.int32)
-    step.scratch("rows", torch.bfloat16, rows, sizes.hidden)
-    step.scratch("row_labels", torch.int32, rows)
-    step.scratch("target_logit", _FLOAT, rows)
-    if step.schedule != "loss":
-        step.logits("logit_gradient", torch.bfloat16, rows, step.block.classes)
-    partial_rows = 0
-    if has("grad_input"):
-        partial_rows = split_k_rows(rows, sizes.hidden, step.block.classes, step.spec.device.sms)
-        step.scratch("splits", torch.int32)
-    column_sums = [(rows, step.block.classes)] if has("grad_bias") else []
-    plan = _plan_sweep if step.schedule == "sweep" else _plan_forward
-    shared_floats = plan(step, sizes, rows, column_sums)
-
-    # One region serves in turn: the tiles' statistics, the column sums, and product 2.
-    most_sums = max((ceil_div(n, SUMMED_ROWS) * width for n, width in column_sums), default=0)
-    if step.schedule == "sweep":  # whose product 2 goes on through all slices
-        step.scratch("column_sums", _FLOAT, most_sums)
-        most_sums = 0
-    shared = step.scratch(
-        "shared", _FLOAT, max(shared_floats, most_sums, partial_rows * sizes.hidden)
-    )
-    step.buffers.setdefault("column_sums", shared)
-    if partial_rows:
-        step.buffers["partials"] = shared.recast(_FLOAT, (partial_rows, sizes.hidden))
-
-
-def tile_statistics(step: Pass) -> list[str]:
-    """Return the members of the kernels' `TileStatistics` that a forward pass keeps."""
+def tile_statistics(step: Pass, stage: Stage) -> list[str]:
+    """Return the members of the kernels' `TileStatistics` that a "softmax" stage keeps."""
     wanted = {
         "peak": True,
         "exp_sum": True,
         "logit_sum": bool(step.options.label_smoothing),
         "argmax": "argmax" in step.buffers,
         "moment": "entropy" in step.buffers,
-        "capped_sum": "grad_input" in step.buffers and bool(step.options.softcap),
+        "capped_sum": stage.with_input and bool(step.options.softcap),
     }
     return [name for name, is_wanted in wanted.items() if is_wanted]
 
 
-def shard_statistics(step: Pass) -> list[str]:
+def shard_statistics(step: Pass, stage: Stage) -> list[str]:
     """Return those that each rank sends the others."""
-    return [*(name for name in tile_statistics(step) if name != "capped_sum"), "shift"]
+    return [*(name for name in tile_statistics(step, stage) if name != "capped_sum"), "shift"]
 
 
-def _plan_forward(step: Pass, sizes: Sizes, rows: int, column_sums: list[tuple[int, int]]) -> int:
-    has, a_chunk = step.buffers.__contains__, 3  # gather, product 1, finish the rows
-    if step.options.shards:
-        step.scratch("own_statistics", _FLOAT, len(shard_statistics(step)), rows)
-        step.scratch(
-            "all_statistics", _FLOAT, step.options.shards, len(shard_statistics(step)), rows
-        )
-        a_chunk += 1
-    if step.schedule == "stored":
-        step.scratch("row_scale", _FLOAT, rows)
-        a_chunk += has("grad_input") + has("grad_weight") + 2 * has("grad_bias")
-        a_chunk += has("grad_input") or has("grad_weight")  # finish the inputs
-    if has("grad_input"):
-        step.scratch("rounding", _FLOAT, 1, rows)
-    if step.schedule == "stored" and step.options.label_smoothing:
-        step.scratch("uniform", _FLOAT, rows)
-        if has("grad_input"):
-            step.scratch("weight_sum", _FLOAT, sizes.hidden)
-            column_sums.append((sizes.classes, sizes.hidden))
-            step.launches += 2
-        if has("grad_weight"):
-            step.scratch("input_sum", _FLOAT, sizes.hidden)
-            column_sums.append((rows, sizes.hidden))
-            a_chunk += 2
-    step.launches += 1 + step.chunks * a_chunk
-    return len(tile_statistics(step)) * ceil_div(sizes.classes, TILE_COLUMNS) * rows
+def exps_shape(classes: int, rows: int) -> tuple[int, int, int]:
+    """E lies tile by tile, so that the E of some classes is one run of memory."""
+    return ceil_div(classes, TILE_COLUMNS), round_up(rows, TILE_ROWS), TILE_COLUMNS
 
 
-def _plan_sweep(step: Pass, sizes: Sizes, rows: int, _: list[tuple[int, int]]) -> int:
-    has = step.buffers.__contains__
-    step.scratch("row_factors", _FLOAT, rows, FACTORS_A_ROW)
-    if has("grad_input"):
-        step.scratch("rounding", _FLOAT, ceil_div(step.block.classes, TILE_COLUMNS), rows)
-    if has("grad_bias"):
-        step.scratch("live", _FLOAT, rows)
-    a_slice = 1 + has("grad_input") + has("grad_weight") + 2 * has("grad_bias")
-    slices = ceil_div(sizes.classes, step.block.classes)
-    step.launches += 1 + step.chunks * (2 + slices * a_slice + has("grad_input"))
-    return 0
+class FusedCosts(Costs):
+    granule, least_tokens, token_multiple = TILE_COLUMNS, TILE_ROWS, TILE_COLUMNS
+    host_seconds = 6e-6
+
+    def __init__(self, step: Pass) -> None:
+        super().__init__(step)
+        self.sms, self.smooths = step.spec.device.sms, bool(step.options.label_smoothing)
+
+    def variants(self, stage: Stage) -> Iterable[Stage]:
+        if not stage.with_input:
+            return (stage,)
+        rows, hidden = round_up(stage.tokens, TILE_COLUMNS), self.sizes.hidden
+        best = split_k_rows(rows, hidden, stage.width, self.sms)
+        one_wave = rows * max(1, self.sms // (ceil_div(hidden, TILE_ROWS) * rows // TILE_COLUMNS))
+        choices = dict.fromkeys([best, min(best, one_wave), rows])
+        return [stage._replace(partial_rows=partial_rows) for partial_rows in choices]
+
+    def widths_near(self, width: int) -> Iterable[int]:
+        tiles = ceil_div(width, TILE_COLUMNS)
+        whole_waves = self.sms // math.gcd(self.sms, 4)
+        fewer = {*range(tiles - 4, tiles), tiles - tiles % whole_waves}
+        return [width, *(TILE_COLUMNS * each for each in sorted(fewer) if 0 < each < tiles)]
+
+    def kept(self, stage: Stage) -> Shapes:
+        rows = round_up(self.sizes.tokens, TILE_ROWS)
+        kept: Shapes = {
+            "kept_exps": (exps_shape(len(stage.trained), rows), _BFLOAT),
+            "kept_row_scale": ((rows,), _FLOAT),
+        }
+        if self.smooths:
+            kept["kept_uniform"] = ((rows,), _FLOAT)
+        if stage.kept_at is None:
+            kept["kept_rows"] = ((rows, self.sizes.hidden), _BFLOAT)
+        return kept
+
+    def buffers(self, stage: Stage) -> Shapes:
+        rows, hidden = round_up(stage.tokens, TILE_ROWS), self.sizes.hidden
+        floats: dict[str, tuple[int, ...]] = {}
+        others: Shapes = self.weight_sums(stage)
+        if not stage.keeps or stage.kept_at is not None:
+            others["rows"] = ((rows, hidden), _BFLOAT)
+        if stage.kind != "weights":
+            others["row_labels"], floats["target_logit"] = ((rows,), torch.int32), (rows,)
+        if stage.makes_gradients and stage.width and not stage.keeps:
+            others["exps"] = (exps_shape(stage.width, rows), _BFLOAT)
+        if stage.with_input:
+            others["splits"] = ((), torch.int32)
+        plan = {"softmax": self._softmax, "sweep": self._sweep, "weights": self._weights}
+        floats |= plan[stage.kind](stage, rows)
+        return others | {name: (shape, _FLOAT) for name, shape in floats.items()}
+
+    def _softmax(self, stage: Stage, rows: int) -> dict[str, tuple[int, ...]]:
+        step, (_, hidden, classes) = self.step, self.sizes
+        floats: dict[str, tuple[int, ...]] = {}
+        if self.options.shards:
+            floats["own_statistics"] = (len(shard_statistics(step, stage)), rows)
+            floats["all_statistics"] = (self.options.shards, *floats["own_statistics"])
+        if stage.makes_gradients and not stage.keeps:
+            floats["row_scale"] = (rows,)
+            if self.smooths:
+                floats["uniform"] = (rows,)
+        sums = 0
+        if stage.trained and not stage.keeps:
+            groups = ceil_div(rows, SUMMED_ROWS)
+            sums = groups * len(stage.trained) * self.trains_bias
+            if self.smooths and self.trains_weight:
+                floats |= {"input_sum": (hidden,), "input_sum_groups": (groups, hidden)}
+        if stage.with_input:
+            floats["rounding"] = (1, rows)
+            if self.smooths:
+                floats["weight_sum"] = (hidden,)
+                sums = max(sums, ceil_div(classes, SUMMED_ROWS) * hidden)
+        # One region serves in turn: the tiles' statistics, product 2, and the column sums.
+        statistics = len(tile_statistics(step, stage)) * ceil_div(classes, TILE_COLUMNS) * rows
+        if stage.with_input and stage.is_sliced:  # then the first two are alive together
+            floats |= {"statistics": (statistics,), "carried": (rows, 2)}
+            statistics = 0
+        return floats | {"shared": (max(statistics, stage.partial_rows * hidden, sums),)}
+
+    def _sweep(self, stage: Stage, rows: int) -> dict[str, tuple[int, ...]]:
+        floats: dict[str, tuple[int, ...]] = {"row_factors": (rows, FACTORS_A_ROW)}
+        if stage.with_input:
+            floats["rounding"] = (ceil_div(stage.width, TILE_COLUMNS), rows)
+            floats["shared"] = (stage.partial_rows * self.sizes.hidden,)
+        if self.trains_bias and stage.trained:
+            floats["live"] = (rows,)
+            floats["column_sums"] = (ceil_div(rows, SUMMED_ROWS) * stage.width,)
+        return floats
+
+    def _weights(self, stage: Stage, rows: int) -> dict[str, tuple[int, ...]]:
+        floats: dict[str, tuple[int, ...]] = {"row_scale": (rows,)}
+        if self.smooths:
+            floats |= {"uniform": (rows,), "input_sum": (self.sizes.hidden,)}
+        if width := max(len(stage.trained) * self.trains_bias, self.sizes.hidden * self.smooths):
+            floats["column_sums"] = (ceil_div(rows, SUMMED_ROWS), width)
+        return floats
+
+    def launches(self, stage: Stage) -> int:
+        """A test holds these to the launches that the engine lists."""
+        weight, bias = self.trains_weight, self.trains_bias
+        if stage.kind == "weights":
+            moves = sum(each.moved for each in stage.cuts)
+            return 1 + 3 * self.smooths + 2 * bias + len(stage.cuts) + moves
+        slices, once = ceil_div(len(stage.classes), stage.width), int(stage.sums is not None)
+        if stage.kind == "sweep":
+            a_chunk = 2 + slices + stage.with_input * (slices + 1)
+            a_chunk += ceil_div(len(stage.trained), stage.width) * (weight + 2 * bias)
+            return once + self.chunks(stage) * a_chunk
+        trains = bool(stage.trained) and not stage.keeps
+        a_chunk = 2 + bool(self.options.shards) + slices + stage.with_input * (2 * slices - 1)
+        a_chunk += stage.with_input or (trains and weight)
+        a_chunk += trains * (weight + 2 * bias + 2 * (weight and self.smooths))
+        return once + 2 * (stage.with_input and self.smooths) + self.chunks(stage) * a_chunk
+
+    def gpu_seconds(self, stage: Stage) -> float:
+        total = self.launches(stage) * _LAUNCH_SECONDS
+        if stage.kind == "weights":
+            moved = sum(len(each.classes) for each in stage.cuts if each.moved)
+            total += 2 * moved * stage.tokens / BYTES_A_SECOND  # the copy stays in L2
+            return total + sum(self._product_3(stage, len(each.classes)) for each in stage.cuts)
+        whole, rest = divmod(len(stage.classes), stage.width)
+        a_chunk = whole * self._products_1_2(stage, stage.width) + self._products_1_2(stage, rest)
+        if self.trains_weight and not stage.keeps:
+            whole, rest = divmod(len(stage.trained), stage.width)
+            a_chunk += whole * self._product_3(stage, stage.width) + self._product_3(stage, rest)
+        row_bytes = 4 * stage.tokens + 4 * stage.partial_rows
+        a_chunk += row_bytes * self.sizes.hidden / BYTES_A_SECOND
+        return total + a_chunk * self.chunks(stage)
+
+    def _products_1_2(self, stage: Stage, classes: int) -> float:
+        hidden, tokens = self.sizes.hidden, stage.tokens
+        moved = 2 * classes * (hidden + tokens * stage.makes_gradients)
+        tiles = ceil_div(tokens, TILE_ROWS) * ceil_div(classes, TILE_COLUMNS)
+        total = self._gemm(tiles, hidden, _EXP_STEPS, moved)
+        if stage.with_input and classes:
+            token_tiles = ceil_div(tokens, TILE_COLUMNS)
+            splits = min(MOST_SPLITS, stage.partial_rows // (token_tiles * TILE_COLUMNS))
+            tiles = ceil_div(hidden, TILE_ROWS) * token_tiles * splits
+            total += self._gemm(tiles, ceil_div(classes, splits), 4 * _WRITE_STEPS_A_BYTE, moved)
+        return total
+
+    def _product_3(self, stage: Stage, classes: int) -> float:
+        hidden, itemsize = self.sizes.hidden, self.summed_dtype(stage).itemsize
+        tiles = ceil_div(hidden, TILE_ROWS) * ceil_div(classes, TILE_COLUMNS)
+        passes = 1 if stage.tokens >= self.sizes.tokens else 2
+        moved = classes * (2 * stage.tokens + passes * itemsize * hidden)
+        return self._gemm(tiles, stage.tokens, itemsize * _WRITE_STEPS_A_BYTE, moved)
+
+    def _gemm(self, tiles: int, depth: int, epilogue_steps: float, moved_bytes: int) -> float:
+        # At the power cap, idle SMs give some of their time back, and traffic takes some.
+        waves = 0.75 * ceil_div(tiles, self.sms) + 0.25 * tiles / self.sms
+        steps = ceil_div(depth, TILE_DEPTH) + epilogue_steps
+        computing = waves * self.sms * steps * _TILE_STEP_FLOPS / FLOPS
+        moving = moved_bytes / BYTES_A_SECOND
+        return max(computing, moving) + 0.15 * moving

@@ -1,125 +1,217 @@
 """Plan the passes of the cross-entropy and the scores of a linear head."""
 
 import functools
+from collections.abc import Iterator
 
 import torch
 
 from flce.integers import ceil_div
 from flce.operands import GRADIENTS
-from flce.plan import chunks, fused
+from flce.plan import chunks, footprint
+from flce.plan.budget import MIB, Choice, HeadPlanner, Timing
 from flce.plan.buffers import Buffer
-from flce.plan.passes import CACHED_PLANS, Pass, Schedule
-from flce.plan.results import Shapes, result_shapes
+from flce.plan.costs import Costs
+from flce.plan.fused import FusedCosts
+from flce.plan.in_place import in_place
+from flce.plan.passes import CACHED_PLANS, Pass
+from flce.plan.placement import place
+from flce.plan.results import Shapes, gradient_shapes, result_shapes
 from flce.plan.routes import choose_route
-from flce.plan.rowwise import plan_criterion, portable_bytes, step_launches
+from flce.plan.rowwise import plan_criterion
+from flce.plan.search import Search, Stages
 from flce.plan.spec import Spec
-from flce.plan.tiles import SUMMED_ROWS
+from flce.plan.stages import Cut, Stage
+from flce.plan.unfused import UnfusedCosts
 
-_WIDENED_CLASSES = 4096  # rows of W that a 16-bit product off CUDA holds in float32 at once
-_PRODUCT_ALIGNMENT = 64  # classes; cuBLAS is several times slower on an odd size
+# By default, E is kept where it is a quarter of dW or less, or no larger than a sweep's block.
+_KEPT_SHARE_OF_DW, _KEPT_BYTES = 4, 128 * MIB
+# A leaner schedule is the default within these budgets, if it takes at most so much longer.
+_IN_PLACE_BYTES, _IN_PLACE_SLOWDOWN = 64 * MIB, 1.04
+_FROZEN_BYTES, _FROZEN_SLOWDOWN = 96 * MIB, 1.06
+# Bounds on what PyTorch allocates around a pass: scalars, and a few numbers a token.
+_SCALAR_BYTES, _BYTES_A_TOKEN = 4096, 32
 
 
 @functools.lru_cache(maxsize=CACHED_PLANS)
-def plan_linear(spec: Spec) -> tuple[Pass, ...]:
-    """Return the passes of forward, or of backward if there is a grad_output."""
-    first = _start(spec)
-    shapes = result_shapes(first.layouts, spec.wanted, spec.options)
-    gradients = {name: shapes[name] for name in GRADIENTS if name in shapes}
-    if not first.tokens:
-        return (first.do_nothing(shapes),)
-    if "grad_output" in first.layouts:
-        first.read_grad_output()
-        return (_finish(first, "sweep", gradients),)
-    first.make_results(shapes)
-    # The fused forward rounds p, then subtracts the smoothing. Too much of it would cancel p.
-    if gradients and first.route == "fused" and spec.options.label_smoothing > 0.5:
-        second = _start(spec)
-        second.buffers["grad_output"] = Buffer("scale", torch.float32, (first.tokens,), (0,))
-        return _finish(first, "loss", {}), _finish(second, "sweep", gradients)
-    return (_finish(first, "stored" if gradients else "loss", gradients),)
+def plan_linear(spec: Spec) -> tuple[Pass]:
+    """Return the pass of forward, or of backward if there is a grad_output."""
+    return (_LinearPlanner(spec).plan(),)
 
 
-def _start(spec: Spec) -> Pass:
-    step, options = Pass(spec), spec.options
-    # A shard's place in memory must not send its rank down another route than the others.
-    step.read_weight("linear_weight", options.compute_dtype, realign=bool(options.shards))
-    step.route, step.reason = choose_route(spec.device, step.buffers["linear_weight"], options)
-    step.read_rows("input", options.compute_dtype, realign=step.route == "fused")
-    step.read_vector("linear_bias", options.compute_dtype if options.autocast else None)
-    plan_criterion(step, options.vocab or len(step.buffers["linear_weight"]))
-    return step
+class _LinearPlanner(HeadPlanner):
+    def start(self) -> Pass:
+        step, options = Pass(self.spec), self.options
+        # A shard's place in memory must not send its rank down another route than the others.
+        step.read_weight("linear_weight", options.compute_dtype, realign=bool(options.shards))
+        weight = step.buffers["linear_weight"]
+        step.route, step.reason = choose_route(self.spec.device, weight, options)
+        step.read_rows("input", step.layouts["input"].dtype, realign=step.route == "fused")
+        step.read_vector("linear_bias", options.compute_dtype if options.autocast else None)
+        plan_criterion(step, options.vocab or len(weight))
+        return step
 
+    def costs(self, step: Pass) -> Costs:
+        return FusedCosts(step) if step.route == "fused" else UnfusedCosts(step)
 
-def _finish(step: Pass, schedule: Schedule, gradients: Shapes) -> Pass:
-    sizes, options, step.schedule = head_sizes(step), step.options, schedule
-    if schedule == "sweep":
-        step.read_saved("softmax", 3)
-        if "score_factors" in step.layouts:
-            step.read_saved("score_factors", 2)
-        step.block = chunks.sweep_block(sizes, step.route, options)
-    else:
-        holds_logits = step.route != "fused" or "grad_input" in gradients
-        weight_dtype = gradients["grad_weight"][1] if "grad_weight" in gradients else None
-        on_cpu = step.spec.device.kind == "cpu"
-        step.block = chunks.forward_block(
-            sizes, step.route, on_cpu, holds_logits, weight_dtype, options
+    @property
+    def _sweeps_in_forward(self) -> bool:
+        """The fused forward rounds p, then subtracts the smoothing. Too much would cancel p."""
+        return self.first.route == "fused" and self.options.label_smoothing > 0.5
+
+    @property
+    def _may_keep(self) -> bool:
+        """Whether product 3 may wait for the E of all tokens, in forward or in backward."""
+        options = self.options
+        is_set = options.chunk_size or options.least_memory or options.accum_dtype
+        cannot = self._sweeps_in_forward or self.first.route == "compile"
+        return self.spec.wanted[1] and not (is_set or options.recompute or cannot)
+
+    def by_rule(self, timing: Timing) -> Iterator[Choice]:
+        options, (tokens, hidden, vocab) = self.options, self.costs(self.first).sizes
+        # Forward cannot know a float16 loss scale, and a traced call's results cannot follow N.
+        waits = timing != "sweep" and not options.traced and options.compute_dtype != torch.float16
+        if self._may_keep and waits:
+            logits = tokens * (options.largest_shard or vocab)
+            is_small = logits * options.compute_dtype.itemsize <= _KEPT_BYTES
+            if timing == "stored":
+                pays = tokens * _KEPT_SHARE_OF_DW <= hidden
+            else:
+                pays = is_small or options.has_budget
+            if pays:
+                yield Choice("kept", self._usual("kept"))
+        yield Choice(timing, self._usual(timing))
+
+    def _usual(self, timing: Timing) -> Stages:
+        step, costs, (with_input, with_weight, with_bias) = (
+            self.first,
+            self.costs(self.first),
+            self.spec.wanted,
         )
-    # The shards' parts of dX can nearly cancel, so they are rounded only after their sum.
-    plan_gradients(step, gradients, options.loss_dtype if options.shards else None)
-    if step.route == "fused":
-        fused.plan_scratch(step, sizes)
-    else:
-        _plan_unfused_scratch(step, sizes)
-    return step
+        classes = range(costs.sizes.classes)
+        trained = classes if with_weight or with_bias else range(0)
+        if timing == "sweep":
+            block = chunks.sweep_block(costs.sizes, step.route, self.options)
+            sweep = Stage("sweep", *block, classes, trained, with_input)
+            return [next(iter(costs.variants(sweep)))]
+        if timing == "stored" and self._sweeps_in_forward:
+            return self._usual("loss") + self._usual("sweep")
+        if timing == "loss":
+            trained, with_input = range(0), False
+        block = chunks.forward_block(
+            costs.sizes, step.route, self.spec.device.kind == "cpu",
+            step.route != "fused" or with_input,
+            self._stored_dtype() if timing == "stored" and with_weight else None, self.options,
+        )  # fmt: skip
+        stage = Stage("softmax", *block, classes, trained, with_input, keeps=timing == "kept")
+        return [next(iter(costs.variants(stage)))]
+
+    def _stored_dtype(self) -> torch.dtype:
+        shapes = result_shapes(self.first.layouts, self.spec.wanted, self.options, stores=True)
+        return shapes["grad_weight"][1]
+
+    def default(self) -> Pass:
+        usual, options, wanted = super().default(), self.options, self.spec.wanted
+        is_set = options.chunk_size or options.least_memory or options.recompute or options.shards
+        if usual.route != "fused" or usual.schedule != "stored" or is_set:
+            return usual
+        if footprint.scratch_bytes(usual) <= _FROZEN_BYTES or self._sweeps_in_forward:
+            return usual
+        stages, slowdown = None, _IN_PLACE_SLOWDOWN if wanted[1] else _FROZEN_SLOWDOWN
+        if self._may_keep:
+            search = Search(self.costs(self.first), _IN_PLACE_BYTES)
+            stages = search.quickest(in_place(search, wanted[0], whole=True))
+        elif not any(wanted[1:]):
+            search = Search(self.costs(self.first), _FROZEN_BYTES)
+            stages = search.quickest(search.with_softmax(True))
+        lean = usual if stages is None else self.build(Choice("stored", stages, True))
+        return lean if lean.seconds <= slowdown * usual.seconds else usual
+
+    def searched(self, timing: Timing, search: Search) -> Iterator[Stages]:
+        with_input = self.spec.wanted[0]
+        if timing == "loss":
+            yield from search.loss_only()
+        elif timing == "sweep":
+            yield from search.sweeps(with_input)
+        elif self._sweeps_in_forward:
+            if (loss := search.quickest(search.loss_only())) is not None:
+                yield from (loss + sweeps for sweeps in search.sweeps(with_input))
+        else:
+            yield from search.with_softmax(with_input)
+            if not search.costs.can_slice(with_input) and (
+                loss := search.quickest(search.loss_only())
+            ):
+                yield from (loss + sweeps for sweeps in search.sweeps(with_input))
+            if self._may_keep and not self.options.shards and not search.quick:
+                yield from in_place(search, with_input)
+
+    def build(self, choice: Choice) -> Pass:
+        step, (timing, stages, _) = self.start(), choice
+        step.schedule, wanted, options = timing, self.spec.wanted, self.options
+        shapes = result_shapes(step.layouts, wanted, options, stores=timing != "loss")
+        if timing == "sweep":
+            step.read_grad_output()
+            step.read_saved("softmax", 3)
+            if "score_factors" in step.layouts:
+                step.read_saved("score_factors", 2)
+        else:
+            step.make_results(shapes)
+        if timing == "stored":  # for its sweeps
+            step.buffers["grad_output"] = Buffer("scale", options.loss_dtype, (step.tokens,), (0,))
+        made = GRADIENTS[:1] if timing == "kept" else GRADIENTS
+        plan_gradients(step, {name: shapes[name] for name in made if name in shapes}, choice)
+        if step.route == "fused":
+            lay_out = step.keep if timing == "kept" else step.scratch
+            lay_out("order", torch.int64, step.tokens)
+            lay_out("counted_tokens", torch.int32)
+            step.launches += 1
+            if timing == "kept" and (weights := step.buffers.get("smoothing_weight")) is not None:
+                step.keep("smoothing_weight", weights.dtype, *weights.shape)
+        allow_for_pytorch(step)
+        if stages:
+            place(step, self.costs(step), stages)
+        if timing == "kept":
+            step.later = self._weights_pass(step)
+        return step
+
+    def _weights_pass(self, forward: Pass) -> Pass:
+        """Plan the backward of a pass that keeps E. It reads no operand."""
+        step, costs = Pass(self.spec), self.costs(forward)
+        step.route, step.reason, step.schedule = forward.route, forward.reason, "weights"
+        step.buffers = {name: x for name, x in forward.buffers.items() if x.owner == "kept"}
+        stride, wide = int(self.options.reduction == "none"), self.options.loss_dtype
+        step.buffers["grad_output"] = Buffer("grad_output", wide, (step.tokens,), (stride,))
+        classes = range(costs.sizes.classes)
+        stages = [Stage("weights", step.tokens, 0, classes, classes, cuts=(Cut(classes),))]
+        gradients = gradient_shapes(step.layouts, (False, *self.spec.wanted[1:]))
+        plan_gradients(step, gradients, Choice("kept", stages))
+        allow_for_pytorch(step)
+        return place(step, costs, stages)
 
 
-def head_sizes(step: Pass) -> chunks.Sizes:
-    classes, hidden = step.buffers["linear_weight"].shape
-    return chunks.Sizes(step.tokens, hidden, classes)
-
-
-def plan_gradients(step: Pass, gradients: Shapes, input_dtype: torch.dtype | None) -> None:
+def plan_gradients(step: Pass, gradients: Shapes, choice: Choice) -> None:
+    options = step.options
     for name, (shape, dtype) in gradients.items():
-        summed_in = {
-            "grad_input": input_dtype,
-            "grad_weight": chunks.weight_sum_dtype(dtype, step.chunks, step.options),
-            "grad_bias": torch.promote_types(dtype, torch.float32),
-        }
-        step.output(name, shape, dtype, summed_in[name])
-    step.products += 1 + ("grad_input" in gradients) + ("grad_weight" in gradients)
+        summed_in = None
+        if name == "grad_bias":
+            summed_in = torch.promote_types(dtype, torch.float32)
+        elif name == "grad_weight" and not choice.is_searched:
+            count = ceil_div(step.tokens, choice.stages[-1].tokens)
+            summed_in = chunks.weight_sum_dtype(dtype, count, options)
+        elif name == "grad_input" and options.shards:
+            summed_in = options.loss_dtype  # the shards' parts can nearly cancel
+        step.output(name, shape, dtype, summed_in)
 
 
-def product_classes(width: int, on_cuda: bool) -> int:
-    """Return how many classes of a block one call of PyTorch's matrix product takes."""
-    return (width - width % _PRODUCT_ALIGNMENT or width) if on_cuda else _WIDENED_CLASSES
-
-
-def plan_products(step: Pass, sizes: chunks.Sizes) -> None:
-    """Lay out what PyTorch's products need beside the logits, and count them."""
-    (rows, classes), dtype = step.block, step.options.compute_dtype
-    step.scratch("counted_input", dtype, rows, sizes.hidden)
-    if "grad_input" in step.buffers:
-        step.scratch("input_sums", step.options.loss_dtype, rows, sizes.hidden)
-    if "grad_bias" in step.buffers and step.route == "cublas":
-        step.scratch("column_sums", torch.float32, ceil_div(rows, SUMMED_ROWS), classes)
-    on_cuda = step.spec.device.kind == "cuda"
-    calls = ceil_div(classes, product_classes(classes, on_cuda)) * ceil_div(sizes.classes, classes)
-    step.launches += step.chunks * (4 + calls * (step.products + 2 * ("grad_bias" in step.buffers)))
-    if not on_cuda and dtype.itemsize == 2:
-        widened = min(classes, _WIDENED_CLASSES)
-        floats = (rows + widened) * sizes.hidden + rows * widened
-        step.temporary_bytes = max(step.temporary_bytes, 4 * floats)
-
-
-def _plan_unfused_scratch(step: Pass, sizes: chunks.Sizes) -> None:
-    options, is_portable = step.options, step.route != "cublas"
-    logit_dtype = options.loss_dtype if is_portable else options.compute_dtype
-    logits = step.logits("logits", logit_dtype, *step.block)
-    if step.schedule != "loss" and logit_dtype != options.compute_dtype:
-        step.logits("logit_gradient", options.compute_dtype, *step.block)
-    elif step.schedule != "loss":
-        step.buffers["logit_gradient"] = logits
-    step.temporary_bytes = portable_bytes(step)
-    plan_products(step, sizes)
-    blocks = step.chunks * ceil_div(sizes.classes, step.block.classes)
-    step.launches += blocks * step_launches(step)
+def allow_for_pytorch(step: Pass) -> None:
+    """A budget must also hold what is allocated around the stages."""
+    options, is_portable = step.options, step.route not in ("fused", "cublas")
+    has_vectors = (
+        is_portable
+        or step.spec.device.kind == "cpu"
+        or "unit" in step.outputs
+        or options.shards > 0
+        or (options.reduction == "none" and any(step.spec.wanted))
+    )
+    step.temporary_bytes = _SCALAR_BYTES + has_vectors * _BYTES_A_TOKEN * step.tokens
+    if is_portable and (weights := step.buffers.get("smoothing_weight")) is not None:
+        step.temporary_bytes += 3 * weights.nbytes

@@ -7,18 +7,17 @@ import torch
 
 from flce.integers import ceil_div, round_up
 from flce.operands import GRADIENTS
-from flce.plan.buffers import WORKSPACE, Buffer
+from flce.plan.buffers import BUFFER_ALIGNMENT, WORKSPACE, Buffer
 from flce.plan.chunks import Block
 from flce.plan.results import Shapes
 from flce.plan.routes import Route
 from flce.plan.spec import ALIGNMENT, Spec
+from flce.plan.stages import Placed
 
-# "loss" makes no gradient, "stored" makes them with the loss, and "sweep" from a known softmax.
-Schedule = Literal["loss", "stored", "sweep", "nothing"]
+# "loss" makes no gradient, "stored" makes them with the loss, and "sweep" makes them in backward.
+# "kept" makes dX with the loss, and keeps E for a "weights" pass in backward.
+Schedule = Literal["loss", "stored", "sweep", "kept", "weights", "nothing"]
 CACHED_PLANS = 1024  # of each kind
-
-_BUFFER_ALIGNMENT = 256  # bytes
-_ROW_ALIGNMENT = 64  # elements; cuBLAS is several times slower on an odd stride
 
 
 class Pass:
@@ -27,7 +26,7 @@ class Pass:
     route: Route
     reason: str
     schedule: Schedule
-    block: Block
+    block: Block  # of its first stage
 
     def __init__(self, spec: Spec) -> None:
         self.spec, self.options, self.layouts = spec, spec.options, spec.by_name()
@@ -39,7 +38,11 @@ class Pass:
         self.workspace_bytes = 0
         self.separate: Shapes = {}  # scratch that lies outside the workspace
         self.temporary_bytes = 0  # that PyTorch's own operations take on top
-        self.products = 0
+        self.stages: list[Placed] = []  # of a pass over a head
+        self.uses_room = False
+        self.later: Pass | None = None  # the backward of a pass that keeps E
+        self.seconds = 0.0  # an estimate, only to rank passes by
+        self.products = 0.0
         self.launches = 0
 
     @property
@@ -52,13 +55,14 @@ class Pass:
             self.buffers[name] = Buffer(f"{name} scratch", dtype, shape)
             return self.buffers[name]
         buffer = self.buffers[name] = Buffer(WORKSPACE, dtype, shape, offset=self.workspace_bytes)
-        self.workspace_bytes += round_up(buffer.nbytes, _BUFFER_ALIGNMENT)
+        self.workspace_bytes += round_up(buffer.nbytes, BUFFER_ALIGNMENT)
         return buffer
 
-    def logits(self, name: str, dtype: torch.dtype, rows: int, classes: int) -> Buffer:
-        padded = self.scratch(name, dtype, rows, round_up(classes, _ROW_ALIGNMENT))
-        self.buffers[name] = padded[:, :classes]
-        return self.buffers[name]
+    def keep(self, name: str, dtype: torch.dtype, *shape: int) -> None:
+        """Lay out a buffer that lives until backward."""
+        (start,), _ = self.outputs.get("kept", ((0,), None))
+        buffer = self.buffers[name] = Buffer("kept", dtype, shape, offset=start)
+        self.outputs["kept"] = ((start + round_up(buffer.nbytes, BUFFER_ALIGNMENT),), torch.uint8)
 
     def output(
         self,

@@ -13,25 +13,33 @@ Shapes = dict[str, tuple[tuple[Any, ...], torch.dtype]]
 _TRAINED = ("input", "linear_weight", "linear_bias")
 
 
-def stores_gradients(has_head: bool, wanted: Wanted, options: Any) -> bool:
+def stores_gradients(has_head: bool, wanted: Wanted, options: Any, with_budget: bool) -> bool:
     """Return whether forward makes the gradients, so that backward only has to scale them."""
     if not any(wanted):
         return False
     if isinstance(options, DivergenceOptions):
         # In float16, gradients made ahead of the loss scale would underflow.
         return options.reduction != "none" and options.compute_dtype != torch.float16
+    if with_budget and options.compute_dtype == torch.float16:  # it would store them in float32
+        return False
     # A row of dX belongs to one token, so that token's own grad_output can still scale it.
     only_input = not any(wanted[1:])
     return has_head and (only_input or not (options.recompute or options.reduction == "none"))
 
 
-def result_shapes(operands: Mapping[str, Shaped], wanted: Wanted, options: BaseOptions) -> Shapes:
-    """Return the members of `Results` that a pass makes: backward's, if given a grad_output."""
+def result_shapes(
+    operands: Mapping[str, Shaped], wanted: Wanted, options: BaseOptions, stores: bool | None = None
+) -> Shapes:
+    """Return the members of `Results` that a pass makes: backward's, if given a grad_output.
+
+    Only a call that nothing traces may store its gradients, or not, by its number of tokens.
+    """
     if "grad_output" in operands:
-        return _gradient_shapes(operands, wanted)
+        return gradient_shapes(operands, wanted)
     tokens, wide = tuple(operands["input"].shape[:-1]), options.loss_dtype
     reduced = tokens if options.reduction == "none" else ()
-    stores = stores_gradients("linear_weight" in operands, wanted, options)
+    if stores is None:
+        stores = stores_gradients("linear_weight" in operands, wanted, options, options.has_budget)
     shapes: Shapes = {"loss": (reduced, wide)}
     if stores or options.reduction == "mean":
         shapes["scale"] = ((), wide)
@@ -45,7 +53,7 @@ def result_shapes(operands: Mapping[str, Shaped], wanted: Wanted, options: BaseO
             shapes["entropy"] = (tokens, wide)
     if not stores:
         return shapes
-    gradients = _gradient_shapes(operands, wanted)
+    gradients = gradient_shapes(operands, wanted)
     if options.compute_dtype != torch.float16:
         return shapes | gradients
     # No one scale is safe for a float16 sum before the loss scale is known.
@@ -53,7 +61,7 @@ def result_shapes(operands: Mapping[str, Shaped], wanted: Wanted, options: BaseO
     return {**shapes, **widened, "unit": ((), wide)}
 
 
-def _gradient_shapes(operands: Mapping[str, Shaped], wanted: Wanted) -> Shapes:
+def gradient_shapes(operands: Mapping[str, Shaped], wanted: Wanted) -> Shapes:
     return {
         gradient: (tuple(operands[name].shape), operands[name].dtype)
         for gradient, name, is_wanted in zip(GRADIENTS, _TRAINED, wanted, strict=True)

@@ -41,7 +41,7 @@ def plan_cross_entropy(spec: Spec) -> tuple[Pass]:
         if rows is None:  # the gradient's memory takes the copy
             step.copies.append("input")
             step.launches += 1
-    step.temporary_bytes = portable_bytes(step)
+    step.temporary_bytes = portable_bytes(step, step.block, step.schedule)
     step.launches += step.chunks * step_launches(step)
     return (step,)
 
@@ -62,20 +62,17 @@ def plan_criterion(step: Pass, vocab: int) -> None:
 
 
 def step_launches(step: Pass) -> int:
-    """Return the launches of the row steps on one block."""
-    steps = 2 if step.schedule == "stored" and "softmax" in step.buffers else 1
-    return steps * _PORTABLE_STEP_LAUNCHES.get(step.route, 1)
+    """Return the launches of one row step."""
+    return _PORTABLE_STEP_LAUNCHES.get(step.route, 1)
 
 
-def portable_bytes(step: Pass) -> int:
+def portable_bytes(step: Pass, block: chunks.Block, schedule: str) -> int:
     """Return what a step in plain PyTorch holds beside its block, in wide copies and masks."""
-    if step.route != "torch":
-        return 0
     options, wide = step.options, step.options.loss_dtype.itemsize
-    is_narrow, logits = (
-        options.compute_dtype.itemsize < wide,
-        step.block.tokens * step.block.classes,
-    )
+    # What the compiler takes is unknown, so a budget allows it as much as the plain step.
+    if step.route != "torch" and not (step.route == "compile" and options.has_budget):
+        return 0
+    is_narrow, logits = options.compute_dtype.itemsize < wide, block.tokens * block.classes
     if isinstance(options, DivergenceOptions):
         is_kl = options.beta in (0, 1)
         if "linear_weight" in step.layouts:
@@ -89,4 +86,4 @@ def portable_bytes(step: Pass) -> int:
     copies = 1 + bool(options.softcap) + ("score_factors" in step.layouts)
     in_gradient = copies * wide + (wide if widens else 1)
     by_schedule = {"loss": in_statistics, "sweep": in_gradient}
-    return logits * by_schedule.get(step.schedule, max(in_statistics, in_gradient))
+    return logits * by_schedule.get(schedule, max(in_statistics, in_gradient))

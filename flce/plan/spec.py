@@ -12,6 +12,7 @@ from flce.operands import Operands, Wanted
 from flce.plan.devices import Device, describe
 
 ALIGNMENT = 16  # bytes: what TMA needs, and what Triton compiles for
+_BY_TOKEN = ("input", "target", "token_weights", "softmax", "grad_output", "score_factors")
 
 
 class Layout(NamedTuple):
@@ -65,6 +66,17 @@ class Spec(NamedTuple):
     def with_layouts(self, **changes: Layout | None) -> "Spec":
         pairs = zip(Operands._fields, self.layouts, strict=True)
         return self._replace(layouts=tuple(changes.get(name, layout) for name, layout in pairs))
+
+    def with_tokens(self, tokens: int) -> "Spec":
+        """Return the spec of the same call on another number of tokens."""
+        layouts = self.by_name()
+        dimensions = len(layouts["input"].shape) - 1
+        changed = {
+            name: Layout.dense(layouts[name].dtype, tokens, *layouts[name].shape[dimensions:])
+            for name in _BY_TOKEN
+            if name in layouts and (name != "grad_output" or self.options.reduction == "none")
+        }
+        return self.with_layouts(**changed)
 
 
 Shaped = Tensor | Layout

@@ -15,6 +15,10 @@ STEPS_TO_WRITE_A_TILE = 8
 SUMMED_ROWS = 256  # that one program of a column sum takes
 
 
+def tiles_of(classes: range) -> slice:
+    return slice(classes.start // TILE_COLUMNS, ceil_div(classes.stop, TILE_COLUMNS))
+
+
 def exp_band(hidden: int) -> int:
     """Return how many tile rows of X stay in L2 while W streams past."""
     return 32 if hidden <= 2048 else 16

@@ -38,8 +38,8 @@ def cross_entropy(operands: Operands, wanted: Wanted, options: Options) -> Resul
     logits = operands.input
     if operands.grad_output is None and operands.target is not None:
         check_labels_on_cpu(operands.target, logits.shape[-1], options.ignore_index)
-    (step,) = passes = plan_cross_entropy(Spec.of(operands, wanted, options))
-    results = carry_out(passes, operands, _run_pass)
+    (step,) = plan_cross_entropy(Spec.of(operands, wanted, options))
+    results = carry_out(step, operands, _run_pass)
     if step.schedule != "sweep" or results.grad_input is not None:
         return results
     torch.autograd.graph.increment_version(logits)  # autograd cannot see a kernel's writes
@@ -47,14 +47,14 @@ def cross_entropy(operands: Operands, wanted: Wanted, options: Options) -> Resul
 
 
 def jsd(operands: Operands, wanted: Wanted, options: DivergenceOptions) -> Results:
-    return carry_out(plan_divergence(Spec.of(operands, wanted, options)), operands, _run_pass)
+    return carry_out(*plan_divergence(Spec.of(operands, wanted, options)), operands, _run_pass)
 
 
 def _run_pass(step: Pass, memory: Memory) -> None:
     if step.route == "fused":
         program(step).run(memory)
     else:
-        list(_schedule_of(step)(step, views(step, memory), row_steps(step.route)))
+        list(_schedule_of(step)(step, views(step.buffers, memory), row_steps(step.route)))
 
 
 @functools.lru_cache(maxsize=CACHED_PLANS)
@@ -110,7 +110,9 @@ def _cross_entropy(step: Pass, parts: Parts, steps: RowSteps) -> Iterator[Any]:
 
 def grad_output_of(step: Pass, parts: Parts) -> Any:
     """Return what multiplies each token's gradient, or None if the pass makes none."""
-    return {"loss": None, "stored": parts.get("scale")}.get(step.schedule, parts.get("grad_output"))
+    if step.schedule == "loss":
+        return None
+    return parts["scale" if step.schedule in ("stored", "kept") else "grad_output"]
 
 
 def _jsd(step: Pass, parts: Parts, steps: RowSteps) -> Iterator[Any]:

@@ -179,6 +179,25 @@ def token_results(
     )
 
 
+def gradient_factors(
+    labels: Tensor,  # (rows, 1), each a class
+    token_weights: Tensor | None,
+    softmax: Tensor,
+    grad_output: Tensor,
+    transform: Transform,
+    criterion: Criterion,
+) -> tuple[Tensor, Tensor | float, Tensor]:
+    """Return each row's scale and, before it, the factor of p and the gradient at the target."""
+    shift, log_total, nll = softmax.split(1, 1)
+    scale = grad_output if token_weights is None else grad_output * token_weights
+    on_target = _target_share(labels, criterion)
+    everywhere = given(criterion.smoothing, 0.0) * _mean_smoothing_weight(criterion)
+    if criterion.z_loss is not None:
+        everywhere = everywhere + 2 * criterion.z_loss * (shift + log_total)
+    at_target = everywhere * (-nll).exp() + on_target * (-nll).expm1()
+    return scale[:, None] * given(transform.scale, 1.0), on_target + everywhere, at_target
+
+
 def _gradient(
     products: Tensor,
     out: Tensor | None,  # None overwrites `products`
@@ -194,15 +213,10 @@ def _gradient(
 ) -> tuple[Tensor | None]:
     counted = (target != criterion.ignore_index)[:, None]
     labels = target[:, None].where(counted, 0)
-    shift, log_total, nll = softmax.split(1, 1)
-    scale = grad_output if token_weights is None else grad_output * token_weights
-    scale = scale[:, None] * given(transform.scale, 1.0)
-    on_target = _target_share(labels, criterion)
-    everywhere = given(criterion.smoothing, 0.0) * _mean_smoothing_weight(criterion)
-    if criterion.z_loss is not None:
-        everywhere = everywhere + 2 * criterion.z_loss * (shift + log_total)
-    at_target = everywhere * (-nll).exp() + on_target * (-nll).expm1()
-
+    shift, log_total, _ = softmax.split(1, 1)
+    scale, of_probability, at_target = gradient_factors(
+        labels, token_weights, softmax, grad_output, transform, criterion
+    )
     logits = transformed(products, classes, transform)
     slope = softcap_slope(logits, transform)
     log_probability = logits.sub_(shift).sub_(log_total)
@@ -211,7 +225,7 @@ def _gradient(
     if score_factors is not None and exponents is not None:
         constant, of_log = (score_factors * given(transform.scale, 1.0)).split(1, 1)
         of_scores = exponents.mul_(probability).mul_(of_log).addcmul_(probability, constant)
-    gradient = probability.mul_(on_target + everywhere)
+    gradient = probability.mul_(of_probability)
     torch.where(classes == labels, at_target, gradient, out=gradient)
     if criterion.smoothing is not None:
         weight = 1.0 if criterion.smoothing_weight is None else criterion.smoothing_weight[classes]

@@ -1,12 +1,10 @@
 """The divergence steps in plain PyTorch, with the arguments of their Triton kernels."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from flce.operands import Distillation, Mixture
-from flce.rowwise.compiled import Caller, Step
+from flce.rowwise.compiled import Caller
 from flce.rowwise.portable import given, softcap_slope, store_gradient, transformed
 
 
@@ -20,8 +18,10 @@ def divergence_rows(
     loss: Tensor,
     grad_output: Tensor | None,
 ) -> None:
-    shares = mixture._replace(target=None)
-    _run(call, _divergence, (log_q, log_p, out), first_token, mixture, shares, loss, grad_output)
+    tokens, counted, scale = _of_rows(log_q, first_token, mixture, loss, grad_output)
+    by_row = (log_q, log_p, out, counted, scale)
+    (losses,) = call(_divergence, by_row, (mixture._replace(target=None),), 2)
+    loss[tokens] = losses.where(counted, 0)
 
 
 def distillation_rows(
@@ -34,33 +34,48 @@ def distillation_rows(
     loss: Tensor,
     grad_output: Tensor | None,
     rounding: Tensor | None,
+    softmaxes: Tensor | None,
 ) -> None:
-    mixture = distillation.mixture
-    rest = distillation._replace(mixture=mixture._replace(target=None))
-    blocks = (student, teacher, out)
-    lost = _run(call, _distillation, blocks, first_token, mixture, rest, loss, grad_output)
+    tokens, counted, scale = _of_rows(student, first_token, distillation.mixture, loss, grad_output)
+    by_row = (student, teacher, out, counted, scale)
+    losses, lost, saved = call(_distillation, by_row, (_without_target(distillation),), 2)
+    loss[tokens] = losses.where(counted, 0)
     if rounding is not None and lost is not None:
         rounding.copy_(lost)
+    if softmaxes is not None:
+        softmaxes[tokens] = saved
 
 
-def _run(
+def distillation_gradient(
     call: Caller,
-    step: Step,
-    blocks: tuple[Tensor, Tensor, Tensor | None],
+    student: Tensor,
+    teacher: Tensor,
+    out: Tensor,
     first_token: int,
-    mixture: Mixture,
-    settings: Any,  # with nothing of size N, which would compile again for each N
-    loss: Tensor,
-    grad_output: Tensor | None,
-) -> Tensor | None:
-    tokens = slice(first_token, first_token + blocks[0].shape[0])
+    distillation: Distillation,
+    softmaxes: Tensor,
+    grad_output: Tensor,
+) -> None:
+    mixture = distillation.mixture
+    tokens, counted, scale = _of_rows(student, first_token, mixture, softmaxes[:, 0], grad_output)
+    by_row = (student, teacher, out, counted, scale, softmaxes[tokens])
+    call(_distillation_gradient, by_row, (_without_target(distillation),), 2)
+
+
+def _without_target(distillation: Distillation) -> Distillation:
+    """Anything of size N would compile a step again for each N."""
+    return distillation._replace(mixture=distillation.mixture._replace(target=None))
+
+
+def _of_rows(
+    block: Tensor, first_token: int, mixture: Mixture, loss: Tensor, grad_output: Tensor | None
+) -> tuple[slice, Tensor, Tensor | None]:
+    """Return a block's tokens, which of them count, and their grad_output."""
+    tokens = slice(first_token, first_token + block.shape[0])
     counted = torch.ones_like(loss[tokens], dtype=torch.bool)
     if mixture.target is not None:
         counted = mixture.target[tokens] != mixture.ignore_index
-    scale = None if grad_output is None else grad_output.expand_as(loss)[tokens]
-    losses, rounding = call(step, (*blocks, counted, scale), (settings,), 2)
-    loss[tokens] = losses.where(counted, 0)
-    return rounding
+    return tokens, counted, None if grad_output is None else grad_output.expand_as(loss)[tokens]
 
 
 def _terms(log_q: Tensor, log_p: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
@@ -101,12 +116,12 @@ def _divergence(
     counted: Tensor,
     scale: Tensor,
     mixture: Mixture,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor]:
     dtype = torch.promote_types(log_q.dtype, torch.float32)
     terms, gradient = _terms(log_q.to(dtype), log_p.to(dtype), mixture)
     if out is not None:
         out.copy_(_scaled(gradient, counted, scale))
-    return terms.sum(1), None
+    return (terms.sum(1),)
 
 
 def _distillation(
@@ -116,25 +131,62 @@ def _distillation(
     counted: Tensor,
     scale: Tensor,
     distillation: Distillation,
-) -> tuple[Tensor, Tensor | None]:
-    classes = torch.arange(student.shape[1], device=student.device)
-    student = transformed(student, classes, distillation.student)
-    teacher = transformed(teacher, classes, distillation.teacher)
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    student, teacher = _transformed(student, teacher, distillation)
+    peaks = [logits.amax(1, keepdim=True) for logits in (student, teacher)]
     log_q, log_p = (
-        (logits * distillation.inverse_temperature).log_softmax(1) for logits in (student, teacher)
+        ((logits - peak) * distillation.inverse_temperature).log_softmax(1)
+        for logits, peak in zip((student, teacher), peaks, strict=True)
     )
     terms, gradient = _terms(log_q, log_p, distillation.mixture)
-    rounding = None
-    if out is not None:
-        q = log_q.exp()
-        # The softmax ignores a multiple of q; without it, equal models give exactly 0.
-        if distillation.mixture.teacher_share is None:
-            gradient = gradient + q
-        elif distillation.mixture.student_share is None:
-            gradient = terms
-        gradient = gradient - q * gradient.sum(1, keepdim=True)
-        slope = softcap_slope(student, distillation.student)
-        factor = given(distillation.student.scale, 1.0) * distillation.inverse_temperature
-        gradient = _scaled(gradient if slope is None else gradient * slope, counted, scale * factor)
-        rounding = store_gradient(out, gradient, out.dtype != gradient.dtype)
-    return terms.sum(1), rounding
+    if out is None:
+        return terms.sum(1), None, None
+    q = log_q.exp()
+    gradient = _centred(terms, gradient, q, distillation.mixture)
+    gradient_sum = gradient.sum(1, keepdim=True)
+    q_log_total, p_log_total = (-side.amax(1, keepdim=True) for side in (log_q, log_p))
+    saved = torch.cat([peaks[0], q_log_total, peaks[1], p_log_total, gradient_sum], 1)
+    gradient = _of_products(gradient.sub(q * gradient_sum), student, counted, scale, distillation)
+    return terms.sum(1), store_gradient(out, gradient, out.dtype != gradient.dtype), saved
+
+
+def _distillation_gradient(
+    student: Tensor,
+    teacher: Tensor,
+    out: Tensor,
+    counted: Tensor,
+    scale: Tensor,
+    saved: Tensor,
+    distillation: Distillation,
+) -> None:
+    q_peak, q_log_total, p_peak, p_log_total, gradient_sum = saved.split(1, 1)
+    student, teacher = _transformed(student, teacher, distillation)
+    log_q = (student - q_peak) * distillation.inverse_temperature - q_log_total
+    log_p = (teacher - p_peak) * distillation.inverse_temperature - p_log_total
+    terms, gradient = _terms(log_q, log_p, distillation.mixture)
+    q = log_q.exp()
+    gradient = _centred(terms, gradient, q, distillation.mixture).sub(q * gradient_sum)
+    out.copy_(_of_products(gradient, student, counted, scale, distillation))
+
+
+def _transformed(student: Tensor, teacher: Tensor, sides: Distillation) -> tuple[Tensor, Tensor]:
+    classes = torch.arange(student.shape[1], device=student.device)
+    student = transformed(student, classes, sides.student)
+    return student, transformed(teacher, classes, sides.teacher)
+
+
+def _centred(terms: Tensor, gradient: Tensor, q: Tensor, mixture: Mixture) -> Tensor:
+    """The softmax ignores a multiple of q; without it, equal models give exactly 0."""
+    if mixture.teacher_share is None:
+        return gradient + q
+    return terms if mixture.student_share is None else gradient
+
+
+def _of_products(
+    gradient: Tensor, student: Tensor, counted: Tensor, scale: Tensor, distillation: Distillation
+) -> Tensor:
+    """Take the gradient back through the student's temperature, softcap and scale."""
+    if (slope := softcap_slope(student, distillation.student)) is not None:
+        gradient *= slope
+    factor = given(distillation.student.scale, 1.0) * distillation.inverse_temperature
+    return gradient.mul_((scale * factor)[:, None]).masked_fill_(~counted[:, None], 0)

@@ -22,6 +22,7 @@ class RowSteps(NamedTuple):
     ]
     divergence: Callable[..., None]
     distillation: Callable[..., None]
+    distillation_gradient: Callable[..., None]
     mean_scale: Callable[[Mean, int, int, bool], None]
     total_tokens: Callable[[Totals, Criterion | None, int], None]
     smoothing_weights: Callable[[Tensor | None, Criterion], None]
@@ -38,6 +39,7 @@ def row_steps(route: Route) -> RowSteps:
         steps.gradient,
         functools.partial(portable_divergence.divergence_rows, call),
         functools.partial(portable_divergence.distillation_rows, call),
+        functools.partial(portable_divergence.distillation_gradient, call),
         portable_totals.mean_scale,
         portable_totals.total_tokens,
         portable_totals.smoothing_weights,
@@ -47,13 +49,14 @@ def row_steps(route: Route) -> RowSteps:
 @functools.cache
 def kernel_steps() -> Any:
     """Return `RowSteps` that run nothing, and return their launches. It imports Triton."""
-    from flce.kernels.divergence.distillation import distillation_rows
+    from flce.kernels.divergence.distillation import distillation_gradient, distillation_rows
     from flce.kernels.divergence.rows import divergence_rows
     from flce.kernels.rows import totals
     from flce.kernels.rows.gradient import row_gradient
     from flce.kernels.rows.statistics import row_statistics
 
     launchers: list[Any] = [row_statistics, row_gradient, divergence_rows, distillation_rows]
+    launchers += [distillation_gradient]
     launchers += [totals.mean_scale, totals.total_tokens, totals.smoothing_weights]
     return RowSteps._make(launchers)
 

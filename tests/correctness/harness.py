@@ -22,7 +22,14 @@ GRADIENT_BOUND = {
     torch.float32: 1e-5,
     torch.float64: 1e-12,
 }
-EXECUTION_OPTIONS = ("chunk_size", "accum_dtype", "recompute", "backend", "inplace_backward")
+EXECUTION_OPTIONS = (
+    "max_scratch",
+    "chunk_size",
+    "accum_dtype",
+    "recompute",
+    "backend",
+    "inplace_backward",
+)
 
 
 class Route(NamedTuple):

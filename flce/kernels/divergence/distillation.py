@@ -14,13 +14,14 @@ from flce.kernels.elementwise import (
     through_softcap,
     transform_stored_logits,
 )
+from flce.kernels.interpreter import INTERPRETED
 from flce.kernels.launch import Array, Launch, token_stride
-from flce.operands import Distillation, Transform
-from flce.plan.tiles import (
-    row_block,
-)
+from flce.operands import SAVED_OF_A_DIVERGENCE, Distillation, Transform
+from flce.plan.tiles import row_block
 
 _BLOCK_ELEMENTS, _WARPS, _STAGES = 1024, 4, 3
+_SWEPT_ROWS, _SWEPT_COLUMNS = tl.constexpr(64 if INTERPRETED else 4), tl.constexpr(256)
+_SAVED = tl.constexpr(SAVED_OF_A_DIVERGENCE)
 
 
 @triton.jit
@@ -40,6 +41,30 @@ def _fold(peak: tl.tensor, total: tl.tensor, logits: tl.tensor, sharpness: tl.te
     return new_peak, total * exp((peak - new_peak) * sharpness) + tl.sum(terms, 1)
 
 
+@triton.jit
+def _scale(grad_output: tl.tensor, counted: tl.tensor, distillation: Distillation) -> tl.tensor:
+    scale = load_wide(grad_output, counted)[:, None] * distillation.inverse_temperature
+    if distillation.student.scale is not None:
+        scale *= distillation.student.scale
+    return scale
+
+
+@triton.jit
+def _gradient(
+    q_logits: tl.tensor,
+    p_logits: tl.tensor,
+    of_rows: tl.tuple,
+    scale: tl.tensor,
+    distillation: Distillation,
+) -> tl.tensor:
+    q_peak, q_log_total, p_peak, p_log_total, gradient_sum = of_rows
+    log_q = (q_logits - q_peak) * distillation.inverse_temperature - q_log_total
+    log_p = (p_logits - p_peak) * distillation.inverse_temperature - p_log_total
+    _, gradient = divergence_terms(log_q, log_p, distillation.mixture, True)
+    gradient = (gradient - exp(log_q) * gradient_sum) * scale
+    return through_softcap(gradient, q_logits, distillation.student)
+
+
 @triton.jit(do_not_specialize=["first_token", "row_count", "grad_output_stride"])
 def _distillation_rows(
     student: tl.tensor,
@@ -55,6 +80,7 @@ def _distillation_rows(
     grad_output: "tl.tensor | None",
     grad_output_stride: tl.tensor,
     rounding: "tl.tensor | None",
+    softmaxes: "tl.tensor | None",
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -89,21 +115,21 @@ def _distillation_rows(
         gradient_sums += gradient
     tl.store(loss + tokens, tl.where(counted, tl.sum(term_sums, 1), 0.0), mask=present)
 
+    of_rows = (
+        q_peak[:, None], q_log_total, p_peak[:, None], p_log_total,
+        tl.sum(gradient_sums, 1)[:, None],
+    )  # fmt: skip
+    if softmaxes is not None:
+        for place in tl.static_range(_SAVED):
+            tl.store(softmaxes + tokens[:, None] * _SAVED + place, of_rows[place], present[:, None])
     if out is not None:
-        gradient_sum = tl.sum(gradient_sums, 1)[:, None]
-        scale = load_wide(grad_output + tokens * grad_output_stride, counted)[:, None] * sharpness
-        if distillation.student.scale is not None:
-            scale *= distillation.student.scale
+        scale = _scale(grad_output + tokens * grad_output_stride, counted, distillation)
         lost = tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, vocab, COLUMNS):
             classes = start + tl.arange(0, COLUMNS)
             q_logits = _load_logits(student, classes, counted, vocab, distillation.student)
             p_logits = _load_logits(teacher, classes, counted, vocab, distillation.teacher)
-            log_q = (q_logits - q_peak[:, None]) * sharpness - q_log_total
-            log_p = (p_logits - p_peak[:, None]) * sharpness - p_log_total
-            _, gradient = divergence_terms(log_q, log_p, distillation.mixture, True)
-            gradient = (gradient - exp(log_q) * gradient_sum) * scale
-            gradient = through_softcap(gradient, q_logits, distillation.student)
+            gradient = _gradient(q_logits, p_logits, of_rows, scale, distillation)
             tl.debug_barrier()  # `out` may lie over logits that another warp has yet to read
             at = out + rows[:, None] * out_stride + classes[None, :]
             inside = present[:, None] & (classes < vocab)[None, :]
@@ -121,6 +147,7 @@ def distillation_rows(
     loss: Array,  # (N,)
     grad_output: Array | None,  # a scalar or (N,); given with `out`
     rounding: Array | None,  # (rows,): gets what rounding takes from each row's sum in `out`
+    softmaxes: Array | None,  # (N, SAVED_OF_A_DIVERGENCE): gets what `distillation_gradient` needs
 ) -> Launch:
     row_count, vocab = student.shape
     rows, columns = row_block(vocab, _BLOCK_ELEMENTS)
@@ -128,5 +155,56 @@ def distillation_rows(
         _distillation_rows, (ceil_div(row_count, rows),),
         student, teacher, student.stride(0), out, 0 if out is None else out.stride(0), first_token,
         row_count, vocab, distillation, loss, grad_output, token_stride(grad_output), rounding,
-        ROWS=rows, COLUMNS=columns, STAGES=_STAGES, num_warps=_WARPS,
+        softmaxes, ROWS=rows, COLUMNS=columns, STAGES=_STAGES, num_warps=_WARPS,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["first_token", "row_count", "grad_output_stride"])
+def _distillation_gradient(
+    student: tl.tensor,
+    teacher: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    first_token: tl.tensor,
+    row_count: tl.tensor,
+    width: tl.tensor,
+    distillation: Distillation,
+    softmaxes: tl.tensor,
+    grad_output: tl.tensor,
+    grad_output_stride: tl.tensor,
+) -> None:
+    blocks = tl.cdiv(width, _SWEPT_COLUMNS)
+    rows = (tl.program_id(0) // blocks).to(tl.int64) * _SWEPT_ROWS + tl.arange(0, _SWEPT_ROWS)
+    classes = tl.program_id(0) % blocks * _SWEPT_COLUMNS + tl.arange(0, _SWEPT_COLUMNS)
+    tokens, present = first_token + rows, rows < row_count
+    counted = counted_tokens(tokens, present, distillation.mixture)
+    q_logits = _load_logits(student + rows * stride, classes, counted, width, distillation.student)
+    p_logits = _load_logits(teacher + rows * stride, classes, counted, width, distillation.teacher)
+    saved, known = softmaxes + tokens[:, None] * _SAVED, counted[:, None]
+    of_rows = (
+        load_wide(saved, known), load_wide(saved + 1, known), load_wide(saved + 2, known),
+        load_wide(saved + 3, known), load_wide(saved + 4, known),
+    )  # fmt: skip
+    scale = _scale(grad_output + tokens * grad_output_stride, counted, distillation)
+    gradient = tl.where(known, _gradient(q_logits, p_logits, of_rows, scale, distillation), 0.0)
+    inside = present[:, None] & (classes < width)[None, :]
+    store_narrow(out + rows[:, None] * stride + classes[None, :], gradient, inside)
+
+
+def distillation_gradient(
+    student: Array,  # (rows, some classes)
+    teacher: Array,  # likewise, with the same row stride
+    out: Array,  # likewise
+    first_token: int,
+    distillation: Distillation,  # with the biases of these classes
+    softmaxes: Array,
+    grad_output: Array,
+) -> Launch:
+    """Write the student's gradient for a slice of the classes, from the saved softmaxes."""
+    row_count, width = student.shape
+    grid = (ceil_div(row_count, _SWEPT_ROWS.value) * ceil_div(width, _SWEPT_COLUMNS.value),)
+    return Launch(
+        _distillation_gradient, grid, student, teacher, out, student.stride(0), first_token,
+        row_count, width, distillation, softmaxes, grad_output, token_stride(grad_output),
+        num_warps=_WARPS,
     )  # fmt: skip

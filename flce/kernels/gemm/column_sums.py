@@ -27,6 +27,7 @@ class UniformTerm(NamedTuple):
 def _column_sums(
     matrix: tl.tensor,
     row_stride: tl.tensor,
+    block_stride: tl.tensor,
     weights: "tl.tensor | None",
     out: tl.tensor,
     row_count: tl.tensor,
@@ -35,6 +36,7 @@ def _column_sums(
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    matrix += tl.program_id(0).to(tl.int64) * block_stride + tl.arange(0, BLOCK_COLUMNS)[None, :]
     group = tl.program_id(1).to(tl.int64)
     total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
     for first in range(0, tl.minimum(_GROUP_ROWS, row_count - group * _GROUP_ROWS), BLOCK_ROWS):
@@ -43,7 +45,7 @@ def _column_sums(
         if weights is not None:
             weight = load_wide(weights + rows, rows < row_count)
         mask = (weight != 0.0) & (columns < width)[None, :]
-        total += weight * load_wide(matrix + rows * row_stride + columns[None, :], mask)
+        total += weight * load_wide(matrix + rows * row_stride, mask)
     tl.store(out + group * width + columns, tl.sum(total, 0), mask=columns < width)
 
 
@@ -76,7 +78,7 @@ def _join_groups(
 
 
 def column_sums(
-    matrix: Array,
+    matrix: Array,  # (rows, columns), or laid out like E
     weights: Array | None,
     groups: Array,  # scratch: `width` floats for each group of rows
     out: Array,
@@ -84,13 +86,16 @@ def column_sums(
     term: UniformTerm = UniformTerm(),  # noqa: B008  (immutable)
 ) -> tuple[Launch, Launch]:
     """Sum the weighted rows. A row of weight 0 is not read, so it may hold anything."""
-    row_count, width = matrix.shape
+    row_count, width = matrix.shape[-2], len(out)
     group_count = ceil_div(row_count, SUMMED_ROWS)
     columns = min(max(next_power_of_two(width), 256), _MOST_COLUMNS)
+    block_stride = columns
+    if matrix.ndim == 3:
+        columns, block_stride = matrix.shape[2], matrix.stride(0)
     by_group = Launch(
-        _column_sums, (ceil_div(width, columns), group_count), matrix, matrix.stride(0), weights,
-        groups, row_count, width, BLOCK_ROWS=_BLOCK_ELEMENTS // columns, BLOCK_COLUMNS=columns,
-        num_warps=8,
+        _column_sums, (ceil_div(width, columns), group_count), matrix, matrix.stride(-2),
+        block_stride, weights, groups, row_count, width, BLOCK_ROWS=_BLOCK_ELEMENTS // columns,
+        BLOCK_COLUMNS=columns, num_warps=8,
     )  # fmt: skip
     grid = (ceil_div(width, _JOINED_COLUMNS.value),)
     return by_group, Launch(_join_groups, grid, groups, out, term, row_count, width, int(add))

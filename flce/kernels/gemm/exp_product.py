@@ -19,7 +19,7 @@ from flce.kernels.elementwise import (
 )
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.gather import ChunkRows
-from flce.kernels.gemm.tiles import COLUMNS, ROWS, logit_tile, tile_at
+from flce.kernels.gemm.tiles import COLUMNS, ROWS, logit_tile, stacked, tile_at
 from flce.kernels.interpreter import fast_log, narrow
 from flce.kernels.launch import Array, Launch, Tiled
 from flce.kernels.rows.token_terms import smoothing_weights
@@ -31,6 +31,7 @@ from flce.plan.tiles import (
     TILE_DEPTH,
     TILE_ROWS,
     exp_band,
+    tiles_of,
 )
 
 # exp(32) = 2^46 leaves most of the exponent range to the sums and scales that follow.
@@ -47,6 +48,10 @@ class TileStatistics(NamedTuple):
     moment: Array | None  # sum(E * log(E)), for the entropy
     shift: Array | None  # of a shard; a tile's is `tile_shift`
     capped_sum: Array | None  # sum(E * the softcap's slope), for dX
+
+    def of_classes(self, classes: range) -> "TileStatistics":
+        tiles = tiles_of(classes)
+        return TileStatistics._make(None if plane is None else plane[tiles] for plane in self)
 
 
 @triton.jit
@@ -83,8 +88,10 @@ def _finish_tile(
     target_logit: tl.tensor,
     labels: tl.tensor,
     out: "tl.tensor_descriptor | None",
+    pitch: tl.tensor,
     statistics: TileStatistics,
     statistics_stride: tl.tensor,
+    first_class: tl.tensor,
     vocab: tl.tensor,
     transform: Transform,
     criterion: Criterion,
@@ -106,24 +113,25 @@ def _finish_tile(
     peak = tl.max(logits, 1)
     if statistics.argmax is not None:
         first = tl.min(tl.where(logits == peak[:, None], columns[None, :], COLUMNS), 1)
-        tl.store(statistics.argmax + at, j * COLUMNS + first)
+        tl.store(statistics.argmax + at, first_class + j * COLUMNS + first)
     shift = tile_shift(peak, target_logit)[:, None]
     shifted = logits - shift
-    terms = tl.where(columns[None, :] == (labels - j * COLUMNS)[:, None], 0.0, exp(shifted))
+    is_target = columns[None, :] == (labels - (first_class + j * COLUMNS))[:, None]
+    terms = tl.where(is_target, 0.0, exp(shifted))
     exp_sum = tl.sum(terms, 1)
     if statistics.moment is not None:
         tl.store(statistics.moment + at, tl.sum(terms * finite_exponent(shifted), 1))
     if out is not None:
         if transform.softcap is not None:  # keeping the logits until here would spill registers
             terms = through_softcap(terms, shift + finite_exponent(fast_log(terms)), transform)
-        out.store([i * ROWS, j * COLUMNS], narrow(terms, out.dtype))
+        out.store([j * pitch + i * ROWS, 0], narrow(terms, out.dtype))
         if statistics.capped_sum is not None:
             tl.store(statistics.capped_sum + at, tl.sum(terms, 1))
     tl.store(statistics.peak + at, peak)
     tl.store(statistics.exp_sum + at, exp_sum)
 
 
-@triton.jit(do_not_specialize=CHUNK_BOUNDS)
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "pitch", "first_class"])
 def _exp_product(
     order: TokenOrder,
     start: tl.tensor,
@@ -131,9 +139,11 @@ def _exp_product(
     inputs: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
     out: "tl.tensor_descriptor | None",
+    pitch: tl.tensor,
     gathered: ChunkRows,
     statistics: TileStatistics,
     statistics_stride: tl.tensor,
+    first_class: tl.tensor,
     vocab: tl.tensor,
     hidden: tl.tensor,
     transform: Transform,
@@ -147,8 +157,8 @@ def _exp_product(
         for i in range(first, row_tiles, programs):
             logits = logit_tile(inputs, weight, i * ROWS, class_tiles * COLUMNS, hidden)
             _finish_tile(
-                logits, i, class_tiles, *_targets(gathered, i), out, statistics, statistics_stride,
-                vocab, transform, criterion, True,
+                logits, i, class_tiles, *_targets(gathered, i), out, pitch, statistics,
+                statistics_stride, first_class, vocab, transform, criterion, True,
             )  # fmt: skip
         first = (first + programs - row_tiles % programs) % programs  # the others go next
     tiles, finished = row_tiles * class_tiles, first
@@ -159,8 +169,8 @@ def _exp_product(
             row_tile, class_tile = tile_at(tile, row_tiles, class_tiles, BAND)
             logits = logit_tile(inputs, weight, row_tile * ROWS, class_tile * COLUMNS, hidden)
             _finish_tile(
-                logits, i, j, target_logit, labels, out, statistics, statistics_stride, vocab,
-                transform, criterion, False,
+                logits, i, j, target_logit, labels, out, pitch, statistics, statistics_stride,
+                first_class, vocab, transform, criterion, False,
             )  # fmt: skip
             finished += programs  # the epilogue's own counter lets the loops fuse
             i, j, target_logit, labels = _fetch_tile(
@@ -171,20 +181,26 @@ def _exp_product(
 def exp_product(
     chunk: Chunk,
     gathered: ChunkRows,
-    weight: Array,
+    head_weight: Array,
+    classes: range,  # from the start of a tile
     transform: Transform,
     criterion: Criterion,
-    statistics: TileStatistics,
-    out: Array | None,  # (rows, V); None stores nothing
+    statistics: TileStatistics,  # of the whole head
+    out: Array | None,  # E of these classes; None stores nothing
     sms: int,
 ) -> Launch:
-    vocab, hidden = weight.shape
+    own = slice(classes.start, classes.stop)
+    weight, statistics = head_weight[own], statistics.of_classes(classes)
+    if transform.bias is not None:
+        transform = transform._replace(bias=transform.bias[own])
+    if criterion.smoothing_weight is not None:
+        criterion = criterion._replace(smoothing_weight=criterion.smoothing_weight[own])
     return Launch(
         _exp_product, (sms,),
         *chunk, Tiled(gathered.inputs, TILE_ROWS, TILE_DEPTH),
         Tiled(weight, TILE_COLUMNS, TILE_DEPTH),
-        None if out is None else Tiled(out, TILE_ROWS, TILE_COLUMNS),
-        gathered, statistics, statistics.peak.stride(0), vocab, hidden, transform, criterion,
-        RAGGED=vocab % TILE_COLUMNS != 0, BAND=exp_band(hidden), num_warps=GEMM_WARPS,
-        num_stages=LOGIT_STAGES,
+        *((None, 0) if out is None else stacked(out, TILE_ROWS, TILE_COLUMNS)),
+        gathered, statistics, statistics.peak.stride(0), classes.start, *weight.shape, transform,
+        criterion, RAGGED=len(classes) % TILE_COLUMNS != 0, BAND=exp_band(weight.shape[1]),
+        num_warps=GEMM_WARPS, num_stages=LOGIT_STAGES,
     )  # fmt: skip

@@ -9,12 +9,10 @@ from flce.integers import round_up
 from flce.kernels.elementwise import load_wide, transform_logits
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.tiles import ROWS
-from flce.kernels.interpreter import INTERPRETED, widen
+from flce.kernels.interpreter import INTERPRETED, narrow, widen
 from flce.kernels.launch import Array, Launch
 from flce.operands import Head, Transform
-from flce.plan.tiles import (
-    TILE_ROWS,
-)
+from flce.plan.tiles import TILE_ROWS
 
 _BLOCK_ROWS = 64 if INTERPRETED else 2
 _BLOCK_COLUMNS = 1024
@@ -57,6 +55,7 @@ def _gather_rows(
             columns = first + tl.arange(0, BLOCK_COLUMNS)[None, :]
             mask = counted[:, None] & (columns < hidden)
             inputs = tl.load(head.input + tokens[:, None] * input_stride + columns, mask, 0)
+            inputs = narrow(widen(inputs), out.inputs.dtype.element_ty)  # autocast's cast
             at = head.weight + labels[:, None] * weight_stride + columns
             weights = load_wide(at, mask & held[:, None])
             tl.store(out.inputs + rows[:, None] * hidden + columns, inputs, mask=columns < hidden)

@@ -1,4 +1,4 @@
-"""Product 1 of the recompute schedule: a slice of the logit gradient, from a known softmax."""
+"""Product 1 of a sweep: a slice of the logit gradient, from a known softmax."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from flce.integers import ceil_div
 from flce.kernels.elementwise import INFINITY, transform_logits
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.gather import ChunkRows
-from flce.kernels.gemm.tiles import COLUMNS, ROWS, logit_tile, tile_at
+from flce.kernels.gemm.tiles import COLUMNS, ROWS, logit_tile, stacked, tile_at
 from flce.kernels.interpreter import narrow, widen
 from flce.kernels.launch import Array, Launch, Tiled, token_stride
 from flce.kernels.rows.token_terms import gradient_factors, logit_gradient
@@ -80,7 +80,7 @@ def row_factors(
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "width"])
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "pitch", "width"])
 def _gradient_product(
     order: TokenOrder,
     start: tl.tensor,
@@ -88,6 +88,7 @@ def _gradient_product(
     inputs: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
+    pitch: tl.tensor,
     labels: tl.tensor,
     factors: tl.tensor,
     rounding: "tl.tensor | None",
@@ -126,7 +127,7 @@ def _gradient_product(
                 gradient = tl.where((classes < first_class + width)[None, :], gradient, 0.0)
             whole = tl.sum(gradient, 1)
         stored = narrow(gradient, out.dtype)
-        out.store([i * ROWS, j * COLUMNS], stored)
+        out.store([j * pitch + i * ROWS, 0], stored)
         if rounding is not None:
             lost = whole - tl.sum(widen(stored), 1)
             # One program owns each sum in a launch, so its order is fixed.
@@ -138,10 +139,10 @@ def gradient_product(
     gathered: ChunkRows,
     factors: Array,
     weight: Array,
-    first_class: int,
+    classes: range,
     transform: Transform,
     criterion: Criterion,
-    out: Array,  # (rows, classes of the slice)
+    out: Array,  # laid out like E
     rounding: Array | None,  # (class tiles of a slice, rows): gains what rounding takes from `out`
     sms: int,
 ) -> Launch:
@@ -149,8 +150,8 @@ def gradient_product(
     return Launch(
         _gradient_product, (sms,),
         *chunk, Tiled(gathered.inputs, TILE_ROWS, TILE_DEPTH),
-        Tiled(weight, TILE_COLUMNS, TILE_DEPTH), Tiled(out, TILE_ROWS, TILE_COLUMNS),
-        gathered.labels, factors, rounding, len(out), first_class, out.shape[1], vocab, hidden,
-        transform, criterion, RAGGED=vocab % TILE_COLUMNS != 0, BAND=SWEEP_BAND,
+        Tiled(weight, TILE_COLUMNS, TILE_DEPTH), *stacked(out, TILE_ROWS, TILE_COLUMNS),
+        gathered.labels, factors, rounding, len(factors), classes.start, len(classes), vocab,
+        hidden, transform, criterion, RAGGED=vocab % TILE_COLUMNS != 0, BAND=SWEEP_BAND,
         num_warps=GEMM_WARPS, num_stages=LOGIT_STAGES,
     )  # fmt: skip

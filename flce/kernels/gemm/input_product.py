@@ -16,6 +16,7 @@ from flce.kernels.gemm.tiles import (
     ROWS,
     hidden_tile_at,
     in_strips,
+    stacked,
     write_transposed,
 )
 from flce.kernels.interpreter import dot
@@ -50,12 +51,13 @@ def _fastest_split(
     return tl.min(tl.where(costs == tl.min(costs, 0), splits, _MOST_SPLITS), 0)
 
 
-@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "capacity", "classes"])
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "pitch", "capacity", "classes"])
 def _input_product(
     order: TokenOrder,
     start: tl.tensor,
     size: tl.tensor,
     gradient: tl.tensor_descriptor,
+    pitch: tl.tensor,
     weight: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
     chosen_splits: tl.tensor,
@@ -80,7 +82,9 @@ def _input_product(
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(steps):
             at = (first_step + step) * DEPTH
-            total = dot(weight.load([at, i * ROWS]).T, gradient.load([j * COLUMNS, at]).T, total)
+            left = weight.load([at, i * ROWS]).T
+            right = gradient.load([at // COLUMNS * pitch + j * COLUMNS, at % COLUMNS]).T
+            total = dot(left, right, total)
 
         finished += programs
         i, j = hidden_tile_at(finished % tiles, hidden_tiles, token_tiles)
@@ -89,7 +93,7 @@ def _input_product(
 
 def input_product(
     chunk: Chunk,
-    gradient: Array,  # (rows, classes)
+    gradient: Array,  # laid out like E
     weight: Array,  # (classes, H)
     split_k: SplitK,
     add: bool,
@@ -97,7 +101,7 @@ def input_product(
 ) -> Launch:
     return Launch(
         _input_product, (sms,),
-        *chunk, Tiled(gradient, TILE_COLUMNS, TILE_DEPTH), Tiled(weight, TILE_DEPTH, TILE_ROWS),
+        *chunk, *stacked(gradient, TILE_COLUMNS, TILE_DEPTH), Tiled(weight, TILE_DEPTH, TILE_ROWS),
         in_strips(split_k.partials), split_k.splits, split_k.partials.shape[0], *weight.shape,
         ADD=add, num_warps=GEMM_WARPS, num_stages=GRADIENT_STAGES,
     )  # fmt: skip

@@ -19,6 +19,20 @@ def in_strips(matrix: Array) -> Tiled:
     return Tiled(matrix, _STRIP_BYTES // (TILE_ROWS * matrix.itemsize), TILE_ROWS)
 
 
+def stacked(exps: Array, rows: int, columns: int) -> tuple[Tiled, int]:
+    """Describe E, which is (class tiles, rows, TILE_COLUMNS), as one tall matrix.
+
+    Also return how many of its rows lie between one class tile and the next.
+    """
+    tiles, height, _ = exps.shape
+    tall = exps.recast(exps.dtype, ((tiles - 1) * tile_pitch(exps) + height, TILE_COLUMNS))
+    return Tiled(tall, rows, columns), tile_pitch(exps)
+
+
+def tile_pitch(exps: Array) -> int:
+    return exps.stride(0) // TILE_COLUMNS
+
+
 @triton.jit
 def tile_at(
     index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, band: tl.tensor

@@ -13,6 +13,7 @@ from flce.kernels.gemm.tiles import (
     ROWS,
     hidden_tile_at,
     in_strips,
+    stacked,
     write_transposed,
 )
 from flce.kernels.interpreter import dot
@@ -33,12 +34,13 @@ class SmoothingTerm(NamedTuple):
     input_sum: Array  # (H,)
 
 
-@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "classes"])
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "pitch", "classes"])
 def _weight_product(
     order: TokenOrder,
     start: tl.tensor,
     size: tl.tensor,
     gradient: tl.tensor_descriptor,
+    pitch: tl.tensor,
     inputs: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
     smoothing: SmoothingTerm,  # None unless SMOOTHED
@@ -58,7 +60,7 @@ def _weight_product(
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(steps):
             left = inputs.load([step * DEPTH, i * ROWS]).T
-            total = dot(left, gradient.load([step * DEPTH, j * COLUMNS]), total)
+            total = dot(left, gradient.load([j * pitch + step * DEPTH, 0]), total)
 
         finished += programs
         i, j = hidden_tile_at(finished, hidden_tiles, class_tiles)
@@ -73,7 +75,7 @@ def _weight_product(
 
 def weight_product(
     chunk: Chunk,
-    gradient: Array,  # (rows, classes)
+    gradient: Array,  # laid out like E
     inputs: Array,  # (rows, H)
     out: Array,  # (classes, H); the first chunk overwrites it
     smoothing: SmoothingTerm | None,
@@ -81,7 +83,7 @@ def weight_product(
 ) -> Launch:
     return Launch(
         _weight_product, (sms,),
-        *chunk, Tiled(gradient, TILE_DEPTH, TILE_COLUMNS), Tiled(inputs, TILE_DEPTH, TILE_ROWS),
+        *chunk, *stacked(gradient, TILE_DEPTH, TILE_COLUMNS), Tiled(inputs, TILE_DEPTH, TILE_ROWS),
         in_strips(out), smoothing, *out.shape, SMOOTHED=smoothing is not None,
         ADD=chunk.start > 0, num_warps=GEMM_WARPS, num_stages=GRADIENT_STAGES,
     )  # fmt: skip

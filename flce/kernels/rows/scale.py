@@ -70,10 +70,10 @@ def scaling(gradients: tuple[Stored, ...], has_unit: bool, sms: int) -> Launch:
 
 def scaling_after(step: Pass) -> list[Launch]:
     """Return what backward will launch on the gradients of this pass, to compile beside it."""
-    if "grad_output" in step.layouts or step.schedule == "loss" or step.options.reduction == "none":
+    if step.schedule not in ("stored", "kept") or step.options.reduction == "none":
         return []
     gradients = tuple(_in_place(step, name) if name in step.outputs else None for name in GRADIENTS)
-    return [scaling(gradients, False, step.spec.device.sms)]
+    return [scaling(gradients, False, step.spec.device.sms)] if any(gradients) else []
 
 
 def _in_place(step: Pass, name: str) -> Stored:

@@ -1,15 +1,13 @@
 """The fused route: three Triton products, with the softmax inside the first one's epilogue.
 
-Nothing here touches a tensor. It lists a pass's launches over the plan's buffers, once for a plan.
+Nothing here touches a tensor. It lists a stage's launches over the plan's buffers.
 """
 
-import functools
-from collections.abc import Iterator
-
 import torch
+from torch import Tensor
 
-from flce.integers import ceil_div
-from flce.kernels.gemm.chunk import Chunk, TokenOrder, order_tokens
+from flce.integers import ceil_div, round_up
+from flce.kernels.gemm.chunk import Chunk, TokenOrder
 from flce.kernels.gemm.column_sums import UniformTerm, column_sums
 from flce.kernels.gemm.exp_product import TileStatistics, exp_product
 from flce.kernels.gemm.finish_inputs import Rounding, RowScales, finish_inputs
@@ -18,186 +16,239 @@ from flce.kernels.gemm.gather import ChunkRows, gather_rows
 from flce.kernels.gemm.gradient_product import gradient_product, row_factors
 from flce.kernels.gemm.input_product import SplitK, input_product
 from flce.kernels.gemm.join_tiles import join_shard
+from flce.kernels.gemm.settle import Block, settle_slice
+from flce.kernels.gemm.weigh_rows import weigh_rows
 from flce.kernels.gemm.weight_product import SmoothingTerm, weight_product
 from flce.kernels.launch import Array, Call, Launch
-from flce.kernels.program import Program
-from flce.kernels.rows.scale import scaling_after
-from flce.kernels.rows.totals import smoothing_weights, total_tokens
-from flce.linear import shards
-from flce.operands import Criterion, Gradients, Head, Mean, TokenResults, Totals, Transform
+from flce.linear import schedules, shards
+from flce.operands import Criterion, Gradients, Head, TokenResults, Transform
 from flce.plan.buffers import Buffer
-from flce.plan.chunks import MOST_NARROW_CHUNKS, weight_sum_dtype
 from flce.plan.fused import shard_statistics, tile_statistics
-from flce.plan.passes import CACHED_PLANS, Pass
-from flce.plan.tiles import TILE_COLUMNS
+from flce.plan.passes import Pass
+from flce.plan.stages import Cut, Placed, weight_rows
+from flce.plan.tiles import TILE_COLUMNS, TILE_ROWS, tiles_of
 
-Steps = Iterator[Launch | Call]
+Steps = list[Launch | Call]
+_KEPT = ("exps", "rows", "row_scale", "uniform")
 
 
-@functools.lru_cache(maxsize=CACHED_PLANS)
-def program(step: Pass) -> Program:
-    engine = _Fused(step)
-    return Program(engine.sweep() if step.schedule == "sweep" else engine.forward(), engine.others)
+def launches_of(step: Pass, placed: Placed) -> Steps:
+    steps: Steps = []
+    if placed.stage.kind == "weights":
+        schedules.run_weights(_Weights(step, placed, steps))
+    else:
+        schedules.run_chunks(_Chunks(step, placed, steps), step.tokens)
+    return steps
 
 
 class _Fused:
-    def __init__(self, step: Pass) -> None:
-        self.step, self.buffers, self.options = step, step.buffers, step.options
-        buffers, options, self.sms = step.buffers, step.options, step.spec.device.sms
-        self.head, self.out = Head.of(buffers), Gradients.of(buffers)
-        self.classes = len(self.head.weight)
-        self.vocab = options.vocab or self.classes
+    def __init__(self, step: Pass, placed: Placed, steps: Steps) -> None:
+        self.step, self.options, self.sms = step, step.options, step.spec.device.sms
+        self.stage, self.buffers, self.steps = placed.stage, dict(placed.buffers), steps
+        self.out = Gradients.of(self.buffers)
+        self.order = TokenOrder(self.buffers["order"], self.buffers["counted_tokens"])
+        self.classes, self.hidden = step.layouts["linear_weight"].shape
+        # The products number the classes by the rows of the weight that they read.
+        weights, first = self.buffers.get("smoothing_weight"), self.options.first_class
+        self.smoothing_weight: Array = weights and weights[first : first + self.classes]
+
+    def _product_3(self, chunk: Chunk, exps: Array, classes: range, out: Array) -> None:
+        smoothing, own = None, slice(classes.start, classes.stop)
+        if "input_sum" in self.buffers:
+            weights = self.smoothing_weight and self.smoothing_weight[own]
+            smoothing = SmoothingTerm(weights, self.buffers["input_sum"])
+        self.steps.append(
+            weight_product(chunk, exps, self.buffers["rows"], out, smoothing, self.sms)
+        )
+
+    def _bias_sums(self, chunk: Chunk, exps: Array, classes: range, scratch: Array) -> None:
+        if self.out.bias is None:
+            return
+        buffers, term = self.buffers, UniformTerm()
+        if "uniform" in buffers:  # then the classes are the first ones
+            term = UniformTerm(buffers["uniform"], self.smoothing_weight)
+        self.steps += column_sums(
+            exps[:, : chunk.size], buffers.get("live") or buffers["row_scale"], scratch,
+            self.out.bias[classes.start : classes.stop], chunk.start > 0, term,
+        )  # fmt: skip
+
+
+class _Weights(_Fused):
+    def weigh_tokens(self) -> None:
+        buffers, self.chunk = self.buffers, Chunk(self.order, 0, self.step.tokens)
+        source, grad_output = buffers.get("input"), None
+        if self.stage.kept_at is None:
+            source, grad_output = buffers["kept_rows"], buffers["grad_output"]
+
+        def weigh(name: str) -> None:
+            scales, rows = buffers[f"kept_{name}"], buffers["rows"]
+            self.steps.append(
+                weigh_rows(self.order, source, scales, grad_output, rows, buffers[name])
+            )
+
+        scratch = buffers.get("column_sums")
+        if "uniform" in buffers:
+            weigh("uniform")
+            self.steps += column_sums(buffers["rows"], None, scratch, buffers["input_sum"])
+        weigh("row_scale")
+        self._bias_sums(self.chunk, buffers["kept_exps"], self.stage.trained, scratch)
+
+    def kept_product(self, part: Cut) -> None:
+        exps, classes = self.buffers["kept_exps"][tiles_of(part.classes)], part.classes
+        if part.moved:
+            self.steps.append(Call(Tensor.copy_, (self.buffers["exps"][: len(exps)], exps)))
+            exps = self.buffers["exps"][: len(exps)]
+        self._product_3(
+            self.chunk, exps, classes, self.buffers["grad_weight"][classes.start : classes.stop]
+        )
+
+
+class _Chunks(_Fused):
+    def __init__(self, step: Pass, placed: Placed, steps: Steps) -> None:
+        super().__init__(step, placed, steps)
+        buffers, options, stage = self.buffers, self.options, self.stage
+        self.head, self.vocab = Head.of(buffers), options.vocab or self.classes
         self.transform = Transform.of(self.head.bias, *options.scale_and_cap)
         self.criterion = Criterion.of(buffers, options)
-        # The products number the classes by the rows of the weight that they read.
-        self.by_row = shards.own_weights(self.criterion, self.classes, options)
-        self.order = TokenOrder(buffers["order"], buffers["counted_tokens"])
-        self.gathered = ChunkRows(buffers["rows"], buffers["row_labels"], buffers["target_logit"])
-        self.split_k = self.rounding = None
-        if self.out.input is not None:
-            self.split_k = SplitK(buffers["partials"], buffers["splits"])
-            self.rounding = Rounding(buffers["rounding"], self.gathered.labels, self.head.weight)
-
-    def forward(self) -> Steps:
-        buffers, gathered, weight = self.buffers, self.gathered, self.head.weight
-        transform, criterion, results = self.transform, self.criterion, TokenResults.of(buffers)
-        names = tile_statistics(self.step)
-        shape = (len(names), ceil_div(self.classes, TILE_COLUMNS), len(gathered.labels))
-        own = whole = _statistics(buffers["shared"].recast(torch.float32, shape), names)
-        if self.options.shards:  # each rank then stands as one tile
-            ranks, members, rows = (everyone := buffers["all_statistics"]).shape
-            planes = everyone.recast(
-                torch.float32, (members, ranks, rows), (rows, members * rows, 1)
-            )
-            whole = _statistics(planes, shard_statistics(self.step))
-        exps, gradient = buffers.get("logit_gradient"), None
-        if exps is not None:
-            sums = own.exp_sum if own.capped_sum is None else own.capped_sum
-            gradient = RowGradient(
-                buffers["scale"], exps, own.peak, buffers["row_scale"], buffers.get("uniform"),
-                sums, buffers.get("rounding"),
-            )  # fmt: skip
-
-        yield from self._begin(Mean.of(buffers, self.options) if "scale" in buffers else None)
+        self.by_row = self.criterion._replace(smoothing_weight=self.smoothing_weight)
+        self.split_k = None
+        if stage.with_input:
+            partials = buffers["shared"].recast(torch.float32, (stage.partial_rows, self.hidden))
+            self.split_k = SplitK(partials, buffers["splits"])
+        if stage.kind == "softmax":
+            names = tile_statistics(step, stage)
+            shape = (len(names), ceil_div(self.classes, TILE_COLUMNS), len(buffers["row_labels"]))
+            planes = buffers.get("statistics", buffers["shared"]).recast(torch.float32, shape)
+            self.statistics = _statistics(planes, names)
         if "weight_sum" in buffers:
-            weights = self.by_row.smoothing_weight
-            yield from column_sums(weight, weights, buffers["column_sums"], buffers["weight_sum"])
-        for chunk in self._chunks():
-            yield self._gather(chunk)
-            if self.options.shards:
-                yield Call(shards.add_up, (gathered.target_logit, self.options))
-            yield exp_product(chunk, gathered, weight, transform, self.by_row, own, exps, self.sms)
-            if self.options.shards:
-                yield from self._join_the_shards(chunk, own)
-            yield finish_rows(
-                chunk, gathered, whole, self.vocab, transform, criterion, results, gradient
+            steps += column_sums(
+                self.head.weight, self.smoothing_weight, buffers["shared"], buffers["weight_sum"]
             )
-            if gradient is not None:
-                yield from self._add_gradients(chunk, gradient)
-        if (totals := Totals.of(buffers, self.options)).is_wanted:
-            yield total_tokens(totals, criterion, self.step.tokens)
 
-    def _add_gradients(self, chunk: Chunk, gradient: RowGradient) -> Steps:
-        buffers, out, inputs, scratch = (
-            self.buffers,
-            self.out,
-            self.gathered.inputs,
-            self.buffers["column_sums"],
+    def load(self, tokens: range) -> None:
+        """The host never learns which chunks hold only ignored tokens."""
+        buffers, self.chunk = self.buffers, Chunk(self.order, tokens.start, len(tokens))
+        self.is_first_slice = True
+        rows = slice(tokens.start, round_up(tokens.stop, TILE_ROWS))
+        for name in _KEPT if self.stage.keeps else ():
+            if (kept := buffers.get(f"kept_{name}")) is not None:
+                buffers[name] = kept[:, rows] if name == "exps" else kept[rows]
+        self.gathered = ChunkRows(buffers["rows"], buffers["row_labels"], buffers["target_logit"])
+        target, first_class = self.criterion.target, self.options.first_class
+        self.steps.append(
+            gather_rows(self.chunk, self.head, target, first_class, self.transform, self.gathered)
         )
-        exps, row_scale, uniform = gradient.exps, gradient.row_scale, gradient.uniform
-        if out.bias is not None:
-            term = UniformTerm(uniform, self.by_row.smoothing_weight)
-            yield from column_sums(
-                exps[: chunk.size], row_scale, scratch, out.bias, chunk.start > 0, term
+        if self.stage.kind == "sweep":
+            self.steps.append(
+                row_factors(
+                    self.chunk, buffers["softmax"], buffers["grad_output"], self.vocab,
+                    self.transform, self.criterion, buffers["row_factors"],
+                    buffers.get("rounding"), buffers.get("live"),
+                )
+            )  # fmt: skip
+        elif self.options.shards:
+            self.steps.append(Call(shards.add_up, (self.gathered.target_logit, self.options)))
+
+    def _exps(self, classes: range) -> Array:
+        return self.buffers["exps"][: ceil_div(len(classes), TILE_COLUMNS)]
+
+    def _exponentiate(self, classes: range, stores: bool) -> Block | None:
+        exps = self._exps(classes) if stores else None
+        self.steps.append(
+            exp_product(
+                self.chunk, self.gathered, self.head.weight, classes, self.transform, self.by_row,
+                self.statistics, exps, self.sms,
+            )
+        )  # fmt: skip
+        if exps is None:
+            return None
+        own, carried = self.statistics.of_classes(classes), self.buffers.get("carried")
+        split_k = self.split_k if carried and self.split_k else (None, None)
+        sums = own.capped_sum or own.exp_sum
+        return Block(exps, own.peak, sums, self.buffers.get("rounding"), carried, *split_k)
+
+    def pass_through(self, classes: range) -> None:
+        if (block := self._exponentiate(classes, self.stage.with_input)) is not None:
+            own = self.statistics.of_classes(classes)
+            self.steps.append(
+                settle_slice(self.chunk, self.gathered, own, block, self.is_first_slice)
+            )
+
+    def finish_softmax(self, classes: range) -> None:
+        buffers, block = self.buffers, self._exponentiate(classes, self.stage.makes_gradients)
+        whole = self._join_the_shards() if self.options.shards else self.statistics
+        gradient = None
+        if block is not None:
+            gradient = RowGradient(buffers["scale"], buffers["row_scale"], buffers.get("uniform"))
+        self.steps.append(
+            finish_rows(
+                self.chunk, self.gathered, whole, self.vocab, self.transform, self.criterion,
+                TokenResults.of(buffers), gradient, block,
+            )
+        )  # fmt: skip
+
+    def _join_the_shards(self) -> TileStatistics:
+        """Return statistics in which each rank stands as one tile."""
+        names = shard_statistics(self.step, self.stage)
+        own, everyone = self.buffers["own_statistics"], self.buffers["all_statistics"]
+        first_class, out = self.options.first_class, _statistics(own, names)
+        self.steps.append(join_shard(self.chunk, self.gathered, self.statistics, first_class, out))
+        self.steps.append(Call(shards.gather_into, (own, everyone, self.options)))
+        ranks, members, rows = everyone.shape
+        planes = everyone.recast(torch.float32, (members, ranks, rows), (rows, members * rows, 1))
+        return _statistics(planes, names)
+
+    def logit_gradient(self, classes: range) -> None:
+        self.steps.append(
+            gradient_product(
+                self.chunk, self.gathered, self.buffers["row_factors"], self.head.weight, classes,
+                self.transform, self.by_row, self._exps(classes), self.buffers.get("rounding"),
+                self.sms,
+            )
+        )  # fmt: skip
+
+    def input_product(self, classes: range) -> None:
+        assert self.split_k is not None
+        weight, add = self.head.weight[classes.start : classes.stop], not self.is_first_slice
+        self.steps.append(
+            input_product(self.chunk, self._exps(classes), weight, self.split_k, add, self.sms)
+        )
+        self.is_first_slice = False
+
+    def finish_inputs(self) -> None:
+        """In a "softmax" stage, this also scales the chunk's rows of X for its product 3."""
+        buffers, stage, scales = self.buffers, self.stage, None
+        trains = bool(stage.trained) and not stage.keeps and self.out.weight is not None
+        if not stage.with_input and not (trains and stage.kind == "softmax"):
+            return
+        if stage.kind == "softmax":
+            inputs = buffers["rows"] if trains else None
+            scales = RowScales(
+                buffers["row_scale"], buffers.get("uniform"), buffers.get("weight_sum"), inputs
             )
         if "input_sum" in buffers:
-            yield from column_sums(inputs[: chunk.size], uniform, scratch, buffers["input_sum"])
-        if self.split_k is not None:
-            yield input_product(chunk, exps, self.head.weight, self.split_k, False, self.sms)
-        if out.input is not None or out.weight is not None:
-            scaled_inputs = None if out.weight is None else inputs
-            scales = RowScales(row_scale, uniform, buffers.get("weight_sum"), scaled_inputs)
-            yield finish_inputs(
-                chunk, inputs.shape[1], self.split_k, self.rounding, out.input, scales
-            )
-        if out.weight is not None:
-            yield self._weight_product(chunk, exps, out.weight)
-
-    def sweep(self) -> Steps:
-        buffers, gathered, weight, out = self.buffers, self.gathered, self.head.weight, self.out
-        factors, lost, live = map(buffers.get, ("row_factors", "rounding", "live"))
-        width = self.step.block.classes
-        yield from self._begin(None)
-        for chunk in self._chunks():
-            yield self._gather(chunk)
-            yield row_factors(
-                chunk, buffers["softmax"], buffers["grad_output"], self.vocab, self.transform,
-                self.criterion, factors, lost, live,
-            )  # fmt: skip
-            for first in range(0, self.classes, width):
-                classes = slice(first, first + width)
-                gradient = buffers["logit_gradient"][:, : self.classes - first]
-                yield gradient_product(
-                    chunk, gathered, factors, weight, first, self.transform, self.by_row, gradient,
-                    lost, self.sms,
-                )  # fmt: skip
-                if self.split_k is not None:
-                    yield input_product(
-                        chunk, gradient, weight[classes], self.split_k, first > 0, self.sms
-                    )
-                if out.weight is not None:
-                    yield self._weight_product(chunk, gradient, out.weight[classes])
-                if out.bias is not None:
-                    rows, scratch = gradient[: chunk.size], buffers["column_sums"]
-                    yield from column_sums(rows, live, scratch, out.bias[classes], chunk.start > 0)
-            if self.split_k is not None:
-                yield finish_inputs(
-                    chunk, weight.shape[1], self.split_k, self.rounding, out.input, None
-                )
-
-    def others(self) -> Iterator[Launch]:
-        """Yield what another N would launch instead, and what backward will."""
-        yield from scaling_after(self.step)
-        if (out := self.buffers.get("grad_weight")) is None:
-            return
-        wanted = self.step.rounded.get("grad_weight", out.dtype)
-        gradient, width = self.buffers["logit_gradient"], self.step.block.classes
-        for chunks in (1, MOST_NARROW_CHUNKS + 1):
-            summed = out.recast(weight_sum_dtype(wanted, chunks, self.options), out.shape)
-            for start in (0, 1):
-                yield self._weight_product(Chunk(self.order, start, 1), gradient, summed[:width])
-
-    def _begin(self, mean: Mean | None) -> Steps:
-        if self.criterion.smoothing_weight is not None:
-            bias = self.buffers.get("whole_bias", self.head.bias)
-            if bias is not self.head.bias:
-                yield Call(shards.join_classes, (self.head.bias, bias, self.options))
-            yield smoothing_weights(bias, self.criterion)
-        yield order_tokens(
-            self.criterion, self.order, self.vocab, mean, self.options.reduction == "mean"
+            rows, scratch = buffers["rows"][: self.chunk.size], buffers["input_sum_groups"]
+            self.steps += column_sums(rows, buffers["uniform"], scratch, buffers["input_sum"])
+        rounding = out = None
+        if stage.with_input:
+            rounding = Rounding(buffers["rounding"], self.gathered.labels, self.head.weight)
+            out = self.out.input
+        self.steps.append(
+            finish_inputs(self.chunk, self.hidden, self.split_k, rounding, out, scales)
         )
 
-    def _chunks(self) -> Iterator[Chunk]:
-        """The host never learns which of them hold only ignored tokens."""
-        total, tokens = self.step.tokens, self.step.block.tokens
-        for start in range(0, total, tokens):
-            yield Chunk(self.order, start, min(tokens, total - start))
+    def weight_product(self, classes: range) -> None:
+        buffers, exps = self.buffers, self._exps(classes)
+        self._bias_sums(
+            self.chunk, exps, classes, buffers.get("column_sums") or buffers.get("shared")
+        )
+        if self.out.weight is not None:
+            self._product_3(self.chunk, exps, classes, weight_rows(buffers, self.stage, classes))
 
-    def _gather(self, chunk: Chunk) -> Launch:
-        target, first_class = self.criterion.target, self.options.first_class
-        return gather_rows(chunk, self.head, target, first_class, self.transform, self.gathered)
-
-    def _weight_product(self, chunk: Chunk, gradient: Array, out: Array) -> Launch:
-        smoothing = None
-        if "input_sum" in self.buffers:
-            smoothing = SmoothingTerm(self.by_row.smoothing_weight, self.buffers["input_sum"])
-        return weight_product(chunk, gradient, self.gathered.inputs, out, smoothing, self.sms)
-
-    def _join_the_shards(self, chunk: Chunk, statistics: TileStatistics) -> Steps:
-        names, own = shard_statistics(self.step), self.buffers["own_statistics"]
-        first_class = self.options.first_class
-        yield join_shard(chunk, self.gathered, statistics, first_class, _statistics(own, names))
-        yield Call(shards.gather_into, (own, self.buffers["all_statistics"], self.options))
+    def round_sums(self) -> None:
+        trained, sums = self.stage.trained, self.buffers["weight_sums"]
+        rows = self.buffers["grad_weight"][trained.start : trained.stop]
+        self.steps.append(Call(Tensor.copy_, (rows, sums)))
 
 
 def _statistics(planes: Buffer, names: list[str]) -> TileStatistics:

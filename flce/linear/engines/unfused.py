@@ -1,28 +1,48 @@
 """The cublas and portable routes: PyTorch's matrix products around a pair of row steps."""
 
-import functools
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from flce.linear import shards
+from flce.linear import schedules, shards, softmax_parts
 from flce.linear.engines import products
-from flce.linear.engines.sharded_steps import sharded_steps
-from flce.memory import Memory, views, without_autocast
-from flce.operands import Criterion, Gradients, Head, Parts, TokenResults, Transform
+from flce.memory import Memory, stage_views, views, without_autocast
+from flce.operands import Criterion, Head, Parts, TokenResults, Transform
 from flce.options import Options
 from flce.plan.passes import Pass
-from flce.rowwise.passes import chunks_of, grad_output_of, scale_step, totals_step
-from flce.rowwise.steps import RowSteps, row_steps
+from flce.plan.stages import Cut, Stage
+from flce.rowwise import portable
+from flce.rowwise.labels import assert_labels
+from flce.rowwise.passes import grad_output_of, scale_step, totals_step
+from flce.rowwise.steps import row_steps
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
+_FLOAT16_LIFT = 2.0**14  # of a passing slice, whose E is at most 1
 
 
 def run(step: Pass, memory: Memory) -> None:
-    parts, options, steps = views(step, memory), step.options, row_steps(step.route)
+    parts = views(step.buffers, memory)
+    grad_output = grad_output_of(step, parts) if step.schedule == "weights" else _begin(step, parts)
+    with without_autocast(memory["input"]):
+        for placed in step.stages:
+            _run_stage(step, placed.stage, stage_views(placed, memory, parts), grad_output)
+    if "token_loss" in parts:
+        list(totals_step(step, parts, row_steps(step.route), Criterion.of(parts, step.options)))
+
+
+def _run_stage(step: Pass, stage: Stage, parts: Parts, grad_output: Any) -> None:
+    if stage.kind == "weights":
+        schedules.run_weights(_Weights(step, stage, parts, grad_output))
+    else:
+        schedules.run_chunks(_Chunks(step, stage, parts, grad_output), step.tokens)
+
+
+def _begin(step: Pass, parts: Parts) -> Tensor | None:
+    """Work out what needs every token or every class. Return the pass's grad_output."""
+    options, steps = step.options, row_steps(step.route)
     head, criterion = Head.of(parts), Criterion.of(parts, options)
-    if options.shards:
-        steps = sharded_steps(steps, len(head.weight), options)
     if criterion.smoothing_weight is not None:
         bias = parts.get("whole_bias", head.bias)
         if head.bias is not None and bias is not None and bias is not head.bias:
@@ -33,51 +53,175 @@ def run(step: Pass, memory: Memory) -> None:
     if "unit" in parts:
         lifted = _float16_grad_output(criterion, options)
         parts["unit"].copy_(grad_output / lifted)
-        grad_output = lifted
-    with without_autocast(head.input):
-        _run_chunks(step, parts, steps, criterion, grad_output)
-    if options.softcap is not None and step.schedule != "sweep":
-        counted, results = criterion.target != options.ignore_index, TokenResults.of(parts)
-        poison = products.nan_unless_finite(head.input).where(counted, 0)
-        for values in (results.loss, results.softmax[:, 1], results.entropy):
-            if values is not None:
-                values.add_(poison)
-    list(totals_step(step, parts, steps, criterion))
+        return lifted
+    return grad_output
 
 
-def _run_chunks(
-    step: Pass, parts: Parts, steps: RowSteps, criterion: Criterion, grad_output: Tensor | None
-) -> None:
-    head, out, options = Head.of(parts), Gradients.of(parts), step.options
-    transform, vocab = (
-        Transform.of(head.bias, *options.scale_and_cap),
-        len(head.weight),
-    )
-    typical_row = functools.cache(lambda: products.typical_row(head.weight))
-    for tokens in chunks_of(step):
-        inputs = products.counted_rows(head.input, criterion, tokens, parts["counted_input"])
-        with products.summing_input_gradient(out, tokens, parts.get("input_sums")) as sums:
-            for first in range(0, vocab, step.block.classes):
-                area, corner = (slice(len(inputs)), slice(vocab - first)), (tokens.start, first)
-                logits = parts["logits"][area]
-                products.project(inputs, head.weight, first, logits)
-                if step.schedule != "sweep":  # then a block is as wide as the vocabulary
-                    steps.statistics(
-                        logits, tokens.start, transform, criterion, TokenResults.of(parts)
-                    )
-                if grad_output is None:
-                    continue
-                in_place = parts["logit_gradient"] is parts["logits"]
-                gradient = logits if in_place else parts["logit_gradient"][area]
-                rounding = steps.gradient(
-                    logits, gradient, corner, vocab, parts["softmax"], grad_output, transform,
-                    criterion,
-                )  # fmt: skip
-                products.add_gradients(
-                    gradient, corner, inputs, head.weight, sums, parts.get("column_sums")
-                )
-                if rounding is not None and sums.input is not None:
-                    sums.input.addr_(rounding, typical_row())
+class _Weights:
+    def __init__(self, step: Pass, stage: Stage, parts: Parts, grad_output: Tensor) -> None:
+        self.step, self.stage, self.parts, self.grad_output = step, stage, parts, grad_output
+        self.exps = products.kept_exps(parts, stage, step.tokens)
+
+    def weigh_tokens(self) -> None:
+        parts, tokens = self.parts, self.step.tokens
+        if self.stage.kept_at is None:
+            weights = self.grad_output[:, None]
+            self.rows = parts["kept_rows"].mul_(weights)
+        else:  # E has the grad_output in it
+            criterion = Criterion.of(parts, self.step.options)
+            self.rows = products.counted_rows(
+                parts["input"], criterion, slice(0, tokens), parts["rows"]
+            )
+            weights = self.rows.new_ones(tokens, 1)
+        if "grad_bias" in parts:
+            # Two 16-bit columns carry a weight's digits.
+            high = weights.to(self.rows.dtype)
+            both = torch.cat([high, (weights - high).to(high.dtype)], 1)
+            sums = parts["grad_bias"].new_empty(len(self.stage.trained), 2)
+            products.multiply_classes(self.exps, both, sums, add=False)
+            torch.sum(sums, 1, out=parts["grad_bias"][: len(sums)])
+
+    def kept_product(self, part: Cut) -> None:
+        classes = slice(part.classes.start, part.classes.stop)
+        exps = self.exps[:, classes]
+        if part.moved:
+            exps = self.parts["exps"].T[: len(exps), : len(part.classes)].copy_(exps)
+        products.multiply_classes(exps, self.rows, self.parts["grad_weight"][classes], add=False)
+
+
+class _Chunks(products.Products):
+    def __init__(self, step: Pass, stage: Stage, parts: Parts, grad_output: Tensor) -> None:
+        super().__init__(step, stage, parts, Criterion.of(parts, step.options))
+        self.criterion, self.grad_output = Criterion.of(parts, step.options), grad_output
+        self.transform = Transform.of(self.head.bias, *self.options.scale_and_cap)
+        self.vocab = self.options.vocab or len(self.head.weight)
+        self.lift = _FLOAT16_LIFT if self.options.compute_dtype == torch.float16 else 1.0
+
+    def load(self, tokens: range) -> None:
+        super().load(tokens)
+        self.passed: list[softmax_parts.Part] = []
+        self.shift: Tensor | None = None  # of the passing slices' E
+
+    def _logits(self, classes: range) -> Tensor:
+        self.exps = self.block("exps", classes) if self.stage.makes_gradients else None
+        name = "logits" if "logits" in self.parts else "exps"
+        logits = (
+            self.exps if name == "exps" and self.exps is not None else self.block(name, classes)
+        )
+        products.project(self.rows, self.head.weight, classes.start, logits)
+        return logits
+
+    def _whole(self, classes: range) -> range:
+        return range(
+            self.options.first_class + classes.start, self.options.first_class + classes.stop
+        )
+
+    def _part(self, logits: Tensor, classes: range) -> softmax_parts.Part:
+        results, tokens = TokenResults.of(self.parts), self.tokens
+        scratch = TokenResults._make(None if out is None else out[tokens] for out in results)
+        return softmax_parts.part_of(
+            self.steps, logits, self._whole(classes), self.vocab, self.criterion.target[tokens],
+            products.of_classes(self.transform, classes), self.criterion, scratch,
+        )  # fmt: skip
+
+    def pass_through(self, classes: range) -> None:
+        """E is shifted by the largest logit so far, and leaves the target out."""
+        logits = self._logits(classes)
+        self.passed.append(part := self._part(logits, classes))
+        if not self.stage.with_input:
+            return
+        softmax = self.input_sums.new_zeros(len(logits), 3)
+        softmax[:, 0] = part["shift"] if self.shift is None else part["shift"].maximum(self.shift)
+        if self.shift is not None:
+            self.input_sums *= (self.shift - softmax[:, 0]).exp()[:, None]
+        self.shift = softmax[:, 0]
+        target, ignore_index = self.criterion.target[self.tokens], self.criterion.ignore_index
+        plain = Criterion(target, ignore_index, None, None, None, None, None, None)
+        grad_output = softmax.new_full((), self.lift / (self.transform.scale or 1.0))
+        self._gradient(logits, (0, classes), softmax, grad_output, plain)
+
+    def finish_softmax(self, classes: range) -> None:
+        logits, results, tokens = self._logits(classes), TokenResults.of(self.parts), self.tokens
+        if self.passed or self.options.shards:
+            assert_labels(self.criterion.target[tokens], self.vocab, self.criterion.ignore_index)
+            whole = self._joined([self._part(logits, classes), *self.passed])
+            softmax_parts.store_whole(whole, tokens, self.criterion, results)
+        else:
+            self.steps.statistics(logits, tokens.start, self.transform, self.criterion, results)
+        if self.options.softcap is not None:
+            poison = products.nan_unless_finite(self.rows)
+            for values in (results.loss, results.softmax[:, 1], results.entropy):
+                if values is not None:
+                    values[tokens] += poison
+        if self.shift is not None:
+            self._turn_sums_into_gradient(self.shift, len(classes))
+        if self.stage.makes_gradients:
+            self._true_gradient(logits, classes)
+        if self.stage.kept_at is not None and self.exps is not None:
+            products.kept_exps(self.parts, self.stage, self.step.tokens)[tokens] = self.exps
+
+    def _joined(self, parts: list[softmax_parts.Part]) -> softmax_parts.Part:
+        whole = parts[0]
+        if len(parts) > 1:
+            whole = softmax_parts.joined(
+                {name: torch.stack([x[name] for x in parts]) for name in whole}
+            )
+        if not self.options.shards:
+            return whole
+        gathered = shards.gather(torch.stack([*whole.values()]), shards.group_of(self.options))
+        return softmax_parts.joined(dict(zip(whole, gathered.unbind(1), strict=True)))
+
+    def _turn_sums_into_gradient(self, passing_shift: Tensor, held: int) -> None:
+        """Scale the passing slices' product 2 by the softmax, and add their targets' terms."""
+        target, token_weights, rest = portable.split_criterion(self.criterion, self.tokens)
+        counted, softmax = (
+            (target != rest.ignore_index)[:, None],
+            self.parts["softmax"][self.tokens],
+        )
+        labels = target[:, None].where(counted, 0).clamp(0, self.vocab - 1)
+        scale, of_probability, at_target = portable.gradient_factors(
+            labels,
+            token_weights,
+            softmax,
+            self.grad_output.expand(len(target)),
+            self.transform,
+            rest,
+        )
+        shift, log_total, nll = softmax.split(1, 1)
+        share = (passing_shift[:, None] - shift - log_total).exp() / self.lift
+        self.input_sums *= (scale * of_probability * share).where(counted, 0)
+        if (slope := portable.softcap_slope(shift + (log_total - nll), self.transform)) is not None:
+            at_target = at_target * slope
+        rows = labels - self.options.first_class
+        passed = counted & (rows >= held) & (rows < len(self.head.weight))
+        weights = self.head.weight[rows.where(passed, 0)[:, 0]]
+        self.input_sums.addcmul_(weights, (scale * at_target).where(passed, 0))
+
+    def logit_gradient(self, classes: range) -> None:
+        self._true_gradient(self._logits(classes), classes)
+
+    def _true_gradient(self, logits: Tensor, classes: range) -> None:
+        corner = (self.tokens.start, classes)
+        self._gradient(logits, corner, self.parts["softmax"], self.grad_output, self.criterion)
+
+    def _gradient(
+        self,
+        logits: Tensor,
+        corner: tuple[int, range],  # the first token in the other arguments, and the classes
+        softmax: Tensor,
+        grad_output: Tensor,
+        criterion: Criterion,
+    ) -> None:
+        transform, (first_token, classes) = self.transform, corner
+        if self.options.first_class and transform.bias is not None:  # the step looks it up by class
+            transform = transform._replace(
+                bias=F.pad(transform.bias, (self.options.first_class, 0))
+            )
+        assert self.exps is not None
+        self.rounding = self.steps.gradient(
+            logits, self.exps, (first_token, self._whole(classes).start), self.vocab, softmax,
+            grad_output, transform, criterion,
+        )  # fmt: skip
 
 
 def _float16_grad_output(criterion: Criterion, options: Options) -> Tensor:

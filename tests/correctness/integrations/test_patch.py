@@ -60,6 +60,7 @@ def test_per_instance_repeatable_and_reversible():
         ("chunk_size", 0, ValueError),
         ("accum_dtype", torch.float16, ValueError),
         ("recompute", "yes", TypeError),
+        ("max_scratch", "little", ValueError),
         ("loss_only", 1, TypeError),
         ("label_smoothing", 2.0, ValueError),
         ("z_loss", -1.0, ValueError),

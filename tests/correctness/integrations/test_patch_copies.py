@@ -181,3 +181,10 @@ def test_a_loss_module_pickled_by_the_first_release_keeps_its_options():
     arguments = (torch.randn(5, 8), torch.randn(12, 8), torch.arange(5))
     expected = reference.linear_cross_entropy(*arguments, label_smoothing=0.25)
     assert_near(stored("loss_module")(*arguments), expected, 1e-5)
+
+
+def test_such_a_module_takes_a_budget():
+    module = stored("loss_module")
+    module.max_scratch = 1
+    with pytest.raises(ValueError, match="max_scratch=1 is too small"):
+        module(torch.randn(5, 8), torch.randn(12, 8), torch.arange(5))

@@ -48,6 +48,14 @@ def usual_losses(tokens, shift):
     yield flce.linear_jsd(*head, *head, target, chunk_size=128)
 
 
+def default_losses(tokens):
+    """On a large head, N decides between all the default schedules."""
+    input, head, target = leaf(tokens, 2048), leaf(128256, 2048), labels(tokens)
+    yield flce.linear_cross_entropy(input, head, target)
+    yield flce.linear_cross_entropy(input, head.detach(), target)
+    yield flce.linear_cross_entropy(input, head, target, reduction="none")
+
+
 def rare_losses(capability):
     options = dict(bias=True, weight=vector(VOCAB), logit_scale=0.5, z_loss=1e-4, return_stats=True)
     yield linear(100, label_smoothing=0.1, **options).loss
@@ -61,6 +69,8 @@ def rare_losses(capability):
     yield flce.linear_logprobs(*head, labels(100), entropy=True).entropy
     if capability == 90:
         yield linear(100, softcap=30.0, recompute=True, **options).loss
+        yield linear(3000, max_scratch="least", softcap=30.0, **options).loss
+    yield flce.linear_jsd(leaf(600, HIDDEN), head[1], leaf(600, HIDDEN), head[1], max_scratch=2**22)
 
 
 def calls(capability):
@@ -68,6 +78,10 @@ def calls(capability):
     yield "usual", usual_losses(100, 0)
     for shift, tokens in enumerate((1, 16, 129, 257, 1024, 1300)):
         yield "again", usual_losses(tokens, shift)
+    if capability == 90:
+        yield "usual", default_losses(700)
+        for tokens in (1, 300, 513, 1000, 1500, 2048, 2049, 5000, 20000, 60001):
+            yield "again", default_losses(tokens)
     yield "rare", rare_losses(capability)
 
 

@@ -1,11 +1,13 @@
 """Vocabulary parallelism on real processes, against one process. On a GPU the ranks share it."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from budgets import least_bytes
 from harness import (
     CUBLAS,
     CUBLAS_HALF,
@@ -85,6 +87,40 @@ def test_loss_options(ranks, route, names):
 @on_routes(CUBLAS_HALF)
 def test_float16(ranks, route):
     ranks.run(check_options, route, ["weight", "sum"])
+
+
+def check_budgets(route, names, sizes):
+    batch = make_batch(route.dtype, 140, 256, sum(sizes), bias="bias" in names)
+    if "bias" in names:  # an overflow from another shard, after this one's slices
+        batch.bias[-3:] = 50
+    options = {"shard_sizes": sizes, **loss_options(names, batch.target, sum(sizes))}
+    upstream, (input, head, bias) = options.pop("upstream", None), own_leaves(batch, sizes)
+    arguments, options = (input, head, batch.target), {"backend": route.backend, **options}
+    explain = functools.partial(flce.explain, *arguments, of=loss_of, linear_bias=bias, **options)
+    least = least_bytes(explain)
+    everyone = [None] * WORLD
+    dist.all_gather_object(everyone, least)
+    assert everyone == [least] * WORLD
+    for budget in (round(1.1 * least) if route == FUSED else 3 * least, 2**30):
+        assert explain(max_scratch=budget).scratch_bytes <= budget
+        with poisoned_memory():
+            loss = loss_of(*arguments, linear_bias=bias, max_scratch=budget, **options)
+            results = loss_and_gradients(loss, [input, head, bias], upstream)
+        plain = {name: value for name, value in options.items() if name != "shard_sizes"}
+        assert_results(joined(results, 2), batch, route, upstream, **plain)
+
+
+@pytest.mark.parametrize(
+    ("names", "sizes"),
+    [
+        ("bias z_loss", [1100, 1000, 1030]),
+        ("none", [1100, 1, 600]),
+        ("label_smoothing", [900, 1100, 300]),
+    ],
+    ids=str,
+)
+def test_all_ranks_keep_to_a_budget(ranks, route, names, sizes):
+    ranks.run(check_budgets, route, names.split(), sizes)
 
 
 def check_scores(route):
@@ -209,7 +245,7 @@ def check_explain(route):
     batch = make_batch(route.dtype, vocab=sum(SIZES))
     arguments = (*own_leaves(batch)[:2], batch.target)
     with recorded_collectives() as log:
-        for function, products in ((loss_of, 3), (flce.vocab_parallel_linear_logprobs, 4)):
+        for function, products in ((loss_of, 3), (flce.vocab_parallel_linear_logprobs, 3)):
             plan = flce.explain(*arguments, of=function, shard_sizes=SIZES, backend=route.backend)
             assert (plan.route, plan.products) == (route.name, products)
         with pytest.raises(ValueError, match="local rows need shard_sizes"):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from budgets import H100, explained_on, meta_call
 from harness import (
     DEVICE,
     FUSED,
@@ -25,29 +26,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import flce
 from flce.bench.measure import MIB, GpuMeter, Step
-from flce.linear.engines import fused
+from flce.linear.engines import fused_program
 from flce.plan.devices import Device
 from flce.plan.linear import plan_linear
 from flce.plan.passes import CACHED_PLANS
 
-H100 = Device("cuda", has_triton=True, capability=90, sms=132)
 
-
-def meta_call(tokens=16384, hidden=4096, vocab=128256, dtype=torch.bfloat16):
-    input, head = (
-        torch.empty(rows, hidden, dtype=dtype, device="meta", requires_grad=True)
-        for rows in (tokens, vocab)
-    )
-    return input, head, torch.empty(tokens, dtype=torch.int64, device="meta")
-
-
-def forward_on(device, *sizes, dtype=torch.bfloat16, **options):
-    spec = flce.explain(*meta_call(*sizes, dtype=dtype), **{**options, "backend": "auto"})
-    spec = spec.passes[0].spec
-    checked = type(spec.options)(
-        **{**vars(spec.options), "backend": options.get("backend", "auto")}
-    )
-    return plan_linear(spec._replace(device=device, options=checked))[0]
+def forward_on(device, *sizes, **options):
+    return explained_on(device, *sizes, **options).passes[0]
 
 
 @pytest.mark.parametrize(
@@ -119,12 +105,15 @@ def test_only_the_needed_products_run(route, trained, options, products):
     input, head = batch.input.requires_grad_("input" in trained), batch.head
     head.requires_grad_("head" in trained)
     plan = flce.explain(input, head, batch.target, backend=route.backend, **options)
-    names = [x.kernel.fn.__name__ for step in plan.passes for x in fused.program(step).launches]
+    names = [
+        x.kernel.fn.__name__ for step in plan.passes for x in fused_program.program(step).launches
+    ]
     assert [name for name in names if "product" in name] == [
         f"_{x}_product" for x in products.split()
     ]
     assert plan.products == len(products.split())
-    assert any("logit_gradient" in step.buffers for step in plan.passes) == bool(trained)
+    buffers = [name for step in plan.passes for placed in step.stages for name in placed.buffers]
+    assert any("exps" in name for name in buffers) == bool(trained)
 
 
 class NothingRuns(TorchDispatchMode):
@@ -148,7 +137,7 @@ def test_it_explains_every_function_and_runs_nothing(route):
             of_rows(logits, target=target, of=flce.cross_entropy),
             of_rows(logits, logits, of=flce.jsd),
         ]
-    assert [plan.products for plan in plans] == [3, 4, 4, 0, 0, 0]
+    assert [plan.products for plan in plans] == [3, 3, 4, 0, 0, 0]
     assert plans[0].route == route.name
     assert plans[0].peak_bytes - plans[0].scratch_bytes == input.nbytes + head.nbytes + 4
     assert [line.split()[0] for line in str(plans[0]).splitlines()] == [
@@ -205,6 +194,8 @@ def random_call(seed, dtype, tokens, hidden, vocab):
         if leaf is not None and choose.random() < 0.25:
             leaf.requires_grad_(False)
     options = {"linear_bias": bias, "chunk_size": choose.choice([None, tokens // 3, tokens // 10])}
+    if seed % 3 == 2:
+        options = {"linear_bias": bias, "max_scratch": choose.choice(["least", 2**25, 2**30])}
     if seed % 4 == 3:
         options["entropy"] = choose.random() < 0.5
         return flce.linear_logprobs, (input, head, batch.target), options
@@ -284,7 +275,7 @@ def test_launches_are_the_programs_and_the_profilers(route, seed):
     function, arguments, options = random_call(seed, route.dtype, *sizes)
     plan = flce.explain(*arguments, of=function, backend="triton", **options)
     for step in plan.passes:
-        assert step.launches == len(fused.program(step).steps) + len(step.copies) + len(
+        assert step.launches == len(fused_program.program(step).steps) + len(step.copies) + len(
             step.rounded
         )
     if DEVICE == "cuda":

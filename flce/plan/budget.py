@@ -1,0 +1,171 @@
+"""`max_scratch`: the quickest pass within a budget, or the least budget that would do."""
+
+import abc
+import bisect
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from flce.plan import footprint
+from flce.plan.costs import Costs
+from flce.plan.passes import Pass
+from flce.plan.results import gradient_shapes, result_shapes, stores_gradients
+from flce.plan.search import Search, Stages, clipped
+from flce.plan.spec import Layout, Spec
+
+MIB = 2**20
+# What "least" may take beside the copies of operands and a few numbers a token. Below this, each
+# MiB saved costs a large head much time.
+LEAST_BYTES = 29 * MIB
+_LEAST_SHARE_OF_LOGITS = 8
+
+Timing = Literal["loss", "stored", "kept", "sweep"]  # as in `Schedule`
+
+
+class Choice(NamedTuple):
+    timing: Timing
+    stages: Stages
+    is_searched: bool = False  # then any wide sums of dW are its stages' own
+
+
+class HeadPlanner(abc.ABC):
+    """Chooses the stages of one pass over a head."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.options = spec, spec.options
+        self.first = self.start()
+
+    @abc.abstractmethod
+    def start(self) -> Pass:
+        """Return a new pass that has its route and its operands."""
+
+    @abc.abstractmethod
+    def costs(self, step: Pass) -> Costs: ...
+
+    @abc.abstractmethod
+    def build(self, choice: Choice) -> Pass:
+        """Lay a choice out. Without stages, this is all that any stages would come on top of."""
+
+    @abc.abstractmethod
+    def by_rule(self, timing: Timing) -> Iterator[Choice]:
+        """Yield the choices that need no search, the preferred one first."""
+
+    @abc.abstractmethod
+    def searched(self, timing: Timing, search: Search) -> Iterator[Stages]: ...
+
+    def default(self) -> Pass:
+        return self.build(next(self.by_rule(self.timing(with_budget=False))))
+
+    def timing(self, with_budget: bool) -> Timing:
+        if "grad_output" in self.first.layouts:
+            return "sweep"
+        stores = stores_gradients(True, self.spec.wanted, self.options, with_budget)
+        return "stored" if stores else "loss"
+
+    def plan(self) -> Pass:
+        if not self.first.tokens:
+            step = self.first
+            return step.do_nothing(result_shapes(step.layouts, self.spec.wanted, self.options))
+        if not self.options.has_budget:
+            return self.default()
+        shared = self._of_the_largest_shard()
+        choice = shared._choose()
+        if shared is self:
+            return self.build(choice)
+        vocab = self.first.layouts["linear_weight"].shape[0]
+        first, *others = (clipped(stage, 0, vocab) for stage in choice.stages)
+        stages = [stage for stage in (first, *others) if stage.classes]
+        step = self.build(choice._replace(stages=stages))
+        needed = footprint.scratch_bytes(step)
+        if self._may_refuse and needed > self.options.max_scratch:  # it must copy its rows
+            raise _too_small(self.options.max_scratch, needed)
+        return step
+
+    @property
+    def _may_refuse(self) -> bool:
+        """Forward refuses for backward too, before anything has run."""
+        return self.options.max_scratch is not None and "grad_output" not in self.first.layouts
+
+    def _choose(self) -> Choice:
+        budget, planners = self.options.max_scratch, [self]
+        if budget is None:
+            budget = self._least_budget()
+        elif self._may_refuse and any(self.spec.wanted):
+            planners.append(type(self)(backward_spec(self.spec, with_scores=True)))
+
+        def all_fit(budget: int) -> bool:
+            return all(planner._fitting(budget, quick=True) for planner in planners)
+
+        if not all_fit(budget):
+            enough = max(1, 2 * budget, MIB)
+            while not all_fit(enough):
+                enough *= 4
+            least = bisect.bisect(range(enough), False, lo=max(budget, 0), key=all_fit)
+            if self._may_refuse:
+                raise _too_small(budget, least, self)
+            budget = least
+        choice = self._fitting(budget, quick=False) or self._fitting(budget, quick=True)
+        assert choice is not None
+        return choice
+
+    def _least_budget(self) -> int:
+        bare = self.build(Choice(self.timing(with_budget=True), [], True))
+        tokens, _, vocab = self.costs(bare).sizes
+        gradients = gradient_shapes(bare.layouts, self.spec.wanted)
+        later = {name: shape for name, shape in gradients.items() if name not in bare.outputs}
+        fixed = footprint.scratch_bytes(bare, before_stages=True)
+        fixed += 0 if self.options.shards else footprint.bytes_of(later)
+        logits = tokens * vocab * self.options.compute_dtype.itemsize
+        return fixed + min(LEAST_BYTES, logits // _LEAST_SHARE_OF_LOGITS)
+
+    def _fitting(self, budget: int, quick: bool) -> Choice | None:
+        # A traced call's results must not depend on N.
+        for choice in self.by_rule(self.timing(with_budget=self.options.traced)):
+            if footprint.scratch_bytes(self.build(choice)) <= budget:
+                return choice
+        return self.search(self.timing(with_budget=True), budget, quick)
+
+    def search(self, timing: Timing, budget: int, quick: bool = False) -> Choice | None:
+        bare = self.build(Choice(timing, [], True))
+        if footprint.scratch_bytes(bare) > budget:
+            return None
+        search = Search(self.costs(bare), budget - footprint.scratch_bytes(bare, True), quick)
+        stages = search.quickest(self.searched(timing, search))
+        return None if stages is None else Choice(timing, stages, True)
+
+    def _of_the_largest_shard(self) -> "HeadPlanner":
+        """Ranks meet in every chunk, so each takes the plan of one stand-in."""
+        if not (classes := self.options.largest_shard):
+            return self
+        layouts = {
+            name: Layout.dense(layout.dtype, classes, *layout.shape[1:])
+            for name in ("linear_weight", "linear_bias")
+            if (layout := self.first.layouts.get(name)) is not None
+        }
+        return type(self)(self.spec.with_layouts(**layouts))
+
+
+def backward_spec(spec: Spec, with_scores: bool = False) -> Spec:
+    """Return the spec of a backward that makes the gradients, for a dense grad_output."""
+    options, wide = spec.options, spec.options.loss_dtype
+    results = result_shapes(spec.by_name(), spec.wanted, options)
+    layouts = {"grad_output": Layout.dense(wide, *results["loss"][0])}
+    if "softmax" in results:
+        layouts["softmax"] = Layout.dense(wide, *results["softmax"][0])
+    if with_scores and getattr(options, "scores", False):
+        layouts["score_factors"] = Layout.dense(wide, *results["loss"][0], 2)
+    return spec.with_layouts(**layouts)
+
+
+def _too_small(budget: int, least: int, planner: HeadPlanner | None = None) -> ValueError:
+    message = (
+        f"max_scratch={budget} is too small: this call needs at least {least} bytes "
+        f"({least / MIB:.1f} MiB)"
+    )
+    if planner is not None:
+        step, options = planner.first, planner.options
+        if options.chunk_size or options.least_memory:
+            message += f" with chunk_size={options.chunk_size or 'auto'!r}"
+        copied = [name for name in step.copies if name.endswith(("input", "weight"))]
+        if copied:
+            message += f", which includes a copy of {' and of '.join(copied)}"
+    return ValueError(message)

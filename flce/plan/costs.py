@@ -1,0 +1,81 @@
+"""What a stage takes on some engine: buffers, launches, and an estimate of its time.
+
+The estimates only rank stages against each other. Their constants are an H100's.
+"""
+
+import abc
+from collections.abc import Iterable
+
+import torch
+
+from flce.integers import ceil_div
+from flce.plan.chunks import Sizes
+from flce.plan.passes import Pass
+from flce.plan.results import Shapes
+from flce.plan.stages import Stage
+
+FLOPS = 700e12
+BYTES_A_SECOND = 2.5e12
+
+
+class Costs(abc.ABC):
+    granule: int  # a slice starts on a multiple of so many classes
+    least_tokens: int
+    token_multiple: int
+    logit_products = 1
+    host_seconds: float  # of a launch
+
+    def __init__(self, step: Pass) -> None:
+        self.step, self.options = step, step.options
+        classes, hidden = step.buffers["linear_weight"].shape
+        self.sizes = Sizes(step.tokens, hidden, classes)
+        _, self.trains_weight, self.trains_bias = step.spec.wanted
+        self.weight_dtype = step.layouts["linear_weight"].dtype
+
+    @abc.abstractmethod
+    def buffers(self, stage: Stage) -> Shapes: ...
+
+    @abc.abstractmethod
+    def kept(self, stage: Stage) -> Shapes:
+        """Return what a stage that keeps E leaves for product 3."""
+
+    @abc.abstractmethod
+    def launches(self, stage: Stage) -> int: ...
+
+    @abc.abstractmethod
+    def gpu_seconds(self, stage: Stage) -> float: ...
+
+    def temporary_bytes(self, stage: Stage) -> int:
+        return 0
+
+    def can_slice(self, with_input: bool) -> bool:
+        """Return whether a "softmax" stage can take the vocabulary in slices."""
+        return True
+
+    def variants(self, stage: Stage) -> Iterable[Stage]:
+        """Return the stage with the engine's own settings, the quickest first."""
+        return (stage,)
+
+    def widths_near(self, width: int) -> Iterable[int]:
+        """Return the widths, up to this one, that may be quickest."""
+        return (width,)
+
+    def seconds(self, stage: Stage) -> float:
+        return max(self.gpu_seconds(stage), self.launches(stage) * self.host_seconds)
+
+    def chunks(self, stage: Stage) -> int:
+        return ceil_div(self.sizes.tokens, stage.tokens)
+
+    def weight_sums(self, stage: Stage) -> Shapes:
+        if stage.sums is None:
+            return {}
+        return {"weight_sums": ((len(stage.trained), self.sizes.hidden), stage.sums)}
+
+    def summed_dtype(self, stage: Stage) -> torch.dtype:
+        return stage.sums or self.weight_dtype
+
+    def products(self, stage: Stage) -> float:
+        classes = len(stage.trained) * (self.trains_weight and not stage.keeps)
+        if stage.kind != "weights":
+            classes += len(stage.classes) * (self.logit_products + stage.with_input)
+        return classes / self.sizes.classes

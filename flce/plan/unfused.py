@@ -1,0 +1,176 @@
+"""The buffers, the launches and the time of a stage between PyTorch's matrix products."""
+
+import torch
+
+from flce.integers import ceil_div, round_up
+from flce.plan.chunks import Block
+from flce.plan.costs import BYTES_A_SECOND, FLOPS, Costs
+from flce.plan.passes import Pass
+from flce.plan.results import Shapes
+from flce.plan.rowwise import portable_bytes, step_launches
+from flce.plan.stages import Stage
+from flce.plan.tiles import SUMMED_ROWS
+
+SAMPLED_ROWS = 15  # of W, for its typical row
+_WIDENED_CLASSES = 4096  # rows of W that a 16-bit product off CUDA holds in float32 at once
+_ALIGNMENT = 64  # classes; cuBLAS is several times slower on an odd size or stride
+_PART_LAUNCHES, _JOIN_LAUNCHES = 20, 60  # about
+# Bounds on PyTorch's small temporaries: a few numbers for each row, class or part of a softmax.
+_BYTES_A_ROW, _BYTES_A_KERNELS_ROW, _BYTES_A_CLASS, _BYTES_A_PART = 256, 24, 32, 192
+
+
+def product_classes(width: int, on_cuda: bool) -> int:
+    """Return how many classes of a block one call of PyTorch's matrix product takes."""
+    return (width - width % _ALIGNMENT or width) if on_cuda else _WIDENED_CLASSES
+
+
+def block_shape(stage: Stage) -> tuple[int, int]:
+    return stage.tokens, round_up(stage.width, _ALIGNMENT)
+
+
+class UnfusedCosts(Costs):
+    granule, least_tokens, token_multiple = _ALIGNMENT, 8, 8
+    host_seconds = 12e-6
+
+    def __init__(self, step: Pass) -> None:
+        super().__init__(step)
+        self.on_cuda, self.is_portable = step.spec.device.kind == "cuda", step.route != "cublas"
+        self.dtype, self.wide = step.options.compute_dtype, step.options.loss_dtype
+        self.logit_dtype = self.wide if self.is_portable else self.dtype
+
+    def can_slice(self, with_input: bool) -> bool:
+        return not (with_input and self.options.label_smoothing)
+
+    def kept(self, stage: Stage) -> Shapes:
+        (tokens, hidden, _), classes = self.sizes, len(stage.trained)
+        if stage.kept_at is not None:  # class by class
+            return {"kept_exps": ((classes, round_up(tokens, _ALIGNMENT)), self.dtype)}
+        return {
+            "kept_exps": ((tokens, round_up(classes, _ALIGNMENT)), self.dtype),
+            "kept_rows": ((tokens, hidden), self.dtype),
+        }
+
+    def buffers(self, stage: Stage) -> Shapes:
+        shapes, until_backward = self.weight_sums(stage), stage.kept_at is None
+        if not (until_backward and (stage.keeps or stage.kind == "weights")):
+            shapes["rows"] = ((stage.tokens, self.sizes.hidden), self.dtype)
+        if stage.kind == "weights":
+            if stage.width:
+                shapes["exps"] = ((stage.width, round_up(stage.tokens, _ALIGNMENT)), self.dtype)
+            return shapes
+        if stage.with_input:
+            shapes["input_sums"] = ((stage.tokens, self.sizes.hidden), self.wide)
+        if self.trains_bias and stage.trained and not self.is_portable:
+            groups = ceil_div(stage.tokens, SUMMED_ROWS)
+            shapes["column_sums"] = ((groups, stage.width), torch.float32)
+        return shapes | self.blocks(stage)
+
+    def blocks(self, stage: Stage) -> Shapes:
+        """Without "logits" of their own, the logits lie where their gradient will."""
+        shapes: Shapes = {}
+        if self.logit_dtype != self.dtype:
+            shapes["logits"] = (block_shape(stage), self.logit_dtype)
+        is_kept = stage.keeps and stage.kept_at is None
+        if (stage.makes_gradients or not shapes) and not is_kept:
+            shapes["exps"] = (block_shape(stage), self.dtype)
+        return shapes
+
+    def temporary_bytes(self, stage: Stage) -> int:
+        rows, hidden = stage.tokens, self.sizes.hidden
+        classes = len(stage.trained) if stage.kind == "weights" else stage.width
+        in_pytorch = self.is_portable or stage.is_sliced or self.options.shards
+        largest, small = 0, rows * (_BYTES_A_ROW if in_pytorch else _BYTES_A_KERNELS_ROW)
+        if stage.kind != "weights":
+            schedule = "stored" if stage.makes_gradients else "loss"
+            schedule = "sweep" if stage.kind == "sweep" else schedule
+            largest = portable_bytes(self.step, Block(rows, classes), schedule)
+            small += self.is_portable * classes * _BYTES_A_CLASS
+        if self.dtype != self.wide and not self.on_cuda:
+            widened = min(classes, _WIDENED_CLASSES)
+            floats = (rows + widened) * hidden + rows * widened
+            largest = max(largest, 4 * floats + 8 * max(rows, widened) * hidden)
+        if stage.kind == "weights" and self.trains_bias:
+            small += classes * _BYTES_A_CLASS
+        if stage.with_input and self.gives_rounding_back:
+            small += SAMPLED_ROWS * hidden * 24
+        if stage.kind == "softmax" and stage.is_sliced:
+            small += rows * ceil_div(len(stage.classes), stage.width) * _BYTES_A_PART
+            largest = max(largest, stage.with_input * rows * hidden * 3 * self.wide.itemsize)
+        if self.options.shards:
+            small += rows * self.options.shards * _BYTES_A_PART + 8 * self.options.vocab
+        return largest + small
+
+    @property
+    def gives_rounding_back(self) -> bool:
+        return self.logit_dtype != self.dtype
+
+    def launches(self, stage: Stage) -> int:
+        """An estimate: PyTorch's operations launch what they like."""
+        if stage.kind == "weights":
+            return 4 + len(stage.cuts) + sum(each.moved for each in stage.cuts)
+        slices = ceil_div(len(stage.classes), stage.width)
+        calls = ceil_div(stage.width, product_classes(stage.width, self.on_cuda))
+        steps = 1 + (stage.kind == "softmax" and stage.makes_gradients)
+        a_slice = calls * (self.logit_products + stage.with_input) + steps * step_launches(
+            self.step
+        )
+        a_chunk = 4 + slices * a_slice
+        a_trained = calls * self.trains_weight + 2 * self.trains_bias
+        a_chunk += ceil_div(len(stage.trained), stage.width) * a_trained
+        if stage.kind == "softmax" and stage.is_sliced:
+            a_chunk += slices * _PART_LAUNCHES + _JOIN_LAUNCHES
+        return self.chunks(stage) * a_chunk
+
+    def gpu_seconds(self, stage: Stage) -> float:
+        (tokens, hidden, vocab), itemsize = self.sizes, self.dtype.itemsize
+        classes = self.products(stage) * vocab
+        computing = 2 * tokens * hidden * classes / FLOPS * (itemsize / 2) ** 3
+        # Each chunk reads the head again, and each slice the chunk.
+        width = len(stage.trained) / len(stage.cuts) if stage.kind == "weights" else stage.width
+        moved = (
+            classes * (self.chunks(stage) * hidden + tokens + tokens * hidden / width) * itemsize
+        )
+        moved += (
+            len(stage.trained) * hidden * self.chunks(stage) * self.summed_dtype(stage).itemsize
+        )
+        if stage.kind != "weights":
+            passes = 20 if self.step.route == "torch" else 3
+            moved += passes * tokens * len(stage.classes) * self.logit_dtype.itemsize
+        if stage.kept_at is not None:
+            moved += 3 * tokens * len(stage.trained) * itemsize
+        return computing + moved / BYTES_A_SECOND + self.launches(stage) * 3e-6
+
+
+class DistillationCosts(UnfusedCosts):
+    """Of `linear_jsd`, which needs both softmaxes of whole rows before any term."""
+
+    logit_products = 2
+
+    def __init__(self, step: Pass) -> None:
+        super().__init__(step)
+        self.logit_dtype = self.wide
+
+    def can_slice(self, with_input: bool) -> bool:
+        return False
+
+    def blocks(self, stage: Stage) -> Shapes:
+        teacher_hidden = self.step.buffers["teacher_weight"].shape[1]
+        shapes: Shapes = {
+            "teacher_rows": ((stage.tokens, teacher_hidden), self.options.teacher_dtype),
+            "logits": (block_shape(stage), self.wide),
+            "teacher_logits": (block_shape(stage), self.wide),
+        }
+        # The kernel for whole rows writes behind what it has read of the teacher's.
+        if stage.makes_gradients and (self.is_portable or stage.kind == "sweep"):
+            shapes["exps"] = (block_shape(stage), self.dtype)
+        if stage.with_input and self.gives_rounding_back:
+            shapes["rounding"] = ((stage.tokens,), self.wide)
+        return shapes
+
+    def temporary_bytes(self, stage: Stage) -> int:
+        widened = 0
+        if self.options.teacher_dtype != self.wide and not self.on_cuda:
+            classes = min(stage.width, _WIDENED_CLASSES)
+            hidden = self.step.buffers["teacher_weight"].shape[1]
+            widened = 4 * ((stage.tokens + classes) * hidden + stage.tokens * classes)
+        return super().temporary_bytes(stage) + widened
