@@ -9,9 +9,12 @@ from typing import Any
 import torch
 
 import flce
+from flce.bench.measure import MIB
 from flce.bench.workloads import Inputs, LossFunction, Provider
 
 FLCE_BACKENDS = frozenset({"flce-triton", "flce-torch", "flce-compile"})
+_BUDGETS = {f"flce-{mib}mib": mib * MIB for mib in (64, 128, 256, 384, 512)}
+FLCE_BUDGETS = frozenset(_BUDGETS)
 
 
 def peer(name: str, **options: Any) -> Provider:
@@ -31,6 +34,13 @@ def flce_providers(function: LossFunction, **options: Any) -> dict[str, Provider
         return lambda _: functools.partial(function, backend=backend, **options)
 
     return {name: provider(name) for name in ("flce", *sorted(FLCE_BACKENDS))}
+
+
+def budget_providers(function: LossFunction) -> dict[str, Provider]:
+    def provider(max_scratch: int | str) -> Provider:
+        return lambda _: functools.partial(function, max_scratch=max_scratch)
+
+    return {"flce-least": provider("least")} | {name: provider(x) for name, x in _BUDGETS.items()}
 
 
 def route_of(function: LossFunction, inputs: Inputs) -> str:

@@ -1,6 +1,7 @@
 """Pictures of a results file."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
@@ -14,6 +15,7 @@ from flce.bench.charts import Chart, Panel
 from flce.bench.results import Y_COLUMNS, Row, canonical_config
 
 _METRIC_LABELS = {"speed": "time", "memory": "peak memory"}
+_ON_THE_CURVE = re.compile(r"flce(-least|-\d+mib)?")
 _FLOOR_STYLE: dict[str, Any] = {"color": "black", "linestyle": ":"}
 
 
@@ -95,7 +97,14 @@ def _draw_lines(rows: list[Row], axes: Axes) -> None:
 
 
 def _draw_trade_off(pairs: list[tuple[Row, Row]], axes: Axes) -> None:
+    curve = [pair for pair in pairs if _ON_THE_CURVE.fullmatch(pair[0]["kernel_provider"])]
+    if len(curve) > 1:
+        curve.sort(key=lambda pair: float(pair[1]["y_value_50"]))
+        times = [{**time, "kernel_provider": "flce, by max_scratch"} for time, _ in curve]
+        _draw_bars(axes, [float(memory["y_value_50"]) for _, memory in curve], times, markersize=6)
     for time, memory in pairs:
+        if len(curve) > 1 and (time, memory) in curve:
+            continue
         if time["kernel_provider"] == "floor":  # its memory, the logits', says nothing of a loss
             axes.axhline(float(time["y_value_50"]), label="floor", **_FLOOR_STYLE)
         else:

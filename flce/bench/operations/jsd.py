@@ -12,7 +12,14 @@ import flce
 from flce.bench.measure import Step
 from flce.bench.operations import linear_cross_entropy
 from flce.bench.operations.cross_entropy import copy_moving
-from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers, liger_module
+from flce.bench.peers import (
+    FLCE_BACKENDS,
+    FLCE_BUDGETS,
+    budget_providers,
+    compiled,
+    flce_providers,
+    liger_module,
+)
 from flce.bench.workloads import (
     Inputs,
     LossFunction,
@@ -120,8 +127,9 @@ LINEAR_JSD = Operation(
     name="fused_linear_jsd",
     make_inputs=make_linear_inputs,
     per_token=(0, 2, 4),
-    providers=_providers(flce.linear_jsd, linear_eager, "LigerFusedLinearJSD"),
-    opt_in=FLCE_BACKENDS,
+    providers=_providers(flce.linear_jsd, linear_eager, "LigerFusedLinearJSD")
+    | budget_providers(flce.linear_jsd),
+    opt_in=FLCE_BACKENDS | FLCE_BUDGETS,
     floor=linear_floor,
     published_floor=functools.partial(linear_floor, floor=linear_cross_entropy.softmax_floor),
     throughput_unit="TFLOP/s",

@@ -10,7 +10,14 @@ import flce
 from flce import _compat
 from flce.bench.errors import BenchError
 from flce.bench.measure import Step
-from flce.bench.peers import FLCE_BACKENDS, compiled, flce_providers, peer
+from flce.bench.peers import (
+    FLCE_BACKENDS,
+    FLCE_BUDGETS,
+    budget_providers,
+    compiled,
+    flce_providers,
+    peer,
+)
 from flce.bench.workloads import (
     Inputs,
     LossFunction,
@@ -158,6 +165,7 @@ LINEAR_CROSS_ENTROPY = Operation(
     per_token=(0, 2),
     providers={
         **flce_providers(flce.linear_cross_entropy),
+        **budget_providers(flce.linear_cross_entropy),
         "flce-recompute": lambda _: functools.partial(flce.linear_cross_entropy, recompute=True),
         "flce-chunk-8192": lambda _: functools.partial(flce.linear_cross_entropy, chunk_size=8192),
         "eager": lambda _: eager,
@@ -171,6 +179,7 @@ LINEAR_CROSS_ENTROPY = Operation(
         "quack-chunk-8192": functools.partial(_quack, 8192),
     },
     opt_in=FLCE_BACKENDS
+    | FLCE_BUDGETS
     | {"flce-chunk-8192", "quack-chunk-8192"}
     | {f"auto-chunker-{n}" for n in _CHUNK_COUNTS if n != 8},
     floor=floor,

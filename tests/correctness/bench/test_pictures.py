@@ -80,3 +80,26 @@ def test_the_memory_axis_always_has_numbers(memories):
     ]
     (chart,) = plot.trade_off_charts(rows)
     assert len([float(label) for label in tick_labels(chart, "xaxis")]) >= 2
+
+
+def test_budgets_make_one_curve_beside_the_peers_points():
+    points = {
+        "flce": (900, 10),
+        "liger": (300, 14),
+        "flce-least": (100, 12),
+        "flce-64mib": (150, 11),
+    }
+    rows = [
+        row(kernel_provider=name, metric_name=metric, y_value_50=str(value))
+        for name, values in points.items()
+        for metric, value in zip(("memory", "speed"), values, strict=True)
+    ]
+    (chart,) = plot.trade_off_charts(rows)
+    with rc_context(charts.STYLE):
+        figure = charts.render(chart)
+    drawn = {bars.get_label(): bars[0].get_xydata().tolist() for bars in figure.axes[0].containers}
+    pyplot.close(figure)
+    assert drawn == {
+        "flce, by max_scratch": [[100, 12], [150, 11], [900, 10]],
+        "liger": [[300, 14]],
+    }
