@@ -22,7 +22,8 @@ def small_head():
 
 def test_every_page_with_examples_has_a_test_here():
     with_examples = {page.stem for page in PAGES if blocks(page, "python")}
-    assert with_examples == {"README", "api", "distributed", "integrations", "transformers"}
+    tested = {"README", "api", "distributed", "integrations", "memory", "transformers"}
+    assert with_examples == tested
 
 
 def test_the_readme_example():
@@ -34,6 +35,10 @@ def test_the_readme_example():
 
 def test_the_api_examples():
     assert run_examples("docs/api.md")["head"].grad.isfinite().all()
+
+
+def test_the_memory_example():
+    assert run_examples("docs/memory.md")["head"].grad.isfinite().all()
 
 
 def test_the_transformers_example():
