@@ -67,16 +67,14 @@ class HeadPlanner(abc.ABC):
             return step.do_nothing(result_shapes(step.layouts, self.spec.wanted, self.options))
         if not self.options.has_budget:
             return self.default()
-        shared = self._of_the_largest_shard()
-        choice = shared._choose()
-        if shared is self:
-            return self.build(choice)
+        choice = self._of_the_largest_shard()._choose()
         vocab = self.first.layouts["linear_weight"].shape[0]
-        first, *others = (clipped(stage, 0, vocab) for stage in choice.stages)
-        stages = [stage for stage in (first, *others) if stage.classes]
-        step = self.build(choice._replace(stages=stages))
+        if self.options.shards:
+            stages = [clipped(stage, 0, vocab) for stage in choice.stages]
+            choice = choice._replace(stages=[stage for stage in stages if stage.classes])
+        step = self.build(choice)
         needed = footprint.scratch_bytes(step)
-        if self._may_refuse and needed > self.options.max_scratch:  # it must copy its rows
+        if self._may_refuse and needed > self.options.max_scratch:  # a shard that needs a copy
             raise _too_small(self.options.max_scratch, needed)
         return step
 
@@ -118,11 +116,16 @@ class HeadPlanner(abc.ABC):
         return fixed + min(LEAST_BYTES, logits // _LEAST_SHARE_OF_LOGITS)
 
     def _fitting(self, budget: int, quick: bool) -> Choice | None:
+        timing = self.timing(with_budget=True)
         # A traced call's results must not depend on N.
         for choice in self.by_rule(self.timing(with_budget=self.options.traced)):
-            if footprint.scratch_bytes(self.build(choice)) <= budget:
-                return choice
-        return self.search(self.timing(with_budget=True), budget, quick)
+            if footprint.scratch_bytes(step := self.build(choice)) > budget:
+                continue
+            # The usual sweep is sized to be lean, where the other rules are sized for speed.
+            if choice.timing == "sweep" and not quick and (found := self.search(timing, budget)):
+                return found if self.build(found).seconds < step.seconds else choice
+            return choice
+        return self.search(timing, budget, quick)
 
     def search(self, timing: Timing, budget: int, quick: bool = False) -> Choice | None:
         bare = self.build(Choice(timing, [], True))

@@ -78,7 +78,8 @@ class UnfusedCosts(Costs):
     def temporary_bytes(self, stage: Stage) -> int:
         rows, hidden = stage.tokens, self.sizes.hidden
         classes = len(stage.trained) if stage.kind == "weights" else stage.width
-        in_pytorch = self.is_portable or stage.is_sliced or self.options.shards
+        joins = stage.kind == "softmax" and stage.is_sliced
+        in_pytorch = self.is_portable or joins or self.options.shards
         largest, small = 0, rows * (_BYTES_A_ROW if in_pytorch else _BYTES_A_KERNELS_ROW)
         if stage.kind != "weights":
             schedule = "stored" if stage.makes_gradients else "loss"
@@ -93,7 +94,7 @@ class UnfusedCosts(Costs):
             small += classes * _BYTES_A_CLASS
         if stage.with_input and self.gives_rounding_back:
             small += SAMPLED_ROWS * hidden * 24
-        if stage.kind == "softmax" and stage.is_sliced:
+        if joins:
             small += rows * ceil_div(len(stage.classes), stage.width) * _BYTES_A_PART
             largest = max(largest, stage.with_input * rows * hidden * 3 * self.wide.itemsize)
         if self.options.shards:
