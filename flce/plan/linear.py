@@ -26,7 +26,7 @@ from flce.plan.unfused import UnfusedCosts
 # By default, E is kept where it is a quarter of dW or less, or no larger than a sweep's block.
 _KEPT_SHARE_OF_DW, _KEPT_BYTES = 4, 128 * MIB
 # A leaner schedule is the default within these budgets, if it takes at most so much longer.
-_IN_PLACE_BYTES, _IN_PLACE_SLOWDOWN = 64 * MIB, 1.04
+_IN_PLACE_BYTES, _IN_PLACE_SLOWDOWN = 64 * MIB, 1.01
 _FROZEN_BYTES, _FROZEN_SLOWDOWN = 96 * MIB, 1.06
 # Bounds on what PyTorch allocates around a pass: scalars, and a few numbers a token.
 _SCALAR_BYTES, _BYTES_A_TOKEN = 4096, 32
