@@ -27,7 +27,7 @@ from flce.plan.unfused import UnfusedCosts
 _KEPT_SHARE_OF_DW, _KEPT_BYTES = 4, 128 * MIB
 # A leaner schedule is the default within these budgets, if it takes at most so much longer.
 _IN_PLACE_BYTES, _IN_PLACE_SLOWDOWN = 64 * MIB, 1.01
-_FROZEN_BYTES, _FROZEN_SLOWDOWN = 96 * MIB, 1.06
+_FROZEN_BYTES, _FROZEN_SLOWDOWN = 96 * MIB, 1.01
 # Bounds on what PyTorch allocates around a pass: scalars, and a few numbers a token.
 _SCALAR_BYTES, _BYTES_A_TOKEN = 4096, 32
 
