@@ -29,7 +29,11 @@ def listen() -> None:
     earlier = knobs.compilation.listener
 
     def on_compile(*, src: Any, metadata: dict[str, Any], **more: Any) -> None:
-        _sources[metadata["hash"]] = src, {name: _frozen(x) for name, x in metadata.items()}
+        options = {name: _frozen(x) for name, x in metadata.items()}
+        # The cache names the libdevice of whichever environment filled it, which may be gone.
+        libraries = options.get("extern_libs") or ()
+        options["extern_libs"] = tuple(pair for pair in libraries if pair[0] != "libdevice")
+        _sources[metadata["hash"]] = src, options
         if earlier:
             earlier(src=src, metadata=metadata, **more)
 
@@ -77,7 +81,7 @@ def compile_seconds(kernels: Sequence[str]) -> dict[str, tuple[float, float]]:
             warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
             return dict(zip(kernels, pool.map(_beside_the_calibration, kernels), strict=True))
     except Exception as error:
-        raise BenchError(f"a cold compile failed: {error!r}") from None
+        raise BenchError(f"a cold compile failed: {type(error).__name__}: {error}") from None
     finally:
         gc.unfreeze()
 

@@ -189,6 +189,8 @@ def test_a_launched_kernel_is_compiled_from_nothing_whatever_the_cache_holds(tmp
         assert done.returncode == 0, done.stderr
         (short, calibration), (long, _) = json.loads(done.stdout)
         assert long > 2 * short > calibration / 10
+        for path in cache.rglob("powers.json"):  # as if an environment that is gone had filled it
+            path.write_text(path.read_text().replace("/triton/backends/", "/gone/"))
     assert [path.name for path in cache.rglob("*.cubin")] == ["powers.cubin"] * 2
 
 
