@@ -187,7 +187,7 @@ def _split_launcher(run: Any) -> tuple[Any, Any]:
 
     def expand(*arguments: Any) -> tuple[Any, ...]:
         front(*arguments)
-        return kept.arguments
+        return vars(kept).pop("arguments")  # or their tensors would live until the next launch
 
     return expand, native
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -62,6 +63,12 @@ def test_this_tritons_launcher_splits_into_its_two_halves(monkeypatch):
     native(*expanded)
     launcher(*arguments)
     assert launched[0] == launched[1]
+
+    tensor = torch.empty(1)
+    is_alive = weakref.ref(tensor)
+    expand(*arguments[:-2], tensor, arguments[-1])
+    del tensor
+    assert is_alive() is None
 
 
 def test_threads_never_get_each_others_launchers(monkeypatch):
