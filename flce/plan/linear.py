@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from flce.integers import ceil_div
+from flce.integers import ceil_div, round_up
 from flce.operands import GRADIENTS
 from flce.plan import chunks, footprint
 from flce.plan.budget import MIB, Choice, HeadPlanner, Timing
@@ -25,9 +25,8 @@ from flce.plan.unfused import UnfusedCosts
 
 # By default, E is kept where it is a quarter of dW or less, or no larger than a sweep's block.
 _KEPT_SHARE_OF_DW, _KEPT_BYTES = 4, 128 * MIB
-# A leaner schedule is the default within these budgets, if it takes at most so much longer.
-_IN_PLACE_BYTES, _IN_PLACE_SLOWDOWN = 64 * MIB, 1.01
-_FROZEN_BYTES, _FROZEN_SLOWDOWN = 96 * MIB, 1.01
+# A leaner schedule is the default within these budgets, if it is estimated to be as quick.
+_IN_PLACE_BYTES, _FROZEN_BYTES, _AS_QUICK = 64 * MIB, 96 * MIB, 1.01
 # Bounds on what PyTorch allocates around a pass: scalars, and a few numbers a token.
 _SCALAR_BYTES, _BYTES_A_TOKEN = 4096, 32
 
@@ -74,7 +73,8 @@ class _LinearPlanner(HeadPlanner):
             logits = tokens * (options.largest_shard or vocab)
             is_small = logits * options.compute_dtype.itemsize <= _KEPT_BYTES
             if timing == "stored":
-                pays = tokens * _KEPT_SHARE_OF_DW <= hidden
+                rows = round_up(tokens, self.costs(self.first).least_tokens)
+                pays = rows * _KEPT_SHARE_OF_DW <= hidden
             else:
                 pays = is_small or options.has_budget
             if pays:
@@ -116,7 +116,7 @@ class _LinearPlanner(HeadPlanner):
             return usual
         if footprint.scratch_bytes(usual) <= _FROZEN_BYTES or self._sweeps_in_forward:
             return usual
-        stages, slowdown = None, _IN_PLACE_SLOWDOWN if wanted[1] else _FROZEN_SLOWDOWN
+        stages = None
         if self._may_keep:
             search = Search(self.costs(self.first), _IN_PLACE_BYTES)
             stages = search.quickest(in_place(search, wanted[0], whole=True))
@@ -124,7 +124,7 @@ class _LinearPlanner(HeadPlanner):
             search = Search(self.costs(self.first), _FROZEN_BYTES)
             stages = search.quickest(search.with_softmax(True))
         lean = usual if stages is None else self.build(Choice("stored", stages, True))
-        return lean if lean.seconds <= slowdown * usual.seconds else usual
+        return lean if lean.seconds <= _AS_QUICK * usual.seconds else usual
 
     def searched(self, timing: Timing, search: Search) -> Iterator[Stages]:
         with_input = self.spec.wanted[0]

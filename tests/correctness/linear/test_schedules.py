@@ -179,7 +179,7 @@ def test_the_compile_backend(route):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("names", ["", "none", "bias none label_smoothing weight", "bias z_loss"])
 def test_e_kept_until_backward(route, names):
-    batch = make_batch(route.dtype, 300 if "none" in names else 30, 128, 700, bias="bias" in names)
+    batch = make_batch(route.dtype, 300 if "none" in names else 30, 512, 700, bias="bias" in names)
     options = loss_options(names.split(), batch.target, 700)
     options.setdefault("upstream", torch.tensor(2.5, device=DEVICE))
     plan = planned(batch, route.backend, **options)
@@ -188,7 +188,7 @@ def test_e_kept_until_backward(route, names):
 
 
 def test_a_kept_backward_reads_no_operand_and_may_run_again(route):
-    batch = make_batch(route.dtype, 30, 128, 700)
+    batch = make_batch(route.dtype, 30, 512, 700)
     expected = run_flce(batch, route.backend)
     leaves = [leaf.detach().clone().requires_grad_() for leaf in batch.leaves()[:2]]
     loss = flce.linear_cross_entropy(*leaves, batch.target, backend=route.backend)
@@ -203,17 +203,17 @@ def test_a_kept_backward_reads_no_operand_and_may_run_again(route):
 def test_many_small_losses_hold_no_dw_each(route):
     if is_interpreted(route.name):
         pytest.skip("the interpreter holds on to tensors")
-    batches = [make_batch(route.dtype, 16, 256, 2000) for _ in range(8)]
+    batches = [make_batch(route.dtype, 128, 2048, 2000) for _ in range(9)]
     inputs, head = [batch.leaves()[0] for batch in batches], batches[0].leaves()[1]
+    loss = functools.partial(flce.linear_cross_entropy, backend=route.backend)
 
-    def scratch_of(loss):
-        pairs = list(zip(inputs, batches, strict=True))
+    def scratch_of(count):
+        pairs = list(zip(inputs[:count], batches, strict=False))
         return measured_scratch(
-            lambda: sum(loss(x, head, b.target) for x, b in pairs), [*inputs, head]
+            lambda: sum(loss(x, head, batch.target) for x, batch in pairs), [*inputs[:count], head]
         )
 
-    ours = scratch_of(functools.partial(flce.linear_cross_entropy, backend=route.backend))
-    assert ours < 3 * head.nbytes, "one dW for each loss would be 8"
+    assert scratch_of(9) - scratch_of(1) < 3 * head.nbytes, "one dW for each loss would be 8"
 
 
 def random_case(seed, route):

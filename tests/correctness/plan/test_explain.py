@@ -155,6 +155,7 @@ def test_it_checks_as_the_call_does():
 
 
 def test_the_call_runs_the_very_plan_and_the_cache_holds_no_tensor(route):
+    run_flce(make_batch(route.dtype), route.backend)  # a first call also plans for other N
     batch = make_batch(route.dtype, tokens=71)
     (step,) = planned(batch, route.backend).passes
     misses = plan_linear.cache_info().misses
