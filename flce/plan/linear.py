@@ -25,8 +25,8 @@ from flce.plan.unfused import UnfusedCosts
 
 # By default, E is kept where it is a quarter of dW or less, or no larger than a sweep's block.
 _KEPT_SHARE_OF_DW, _KEPT_BYTES = 4, 128 * MIB
-# A leaner schedule is the default within these budgets, if it is estimated to be as quick.
-_IN_PLACE_BYTES, _FROZEN_BYTES, _AS_QUICK = 64 * MIB, 96 * MIB, 1.01
+# Unless a call is lean enough, in place is its default if that is estimated to be as quick.
+_LEAN_ENOUGH_BYTES, _IN_PLACE_BYTES, _AS_QUICK = 96 * MIB, 64 * MIB, 1.01
 # Bounds on what PyTorch allocates around a pass: scalars, and a few numbers a token.
 _SCALAR_BYTES, _BYTES_A_TOKEN = 4096, 32
 
@@ -110,19 +110,14 @@ class _LinearPlanner(HeadPlanner):
         return shapes["grad_weight"][1]
 
     def default(self) -> Pass:
-        usual, options, wanted = super().default(), self.options, self.spec.wanted
-        is_set = options.chunk_size or options.least_memory or options.recompute or options.shards
-        if usual.route != "fused" or usual.schedule != "stored" or is_set:
+        usual = super().default()
+        may_be_in_place = self._may_keep and usual.schedule == "stored" and not self.options.shards
+        if usual.route != "fused" or not may_be_in_place:
             return usual
-        if footprint.scratch_bytes(usual) <= _FROZEN_BYTES or self._sweeps_in_forward:
+        if footprint.scratch_bytes(usual) <= _LEAN_ENOUGH_BYTES:
             return usual
-        stages = None
-        if self._may_keep:
-            search = Search(self.costs(self.first), _IN_PLACE_BYTES)
-            stages = search.quickest(in_place(search, wanted[0], whole=True))
-        elif not any(wanted[1:]):
-            search = Search(self.costs(self.first), _FROZEN_BYTES)
-            stages = search.quickest(search.with_softmax(True))
+        search = Search(self.costs(self.first), _IN_PLACE_BYTES)
+        stages = search.quickest(in_place(search, self.spec.wanted[0], whole=True))
         lean = usual if stages is None else self.build(Choice("stored", stages, True))
         return lean if lean.seconds <= _AS_QUICK * usual.seconds else usual
 
