@@ -91,6 +91,11 @@ class Transform(NamedTuple):
     def of(cls, bias: Tensor | None, scale: float, softcap: float | None) -> "Transform":
         return cls(bias, None if scale == 1 else float(scale), softcap and float(softcap))
 
+    def of_classes(self, classes: range) -> "Transform":
+        if self.bias is None:
+            return self
+        return self._replace(bias=self.bias[classes.start : classes.stop])
+
 
 class Criterion(NamedTuple):
     """What turns a token's softmax into its loss. Every tensor is dense."""

@@ -82,8 +82,8 @@ class _Distilling(products.Products):
     def logit_gradient(self, classes: range) -> None:
         student, teacher = self._logits(classes)
         sides = self.sides._replace(
-            student=products.of_classes(self.sides.student, classes),
-            teacher=products.of_classes(self.sides.teacher, classes),
+            student=self.sides.student.of_classes(classes),
+            teacher=self.sides.teacher.of_classes(classes),
         )
         self.steps.distillation_gradient(
             student, teacher, self.exps, self.tokens.start, sides, self.parts["softmaxes"],

@@ -9,6 +9,7 @@ from flce.operands import GRADIENTS
 from flce.options import Options
 from flce.plan import footprint
 from flce.plan.budget import MIB, backward_spec
+from flce.plan.linear import sweeps_in_forward
 from flce.plan.passes import Pass
 from flce.plan.results import gradient_shapes
 from flce.plan.routes import Route
@@ -86,7 +87,7 @@ def _why_this_schedule(forward: Pass, backward: Pass | None) -> str:
     if forward.schedule == "kept":
         return "forward keeps the softmax, from which backward makes the head's gradient"
     if forward.schedule == "stored":
-        if forward.route == "fused" and getattr(options, "label_smoothing", 0) > 0.5:
+        if isinstance(options, Options) and sweeps_in_forward(forward):
             return "so much smoothing must be subtracted before rounding, so forward sweeps again"
         return f"forward makes the gradients with the loss, {_how(forward)}"
     if backward is None:

@@ -53,16 +53,11 @@ class _LinearPlanner(HeadPlanner):
         return FusedCosts(step) if step.route == "fused" else UnfusedCosts(step)
 
     @property
-    def _sweeps_in_forward(self) -> bool:
-        """The fused forward rounds p, then subtracts the smoothing. Too much would cancel p."""
-        return self.first.route == "fused" and self.options.label_smoothing > 0.5
-
-    @property
     def _may_keep(self) -> bool:
         """Whether product 3 may wait for the E of all tokens, in forward or in backward."""
         options = self.options
         is_set = options.chunk_size or options.least_memory or options.accum_dtype
-        cannot = self._sweeps_in_forward or self.first.route == "compile"
+        cannot = sweeps_in_forward(self.first) or self.first.route == "compile"
         return self.spec.wanted[1] and not (is_set or options.recompute or cannot)
 
     def by_rule(self, timing: Timing) -> Iterator[Choice]:
@@ -93,7 +88,7 @@ class _LinearPlanner(HeadPlanner):
             block = chunks.sweep_block(costs.sizes, step.route, self.options)
             sweep = Stage("sweep", *block, classes, trained, with_input)
             return [next(iter(costs.variants(sweep)))]
-        if timing == "stored" and self._sweeps_in_forward:
+        if timing == "stored" and sweeps_in_forward(self.first):
             return self._usual("loss") + self._usual("sweep")
         if timing == "loss":
             trained, with_input = range(0), False
@@ -127,14 +122,11 @@ class _LinearPlanner(HeadPlanner):
             yield from search.loss_only()
         elif timing == "sweep":
             yield from search.sweeps(with_input)
-        elif self._sweeps_in_forward:
-            if (loss := search.quickest(search.loss_only())) is not None:
-                yield from (loss + sweeps for sweeps in search.sweeps(with_input))
         else:
-            yield from search.with_softmax(with_input)
-            if not search.costs.can_slice(with_input) and (
-                loss := search.quickest(search.loss_only())
-            ):
+            if not sweeps_in_forward(self.first):
+                yield from search.with_softmax(with_input)
+            may_need_sweep = sweeps_in_forward(self.first) or not search.costs.can_slice(with_input)
+            if may_need_sweep and (loss := search.quickest(search.loss_only())):
                 yield from (loss + sweeps for sweeps in search.sweeps(with_input))
             if self._may_keep and not self.options.shards and not search.quick:
                 yield from in_place(search, with_input)
@@ -181,6 +173,11 @@ class _LinearPlanner(HeadPlanner):
         plan_gradients(step, gradients, Choice("kept", stages))
         allow_for_pytorch(step)
         return place(step, costs, stages)
+
+
+def sweeps_in_forward(step: Pass) -> bool:
+    """The fused forward rounds p, then subtracts the smoothing. Too much would cancel p."""
+    return step.route == "fused" and step.options.label_smoothing > 0.5
 
 
 def plan_gradients(step: Pass, gradients: Shapes, choice: Choice) -> None:

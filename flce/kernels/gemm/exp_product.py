@@ -191,8 +191,7 @@ def exp_product(
 ) -> Launch:
     own = slice(classes.start, classes.stop)
     weight, statistics = head_weight[own], statistics.of_classes(classes)
-    if transform.bias is not None:
-        transform = transform._replace(bias=transform.bias[own])
+    transform = transform.of_classes(classes)
     if criterion.smoothing_weight is not None:
         criterion = criterion._replace(smoothing_weight=criterion.smoothing_weight[own])
     return Launch(

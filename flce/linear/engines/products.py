@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flce.integers import ceil_div
-from flce.operands import Criterion, Gradients, Head, Mixture, Parts, Transform
+from flce.operands import Criterion, Gradients, Head, Mixture, Parts
 from flce.plan.passes import Pass
 from flce.plan.stages import Stage, weight_rows
 from flce.plan.unfused import SAMPLED_ROWS, product_classes
@@ -91,12 +91,6 @@ def kept_exps(parts: Parts, stage: Stage, tokens: int) -> Tensor:
     """Return the kept E as (tokens, classes). In dW, it lies class by class."""
     exps = parts["kept_exps"]
     return (exps if stage.kept_at is None else exps.T)[:tokens, : len(stage.trained)]
-
-
-def of_classes(transform: Transform, classes: range) -> Transform:
-    if transform.bias is None:
-        return transform
-    return transform._replace(bias=transform.bias[classes.start : classes.stop])
 
 
 def nan_unless_finite(inputs: Tensor) -> Tensor:

@@ -91,8 +91,8 @@ class _Weights:
 
 class _Chunks(products.Products):
     def __init__(self, step: Pass, stage: Stage, parts: Parts, grad_output: Tensor) -> None:
-        super().__init__(step, stage, parts, Criterion.of(parts, step.options))
         self.criterion, self.grad_output = Criterion.of(parts, step.options), grad_output
+        super().__init__(step, stage, parts, self.criterion)
         self.transform = Transform.of(self.head.bias, *self.options.scale_and_cap)
         self.vocab = self.options.vocab or len(self.head.weight)
         self.lift = _FLOAT16_LIFT if self.options.compute_dtype == torch.float16 else 1.0
@@ -121,7 +121,7 @@ class _Chunks(products.Products):
         scratch = TokenResults._make(None if out is None else out[tokens] for out in results)
         return softmax_parts.part_of(
             self.steps, logits, self._whole(classes), self.vocab, self.criterion.target[tokens],
-            products.of_classes(self.transform, classes), self.criterion, scratch,
+            self.transform.of_classes(classes), self.criterion, scratch,
         )  # fmt: skip
 
     def pass_through(self, classes: range) -> None:
