@@ -2,11 +2,18 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
+from triton.language.extra import cuda, libdevice
 
 from flce import _compat
 
 INTERPRETED = tl.constexpr(_compat.triton_interprets())
+
+
+@triton.jit
+def await_predecessor() -> None:
+    """The first statement of a kernel that is launched with `launch.OVERLAPPED`."""
+    if not INTERPRETED:
+        cuda.gdc_wait()
 
 
 @triton.jit

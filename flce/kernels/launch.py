@@ -22,6 +22,8 @@ from flce.plan.spec import ALIGNMENT
 
 # Triton drops device asserts without `debug`, which would also check every integer operation.
 WITH_ASSERTS: dict[str, Any] = {"debug": True, "sanitize_overflow": False}
+# Hopper's dependent launch closes the gap of 2 µs between kernels. See `await_predecessor`.
+OVERLAPPED: dict[str, Any] = {"launch_pdl": True}
 # The results' bits depend on it, and Triton's releases differ in it.
 _ALWAYS = {"enable_fp_fusion": True}
 # Arrays of these names have a number a token and may start anywhere, as shifted labels do. One

@@ -13,9 +13,9 @@ from flce.plan.search import Search, Stages, clipped
 from flce.plan.spec import Layout, Spec
 
 MIB = 2**20
-# What "least" may take beside the copies of operands and a few numbers a token. Below this, each
-# MiB saved costs a large head much time.
-LEAST_BYTES = 29 * MIB
+# What "least" may take beside the copies of operands. Below this, each MiB saved costs a large
+# head much time, so a few numbers a token may shrink the stages' share only so far.
+_LEAST_BYTES, _LEAST_STAGE_BYTES = 32 * MIB, 29 * MIB
 _LEAST_SHARE_OF_LOGITS = 8
 
 Timing = Literal["loss", "stored", "kept", "sweep"]  # as in `Schedule`
@@ -113,7 +113,9 @@ class HeadPlanner(abc.ABC):
         fixed = footprint.scratch_bytes(bare, before_stages=True)
         fixed += 0 if self.options.shards else footprint.bytes_of(later)
         logits = tokens * vocab * self.options.compute_dtype.itemsize
-        return fixed + min(LEAST_BYTES, logits // _LEAST_SHARE_OF_LOGITS)
+        numbers = fixed - sum(bare.buffers[name].nbytes for name in bare.copies)
+        for_stages = max(_LEAST_BYTES - numbers, _LEAST_STAGE_BYTES)
+        return fixed + min(for_stages, logits // _LEAST_SHARE_OF_LOGITS)
 
     def _fitting(self, budget: int, quick: bool) -> Choice | None:
         timing = self.timing(with_budget=True)

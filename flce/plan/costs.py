@@ -56,6 +56,10 @@ class Costs(abc.ABC):
         """Return the stage with the engine's own settings, the quickest first."""
         return (stage,)
 
+    def good_chunks(self) -> Iterable[int]:
+        """Return numbers of tokens that suit the engine, beside the round ones."""
+        return ()
+
     def widths_near(self, width: int) -> Iterable[int]:
         """Return the widths, up to this one, that may be quickest."""
         return (width,)

@@ -21,10 +21,10 @@ from flce.plan.tiles import (
 
 FACTORS_A_ROW = 6
 _FLOAT, _BFLOAT = torch.float32, torch.bfloat16
-_LAUNCH_SECONDS = 4e-6
+_LAUNCH_SECONDS = 6e-6
 _TILE_STEP_FLOPS = 2 * TILE_ROWS * TILE_COLUMNS * TILE_DEPTH
 # What a tile's epilogue costs, in steps of its loop.
-_EXP_STEPS, _WRITE_STEPS_A_BYTE = 2.5, 1
+_EXP_STEPS, _WRITE_STEPS_A_BYTE = 3.5, 1.5
 
 
 def tile_statistics(step: Pass, stage: Stage) -> list[str]:
@@ -57,13 +57,19 @@ class FusedCosts(Costs):
     def __init__(self, step: Pass) -> None:
         super().__init__(step)
         self.sms, self.smooths = step.spec.device.sms, bool(step.options.label_smoothing)
+        self.hidden_tiles = ceil_div(self.sizes.hidden, TILE_ROWS)
+
+    def good_chunks(self) -> Iterable[int]:
+        """Those whose product 2 is whole waves."""
+        sms = (self.sms // 2, self.sms, 2 * self.sms)
+        return [TILE_COLUMNS * max(1, each // self.hidden_tiles) for each in sms]
 
     def variants(self, stage: Stage) -> Iterable[Stage]:
         if not stage.with_input:
             return (stage,)
         rows, hidden = round_up(stage.tokens, TILE_COLUMNS), self.sizes.hidden
         best = split_k_rows(rows, hidden, stage.width, self.sms)
-        one_wave = rows * max(1, self.sms // (ceil_div(hidden, TILE_ROWS) * rows // TILE_COLUMNS))
+        one_wave = rows * max(1, self.sms // (self.hidden_tiles * rows // TILE_COLUMNS))
         choices = dict.fromkeys([best, min(best, one_wave), rows])
         return [stage._replace(partial_rows=partial_rows) for partial_rows in choices]
 
@@ -71,6 +77,7 @@ class FusedCosts(Costs):
         tiles = ceil_div(width, TILE_COLUMNS)
         whole_waves = self.sms // math.gcd(self.sms, 4)
         fewer = {*range(tiles - 4, tiles), tiles - tiles % whole_waves}
+        fewer.add(tiles * self.hidden_tiles // self.sms * self.sms // self.hidden_tiles)
         return [width, *(TILE_COLUMNS * each for each in sorted(fewer) if 0 < each < tiles)]
 
     def kept(self, stage: Stage) -> Shapes:
@@ -187,21 +194,21 @@ class FusedCosts(Costs):
         if stage.with_input and classes:
             token_tiles = ceil_div(tokens, TILE_COLUMNS)
             splits = min(MOST_SPLITS, stage.partial_rows // (token_tiles * TILE_COLUMNS))
-            tiles = ceil_div(hidden, TILE_ROWS) * token_tiles * splits
+            tiles = self.hidden_tiles * token_tiles * splits
             total += self._gemm(tiles, ceil_div(classes, splits), 4 * _WRITE_STEPS_A_BYTE, moved)
         return total
 
     def _product_3(self, stage: Stage, classes: int) -> float:
         hidden, itemsize = self.sizes.hidden, self.summed_dtype(stage).itemsize
-        tiles = ceil_div(hidden, TILE_ROWS) * ceil_div(classes, TILE_COLUMNS)
+        tiles = self.hidden_tiles * ceil_div(classes, TILE_COLUMNS)
         passes = 1 if stage.tokens >= self.sizes.tokens else 2
         moved = classes * (2 * stage.tokens + passes * itemsize * hidden)
         return self._gemm(tiles, stage.tokens, itemsize * _WRITE_STEPS_A_BYTE, moved)
 
     def _gemm(self, tiles: int, depth: int, epilogue_steps: float, moved_bytes: int) -> float:
         # At the power cap, idle SMs give some of their time back, and traffic takes some.
-        waves = 0.75 * ceil_div(tiles, self.sms) + 0.25 * tiles / self.sms
+        waves = 0.7 * ceil_div(tiles, self.sms) + 0.3 * tiles / self.sms
         steps = ceil_div(depth, TILE_DEPTH) + epilogue_steps
         computing = waves * self.sms * steps * _TILE_STEP_FLOPS / FLOPS
         moving = moved_bytes / BYTES_A_SECOND
-        return max(computing, moving) + 0.15 * moving
+        return max(computing, moving) + 0.05 * moving

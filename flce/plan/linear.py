@@ -25,8 +25,11 @@ from flce.plan.unfused import UnfusedCosts
 
 # By default, E is kept where it is a quarter of dW or less, or no larger than a sweep's block.
 _KEPT_SHARE_OF_DW, _KEPT_BYTES = 4, 128 * MIB
-# Unless a call is lean enough, in place is its default if that is estimated to be as quick.
-_LEAN_ENOUGH_BYTES, _IN_PLACE_BYTES, _AS_QUICK = 96 * MIB, 64 * MIB, 1.01
+# Unless a call is lean enough, a leaner schedule is its default if that is estimated to be as
+# quick. Slices may cost more time, since they save most of the call's whole peak.
+_LEAN_ENOUGH_BYTES, _IN_PLACE_BYTES = 96 * MIB, 64 * MIB
+_IN_PLACE_AS_QUICK, _SLICES_AS_QUICK = 1.01, 1.05
+MANY_TOKENS = 2**18
 # Bounds on what PyTorch allocates around a pass: scalars, and a few numbers a token.
 _SCALAR_BYTES, _BYTES_A_TOKEN = 4096, 32
 
@@ -53,12 +56,17 @@ class _LinearPlanner(HeadPlanner):
         return FusedCosts(step) if step.route == "fused" else UnfusedCosts(step)
 
     @property
+    def _is_set(self) -> bool:
+        """Whether an option leaves only the usual schedules."""
+        options = self.options
+        is_chunked = options.chunk_size or options.least_memory
+        return bool(is_chunked or options.recompute or sweeps_in_forward(self.first))
+
+    @property
     def _may_keep(self) -> bool:
         """Whether product 3 may wait for the E of all tokens, in forward or in backward."""
-        options = self.options
-        is_set = options.chunk_size or options.least_memory or options.accum_dtype
-        cannot = sweeps_in_forward(self.first) or self.first.route == "compile"
-        return self.spec.wanted[1] and not (is_set or options.recompute or cannot)
+        cannot = self._is_set or self.options.accum_dtype or self.first.route == "compile"
+        return self.spec.wanted[1] and not cannot
 
     def by_rule(self, timing: Timing) -> Iterator[Choice]:
         options, (tokens, hidden, vocab) = self.options, self.costs(self.first).sizes
@@ -106,15 +114,29 @@ class _LinearPlanner(HeadPlanner):
 
     def default(self) -> Pass:
         usual = super().default()
-        may_be_in_place = self._may_keep and usual.schedule == "stored" and not self.options.shards
-        if usual.route != "fused" or not may_be_in_place:
+        may_be_leaner = usual.route == "fused" and usual.schedule == "stored"
+        if not may_be_leaner or self.options.shards:
             return usual
         if footprint.scratch_bytes(usual) <= _LEAN_ENOUGH_BYTES:
             return usual
-        search = Search(self.costs(self.first), _IN_PLACE_BYTES)
-        stages = search.quickest(in_place(search, self.spec.wanted[0], whole=True))
+        if self._may_keep:
+            search, as_quick = Search(self.costs(self.first), _IN_PLACE_BYTES), _IN_PLACE_AS_QUICK
+            stages = search.quickest(in_place(search, self.spec.wanted[0], whole=True))
+        elif self._may_slice:
+            search, as_quick = Search(self.costs(self.first), _LEAN_ENOUGH_BYTES), _SLICES_AS_QUICK
+            stages = search.quickest(search.with_softmax(True))
+        else:
+            return usual
         lean = usual if stages is None else self.build(Choice("stored", stages, True))
-        return lean if lean.seconds <= _AS_QUICK * usual.seconds else usual
+        return lean if lean.seconds <= as_quick * usual.seconds else usual
+
+    @property
+    def _may_slice(self) -> bool:
+        """Only a head that many tokens would slice, so that a first call knows what to compile."""
+        if any(self.spec.wanted[1:]) or self._is_set:
+            return False
+        many = self.spec.with_tokens(MANY_TOKENS)
+        return self.spec == many or plan_linear(many)[0].stages[0].stage.is_sliced
 
     def searched(self, timing: Timing, search: Search) -> Iterator[Stages]:
         with_input = self.spec.wanted[0]

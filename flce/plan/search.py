@@ -54,7 +54,7 @@ class Search:
             return [fixed]
         narrow = ceil_div(total, chunks.MOST_NARROW_CHUNKS)
         sizes = [narrow] + [costs.least_tokens << power for power in range(1 if self.quick else 12)]
-        sizes += [] if self.quick else [768, 1536, 3072]
+        sizes += [] if self.quick else [768, 1536, 3072, *costs.good_chunks()]
         return sorted({self._even(x) for x in sizes if x <= max(_MOST_TOKENS, narrow)})
 
     def _even(self, tokens: int) -> int:

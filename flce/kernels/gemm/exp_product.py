@@ -20,8 +20,8 @@ from flce.kernels.elementwise import (
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.gather import ChunkRows
 from flce.kernels.gemm.tiles import COLUMNS, ROWS, logit_tile, stacked, tile_at
-from flce.kernels.interpreter import fast_log, narrow
-from flce.kernels.launch import Array, Launch, Tiled
+from flce.kernels.interpreter import await_predecessor, fast_log, narrow
+from flce.kernels.launch import OVERLAPPED, Array, Launch, Tiled
 from flce.kernels.rows.token_terms import smoothing_weights
 from flce.operands import Criterion, Transform
 from flce.plan.tiles import (
@@ -151,6 +151,7 @@ def _exp_product(
     RAGGED: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
+    await_predecessor()
     row_tiles, class_tiles = tl.cdiv(live_rows(order, start, size), ROWS), vocab // COLUMNS
     programs, first = tl.num_programs(0), tl.program_id(0)
     if RAGGED:  # only the last column of tiles pays for a mask
@@ -201,5 +202,5 @@ def exp_product(
         *((None, 0) if out is None else stacked(out, TILE_ROWS, TILE_COLUMNS)),
         gathered, statistics, statistics.peak.stride(0), classes.start, *weight.shape, transform,
         criterion, RAGGED=len(classes) % TILE_COLUMNS != 0, BAND=exp_band(weight.shape[1]),
-        num_warps=GEMM_WARPS, num_stages=LOGIT_STAGES,
+        num_warps=GEMM_WARPS, num_stages=LOGIT_STAGES, **OVERLAPPED,
     )  # fmt: skip

@@ -10,8 +10,8 @@ from flce.kernels.elementwise import load_wide, store_narrow
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.input_product import SplitK
 from flce.kernels.gemm.tiles import COLUMNS
-from flce.kernels.interpreter import INTERPRETED
-from flce.kernels.launch import Array, Launch
+from flce.kernels.interpreter import INTERPRETED, await_predecessor
+from flce.kernels.launch import OVERLAPPED, Array, Launch
 
 _BLOCK_ROWS = 64 if INTERPRETED else 8
 _BLOCK_COLUMNS = 256
@@ -56,6 +56,7 @@ def _finish_inputs(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
+    await_predecessor()
     column_blocks = tl.cdiv(hidden, BLOCK_COLUMNS)
     first_row = (tl.program_id(0) // column_blocks).to(tl.int64) * BLOCK_ROWS
     rows = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
@@ -109,4 +110,5 @@ def finish_inputs(
         _finish_inputs, (ceil_div(chunk.size, _BLOCK_ROWS) * ceil_div(hidden, _BLOCK_COLUMNS),),
         *chunk, split_k, rounding, *layout, out, scales, hidden,
         SCALED=scales is not None, BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS,
+        **OVERLAPPED,
     )  # fmt: skip

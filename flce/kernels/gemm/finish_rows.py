@@ -16,7 +16,8 @@ from flce.kernels.gemm.gather import ChunkRows
 from flce.kernels.gemm.join_tiles import BLOCK_ROWS, join_tiles
 from flce.kernels.gemm.settle import BLOCK_SIZES, Block, settle
 from flce.kernels.gemm.tiles import COLUMNS
-from flce.kernels.launch import Array, Launch
+from flce.kernels.interpreter import await_predecessor
+from flce.kernels.launch import OVERLAPPED, Array, Launch
 from flce.kernels.rows.token_terms import finish_tokens, gradient_scale, gradient_terms
 from flce.operands import Criterion, TokenResults, Transform
 from flce.plan.tiles import TILE_ROWS
@@ -52,6 +53,7 @@ def _finish_rows(
     WITH_GRADIENT: tl.constexpr,  # Triton 3.6 cannot compare a tuple that holds None with None
     BLOCK_ROWS: tl.constexpr,
 ) -> None:
+    await_predecessor()
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     live = live_rows(order, start, size)
     present, counted = rows < size, rows < live
@@ -113,5 +115,5 @@ def finish_rows(
         _finish_rows, (round_up(chunk.size, TILE_ROWS) // BLOCK_ROWS,),
         *chunk, gathered, statistics, statistics.peak.stride(0), statistics.peak.shape[0], vocab,
         transform, criterion, results, gradient, block, *sizes,
-        WITH_GRADIENT=gradient is not None, BLOCK_ROWS=BLOCK_ROWS,
+        WITH_GRADIENT=gradient is not None, BLOCK_ROWS=BLOCK_ROWS, **OVERLAPPED,
     )  # fmt: skip

@@ -9,8 +9,8 @@ from flce.integers import round_up
 from flce.kernels.elementwise import load_wide, transform_logits
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.tiles import ROWS
-from flce.kernels.interpreter import INTERPRETED, narrow, widen
-from flce.kernels.launch import Array, Launch
+from flce.kernels.interpreter import INTERPRETED, await_predecessor, narrow, widen
+from flce.kernels.launch import OVERLAPPED, Array, Launch
 from flce.operands import Head, Transform
 from flce.plan.tiles import TILE_ROWS
 
@@ -43,6 +43,7 @@ def _gather_rows(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
+    await_predecessor()
     live = live_rows(order, start, size)
     if tl.program_id(0) * BLOCK_ROWS < tl.cdiv(live, ROWS) * ROWS:
         rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
@@ -81,4 +82,5 @@ def gather_rows(
         _gather_rows, (round_up(chunk.size, TILE_ROWS) // _BLOCK_ROWS,),
         *chunk, head, head.input.stride(0), head.weight.stride(0), hidden, target, first_class,
         classes, transform, out, BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS, num_warps=4,
+        **OVERLAPPED,
     )  # fmt: skip

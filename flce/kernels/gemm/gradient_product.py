@@ -8,8 +8,8 @@ from flce.kernels.elementwise import INFINITY, transform_logits
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.gather import ChunkRows
 from flce.kernels.gemm.tiles import COLUMNS, ROWS, logit_tile, stacked, tile_at
-from flce.kernels.interpreter import narrow, widen
-from flce.kernels.launch import Array, Launch, Tiled, token_stride
+from flce.kernels.interpreter import await_predecessor, narrow, widen
+from flce.kernels.launch import OVERLAPPED, Array, Launch, Tiled, token_stride
 from flce.kernels.rows.token_terms import gradient_factors, logit_gradient
 from flce.operands import Criterion, Transform
 from flce.plan.fused import FACTORS_A_ROW
@@ -42,6 +42,7 @@ def _row_factors(
     rounding_tiles: tl.tensor,
     live: "tl.tensor | None",
 ) -> None:
+    await_predecessor()
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     counted = rows < live_rows(order, start, size)
     tokens = tl.load(order.tokens + start + rows, mask=counted, other=0)
@@ -76,7 +77,7 @@ def row_factors(
     return Launch(
         _row_factors, (ceil_div(chunk.size, TILE_ROWS),),
         *chunk, softmax, grad_output, token_stride(grad_output), vocab, transform, criterion, out,
-        rounding, len(out), 0 if rounding is None else len(rounding), live,
+        rounding, len(out), 0 if rounding is None else len(rounding), live, **OVERLAPPED,
     )  # fmt: skip
 
 
@@ -102,6 +103,7 @@ def _gradient_product(
     RAGGED: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
+    await_predecessor()
     row_tiles, class_tiles = tl.cdiv(live_rows(order, start, size), ROWS), tl.cdiv(width, COLUMNS)
     programs = tl.num_programs(0)
     finished = tl.program_id(0) - programs
@@ -153,5 +155,5 @@ def gradient_product(
         Tiled(weight, TILE_COLUMNS, TILE_DEPTH), *stacked(out, TILE_ROWS, TILE_COLUMNS),
         gathered.labels, factors, rounding, len(factors), classes.start, len(classes), vocab,
         hidden, transform, criterion, RAGGED=vocab % TILE_COLUMNS != 0, BAND=SWEEP_BAND,
-        num_warps=GEMM_WARPS, num_stages=LOGIT_STAGES,
+        num_warps=GEMM_WARPS, num_stages=LOGIT_STAGES, **OVERLAPPED,
     )  # fmt: skip

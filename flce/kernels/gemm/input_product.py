@@ -19,8 +19,8 @@ from flce.kernels.gemm.tiles import (
     stacked,
     write_transposed,
 )
-from flce.kernels.interpreter import dot
-from flce.kernels.launch import Array, Launch, Tiled
+from flce.kernels.interpreter import await_predecessor, dot
+from flce.kernels.launch import OVERLAPPED, Array, Launch, Tiled
 from flce.plan.tiles import (
     GEMM_WARPS,
     GRADIENT_STAGES,
@@ -66,6 +66,7 @@ def _input_product(
     hidden: tl.tensor,
     ADD: tl.constexpr,
 ) -> None:
+    await_predecessor()
     hidden_tiles = tl.cdiv(hidden, ROWS)
     token_tiles = tl.cdiv(live_rows(order, start, size), COLUMNS)
     if ADD:
@@ -103,5 +104,5 @@ def input_product(
         _input_product, (sms,),
         *chunk, *stacked(gradient, TILE_COLUMNS, TILE_DEPTH), Tiled(weight, TILE_DEPTH, TILE_ROWS),
         in_strips(split_k.partials), split_k.splits, split_k.partials.shape[0], *weight.shape,
-        ADD=add, num_warps=GEMM_WARPS, num_stages=GRADIENT_STAGES,
+        ADD=add, num_warps=GEMM_WARPS, num_stages=GRADIENT_STAGES, **OVERLAPPED,
     )  # fmt: skip

@@ -17,8 +17,8 @@ from flce.kernels.gemm.exp_product import TileStatistics, tile_shift
 from flce.kernels.gemm.gather import ChunkRows
 from flce.kernels.gemm.join_tiles import BLOCK_ROWS, join_tiles
 from flce.kernels.gemm.tiles import COLUMNS, tile_pitch
-from flce.kernels.interpreter import INTERPRETED
-from flce.kernels.launch import Array, Launch
+from flce.kernels.interpreter import INTERPRETED, await_predecessor
+from flce.kernels.launch import OVERLAPPED, Array, Launch
 
 _REPAIR_TILES = tl.constexpr(4)
 # Classes under this share of a row's sum round independently, and their errors all but cancel.
@@ -167,6 +167,7 @@ def _settle_slice(
     is_first: tl.tensor,
     BLOCK_ROWS: tl.constexpr,
 ) -> None:
+    await_predecessor()
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     live = live_rows(order, start, size)
     counted = rows < live
@@ -196,4 +197,5 @@ def settle_slice(
     return Launch(
         _settle_slice, (ceil_div(chunk.size, BLOCK_ROWS),),
         *chunk, gathered, statistics, block, *block.sizes(), int(is_first), BLOCK_ROWS=BLOCK_ROWS,
+        **OVERLAPPED,
     )  # fmt: skip

@@ -16,8 +16,8 @@ from flce.kernels.gemm.tiles import (
     stacked,
     write_transposed,
 )
-from flce.kernels.interpreter import dot
-from flce.kernels.launch import Array, Launch, Tiled
+from flce.kernels.interpreter import await_predecessor, dot
+from flce.kernels.launch import OVERLAPPED, Array, Launch, Tiled
 from flce.plan.tiles import (
     GEMM_WARPS,
     GRADIENT_STAGES,
@@ -49,6 +49,7 @@ def _weight_product(
     SMOOTHED: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
+    await_predecessor()
     steps = tl.cdiv(live_rows(order, start, size), DEPTH)
     hidden_tiles, class_tiles = tl.cdiv(hidden, ROWS), tl.cdiv(classes, COLUMNS)
     tiles, programs = hidden_tiles * class_tiles, tl.num_programs(0)
@@ -85,5 +86,5 @@ def weight_product(
         _weight_product, (sms,),
         *chunk, *stacked(gradient, TILE_DEPTH, TILE_COLUMNS), Tiled(inputs, TILE_DEPTH, TILE_ROWS),
         in_strips(out), smoothing, *out.shape, SMOOTHED=smoothing is not None,
-        ADD=chunk.start > 0, num_warps=GEMM_WARPS, num_stages=GRADIENT_STAGES,
+        ADD=chunk.start > 0, num_warps=GEMM_WARPS, num_stages=GRADIENT_STAGES, **OVERLAPPED,
     )  # fmt: skip

@@ -13,12 +13,11 @@ from flce.linear.engines.fused import Steps, launches_of
 from flce.operands import Criterion, Mean, Totals
 from flce.plan.call import plan_call
 from flce.plan.chunks import MOST_NARROW_CHUNKS
-from flce.plan.linear import plan_linear
+from flce.plan.linear import MANY_TOKENS, plan_linear
 from flce.plan.passes import CACHED_PLANS, Pass
 
 # A program takes some kilobytes for each launch, so few long ones are kept.
 _MOST_LAUNCHES_OF_A_SHORT_ONE, _CACHED_LONG_ONES = 64, 16
-_MANY_TOKENS = 2**18
 
 
 def program(step: Pass) -> Program:
@@ -62,7 +61,7 @@ def _for_any_n(step: Pass) -> Iterator[Launch]:
     passes, options = [step] if step.later is None else [step, step.later], step.options
     if step.schedule != "weights" and not options.has_budget:
         hidden = step.layouts["linear_weight"].shape[1]
-        counts = [hidden // 2 + 1, hidden, 4 * hidden + 8192, _MANY_TOKENS]
+        counts = [hidden // 2 + 1, hidden, 4 * hidden + 8192, MANY_TOKENS]
         if options.chunk_size:
             counts = [options.chunk_size * chunks for chunks in (2, MOST_NARROW_CHUNKS + 1)]
         for spec in map(step.spec.with_tokens, [1, 2, *counts]):

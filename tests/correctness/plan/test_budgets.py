@@ -56,6 +56,15 @@ def test_a_leaner_schedule_is_the_default(sizes, trait, most_mib):
     assert plan.products == 3
 
 
+@pytest.mark.parametrize("tokens", [1024, 3000, 8192, 50000])
+def test_a_wide_frozen_head_goes_in_slices_by_default(tokens):
+    plan = on_h100(tokens, *LLAMA, frozen=True)
+    assert "sliced dX" in traits_of(plan)
+    assert plan.scratch_bytes <= 100 * MIB
+    assert (plan.products, len(plan.passes)) == (2, 1)
+    assert "sliced dX" not in traits_of(on_h100(tokens, 768, 50257, frozen=True))
+
+
 def test_a_large_budget_keeps_e_for_any_grad_output():
     explain = functools.partial(on_h100, 16384, *LLAMA, reduction="none")
     assert [explain(max_scratch=x).products for x in (None, 2**30, 2**33)] == [4, 4, 3]
