@@ -1,6 +1,6 @@
 """Modules that hold the options of the loss functions."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from flce.options import Backend, ChunkSize, MaxScratch, Reduction
 class _Loss(torch.nn.Module):
     """Keeps each option as an attribute of its own name, which may be changed between calls."""
 
+    _later_options: ClassVar[dict[str, Any]] = {}  # added since the first release, with defaults
+
     def __init__(self, arguments: dict[str, Any]) -> None:
         """Take the `locals()` of a constructor that has only its arguments."""
         super().__init__()
@@ -24,10 +26,12 @@ class _Loss(torch.nn.Module):
             (self.register_buffer if name == "weight" else self.__setattr__)(name, arguments[name])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A module pickled before `max_scratch` gets it, or setting it would do nothing."""
+        """A module pickled before an option existed gets it, or setting it would do nothing."""
         super().__setstate__(state)
-        if "chunk_size" in self._option_names and "max_scratch" not in self._option_names:
-            self._option_names, self.max_scratch = (*self._option_names, "max_scratch"), None
+        for name, default in self._later_options.items():
+            if name not in self._option_names:
+                self._option_names = (*self._option_names, name)
+                setattr(self, name, default)
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._option_names}
@@ -40,6 +44,7 @@ class _Loss(torch.nn.Module):
 class LinearCrossEntropyLoss(_Loss):
     """`linear_cross_entropy` with fixed options. The head stays in your model: pass it in."""
 
+    _later_options: ClassVar = {"max_scratch": None}
     weight: Tensor | None
 
     def __init__(
@@ -137,11 +142,14 @@ class JSDLoss(_Loss):
 class LinearJSDLoss(_Loss):
     """`linear_jsd` with fixed options. The heads stay in your models: pass them in."""
 
+    _later_options: ClassVar = {"max_scratch": None, "cross_entropy_weight": 0.0}
+
     def __init__(
         self,
         *,
         beta: float = 0.5,
         temperature: float = 1.0,
+        cross_entropy_weight: float = 0.0,
         ignore_index: int = -100,
         reduction: Reduction = "mean",
         student_logit_scale: float = 1.0,
@@ -165,6 +173,7 @@ class LinearJSDLoss(_Loss):
         *,
         student_bias: Tensor | None = None,
         teacher_bias: Tensor | None = None,
+        divisor: float | Tensor | None = None,
     ) -> Tensor:
         return linear_jsd(
             student_input,
@@ -174,5 +183,6 @@ class LinearJSDLoss(_Loss):
             target,
             student_bias=student_bias,
             teacher_bias=teacher_bias,
+            divisor=divisor,
             **self._options(),
         )

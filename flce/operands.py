@@ -16,6 +16,8 @@ Wanted = tuple[bool, ...]  # the gradients of the input, the weight and the bias
 GRADIENTS = ("grad_input", "grad_weight", "grad_bias")
 # For a sweep of `linear_jsd`: each side's peak and log-total, and the gradient's sum in log(q).
 SAVED_OF_A_DIVERGENCE = 5
+# And with a cross-entropy: one over its softmax's total, and its gradient at the target.
+SAVED_OF_A_CROSS_ENTROPY = 2
 Parts = Mapping[str, Any]  # a pass's buffers, or its tensors, by name
 
 
@@ -187,12 +189,27 @@ class Mixture(NamedTuple):
 
 
 class Distillation(NamedTuple):
-    """What turns the bare products of a student and a teacher into their divergence."""
+    """What turns the bare products of a student and a teacher into their loss."""
 
     student: Transform
     teacher: Transform
     inverse_temperature: float
     mixture: Mixture
+    # Both are None for the divergence alone.
+    cross_entropy_weight: float | None
+    divergence_weight: float | None
+
+    @classmethod
+    def of(cls, parts: Parts, options: DivergenceOptions) -> "Distillation":
+        student_bias, teacher_bias = parts.get("linear_bias"), parts.get("teacher_bias")
+        weight = float(options.cross_entropy_weight)
+        return cls(
+            Transform.of(student_bias, options.student_logit_scale, options.student_softcap),
+            Transform.of(teacher_bias, options.teacher_logit_scale, options.teacher_softcap),
+            1 / options.temperature,
+            Mixture.of(parts, options),
+            *((weight, 1 - weight) if weight else (None, None)),
+        )
 
 
 class TokenResults(NamedTuple):

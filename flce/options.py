@@ -75,3 +75,4 @@ class DivergenceOptions(BaseOptions):
     teacher_logit_scale: float = 1.0
     teacher_softcap: float | None = None
     teacher_dtype: torch.dtype = torch.float32
+    cross_entropy_weight: float = 0.0

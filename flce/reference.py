@@ -150,7 +150,10 @@ def linear_jsd(
     teacher_weight: Tensor,
     target: Tensor | None = None,
     *,
+    beta: float = 0.5,
     temperature: float = 1.0,
+    cross_entropy_weight: float = 0.0,
+    divisor: float | Tensor | None = None,
     student_bias: Tensor | None = None,
     student_logit_scale: float = 1.0,
     student_softcap: float | None = None,
@@ -168,4 +171,11 @@ def linear_jsd(
         teacher, teacher_logit_scale, teacher_softcap, _masked_by(teacher_bias)
     )
     log_q, log_p = ((logits / temperature).log_softmax(-1) for logits in (student, teacher))
-    return jsd(log_q, log_p, target, **options)
+    if divisor is not None:
+        options["reduction"] = "sum"
+    loss = jsd(log_q, log_p, target, beta=beta, **options)
+    if cross_entropy_weight:
+        assert target is not None
+        of_labels = cross_entropy(student, target, **options)
+        loss = cross_entropy_weight * of_labels + (1 - cross_entropy_weight) * loss
+    return loss if divisor is None else loss / divisor

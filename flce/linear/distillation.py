@@ -5,17 +5,22 @@ from torch import Tensor
 from flce.linear import schedules
 from flce.linear.engines import products
 from flce.memory import Memory, carry_out, stage_views, views, without_autocast
-from flce.operands import Distillation, Head, Mixture, Operands, Parts, Results, Transform, Wanted
+from flce.operands import Distillation, Head, Operands, Parts, Results, Wanted
 from flce.options import DivergenceOptions
 from flce.plan.divergence import plan_divergence
 from flce.plan.passes import Pass
 from flce.plan.spec import Spec
 from flce.plan.stages import Stage
+from flce.rowwise.labels import check_labels_on_cpu
 from flce.rowwise.passes import grad_output_of, scale_step, totals_step
 from flce.rowwise.steps import row_steps
 
 
 def run(operands: Operands, wanted: Wanted, options: DivergenceOptions) -> Results:
+    if options.cross_entropy_weight and operands.grad_output is None:
+        assert operands.target is not None
+        assert operands.linear_weight is not None
+        check_labels_on_cpu(operands.target, len(operands.linear_weight), options.ignore_index)
     return carry_out(*plan_divergence(Spec.of(operands, wanted, options)), operands, _run_pass)
 
 
@@ -32,18 +37,12 @@ def _run_pass(step: Pass, memory: Memory) -> None:
 
 class _Distilling(products.Products):
     def __init__(self, step: Pass, stage: Stage, parts: Parts) -> None:
-        options, mixture = step.options, Mixture.of(parts, step.options)
-        super().__init__(step, stage, parts, mixture)
+        self.sides = Distillation.of(parts, step.options)
+        super().__init__(step, stage, parts, self.sides.mixture)
         self.teacher = Head(
             parts["teacher_input"], parts["teacher_weight"], parts.get("teacher_bias")
         )
         self.grad_output = grad_output_of(step, parts)
-        self.sides = Distillation(
-            Transform.of(self.head.bias, options.student_logit_scale, options.student_softcap),
-            Transform.of(self.teacher.bias, options.teacher_logit_scale, options.teacher_softcap),
-            1 / options.temperature,
-            mixture,
-        )
 
     def load(self, tokens: range) -> None:
         super().load(tokens)
@@ -86,6 +85,6 @@ class _Distilling(products.Products):
             teacher=self.sides.teacher.of_classes(classes),
         )
         self.steps.distillation_gradient(
-            student, teacher, self.exps, self.tokens.start, sides, self.parts["softmaxes"],
-            self.grad_output,
+            student, teacher, self.exps, (self.tokens.start, classes.start), sides,
+            self.parts["softmaxes"], self.grad_output,
         )  # fmt: skip

@@ -244,6 +244,7 @@ def _check_transform(prefix: str, logit_scale: float, softcap: float | None) -> 
 
 def _check_divergence_options(options: DivergenceOptions) -> None:
     check_fraction("beta", options.beta)
+    check_fraction("cross_entropy_weight", options.cross_entropy_weight)
     check_positive("temperature", options.temperature)
     _check_transform("student_", options.student_logit_scale, options.student_softcap)
     _check_transform("teacher_", options.teacher_logit_scale, options.teacher_softcap)
@@ -254,6 +255,16 @@ def check_teacher_dtype(teacher_name: str, options: DivergenceOptions) -> None:
         raise TypeError(
             f"{teacher_name} must be float64 exactly when the student is, "
             f"got {options.teacher_dtype} beside {options.compute_dtype}"
+        )
+
+
+def check_same_vocabulary(student: int, teacher: int) -> None:
+    if student != teacher:
+        larger, rows = ("student", teacher) if student > teacher else ("teacher", student)
+        raise ValueError(
+            f"student_weight and teacher_weight must have the same vocabulary, got {student} and "
+            f"{teacher} rows. If the extra rows are padding, slice the larger head and any bias "
+            f"of it: {larger}_weight[:{rows}] makes no copy"
         )
 
 

@@ -67,8 +67,10 @@ def linear_jsd(
     *,
     beta: float = 0.5,
     temperature: float = 1.0,
+    cross_entropy_weight: float = 0.0,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
+    divisor: float | Tensor | None = None,
     student_bias: Tensor | None = None,
     student_logit_scale: float = 1.0,
     student_softcap: float | None = None,
@@ -88,17 +90,19 @@ def linear_jsd(
         teacher_input: Hidden states of the same tokens. Their size and dtype may differ.
         teacher_weight: The teacher's head, over the same vocabulary. The teacher gets no gradient.
         temperature: Divides both sides' logits, after their bias, scale and softcap.
+        cross_entropy_weight: With a weight `a` in [0, 1], the loss is `a * CE + (1 - a) * JSD`.
+            CE takes the student's logits before the temperature, and needs a target.
 
     The other arguments are those of `jsd` and, for each side, of `linear_cross_entropy`.
     """
     call = check_linear_jsd(
         student_input, student_weight, teacher_input, teacher_weight, target, student_bias,
-        teacher_bias, beta=beta, temperature=temperature, ignore_index=ignore_index,
+        teacher_bias, divisor, beta=beta, temperature=temperature,
+        cross_entropy_weight=cross_entropy_weight, ignore_index=ignore_index,
         reduction=reduction, student_logit_scale=student_logit_scale,
         student_softcap=student_softcap, teacher_logit_scale=teacher_logit_scale,
         teacher_softcap=teacher_softcap, chunk_size=chunk_size, accum_dtype=accum_dtype,
-        backend=backend,
-        max_scratch=max_scratch,
+        backend=backend, max_scratch=max_scratch,
     )  # fmt: skip
     return autograd.apply("linear_jsd", OPERATOR, call).loss
 
@@ -111,6 +115,7 @@ def check_linear_jsd(
     target: Tensor | None,
     student_bias: Tensor | None,
     teacher_bias: Tensor | None,
+    divisor: float | Tensor | None = None,
     **values: Any,
 ) -> Call:
     names = ("student_input", "student_weight", "student_bias")
@@ -125,16 +130,18 @@ def check_linear_jsd(
     checks.check_teacher_dtype("teacher_input", options)
     shape, hidden = student_input.shape[:-1], teacher_weight.shape[1]
     checks.check_tensor("teacher_input", teacher_input, checks.FLOATS, shape=(*shape, hidden))
-    vocab = student_weight.shape[0]
-    checks.check_tensor("teacher_weight", teacher_weight, checks.FLOATS, shape=(vocab, hidden))
+    checks.check_same_vocabulary(student_weight.shape[0], teacher_weight.shape[0])
     if target is not None:
         checks.check_target(target, student_input)
+    elif options.cross_entropy_weight > 0:
+        raise ValueError("a cross_entropy_weight above 0 needs a target, got target=None")
+    as_tensor, as_number = checks.split_divisor(divisor, options.reduction, student_input.device)
     operands = Operands(
-        student_input, student_weight, student_bias, target,
+        student_input, student_weight, student_bias, target, divisor=as_tensor,
         teacher_input=teacher_input.detach(), teacher_weight=teacher_weight.detach(),
         teacher_bias=None if teacher_bias is None else teacher_bias.detach(),
     )  # fmt: skip
-    return Call(operands, options)
+    return Call(operands, options, as_number)
 
 
 def _run(operands: Operands, wanted: Wanted, options: DivergenceOptions) -> Results:

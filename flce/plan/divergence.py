@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from flce.operands import GRADIENTS, SAVED_OF_A_DIVERGENCE
+from flce.operands import GRADIENTS, SAVED_OF_A_CROSS_ENTROPY, SAVED_OF_A_DIVERGENCE
 from flce.plan import chunks
 from flce.plan.budget import Choice, HeadPlanner, Timing
 from flce.plan.costs import Costs
@@ -70,6 +70,8 @@ class _DistillationPlanner(HeadPlanner):
         for side, dtype in [("linear", options.compute_dtype), ("teacher", options.teacher_dtype)]:
             step.read_weight(f"{side}_weight", dtype)
             step.read_vector(f"{side}_bias", dtype if options.autocast else None)
+        if "grad_output" not in step.layouts:
+            step.read_vector("divisor")
         return step
 
     def costs(self, step: Pass) -> Costs:
@@ -95,6 +97,8 @@ class _DistillationPlanner(HeadPlanner):
         step = self.start()
         plan_gradients(step, _plan_results(step), choice)
         if choice.is_searched and choice.timing != "loss":
-            step.scratch("softmaxes", self.options.loss_dtype, step.tokens, SAVED_OF_A_DIVERGENCE)
+            saved = SAVED_OF_A_DIVERGENCE
+            saved += SAVED_OF_A_CROSS_ENTROPY if self.options.cross_entropy_weight else 0
+            step.scratch("softmaxes", self.options.loss_dtype, step.tokens, saved)
         allow_for_pytorch(step)
         return place(step, self.costs(step), choice.stages) if choice.stages else step

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from flce.operands import Distillation, Mixture
+from flce.operands import SAVED_OF_A_DIVERGENCE, Distillation, Mixture
 from flce.rowwise.compiled import Caller
+from flce.rowwise.labels import assert_labels
 from flce.rowwise.portable import given, softcap_slope, store_gradient, transformed
 
 
@@ -37,7 +38,9 @@ def distillation_rows(
     softmaxes: Tensor | None,
 ) -> None:
     tokens, counted, scale = _of_rows(student, first_token, distillation.mixture, loss, grad_output)
-    by_row = (student, teacher, out, counted, scale)
+    if (labels := _labels(distillation, tokens)) is not None:
+        assert_labels(labels, student.shape[1], distillation.mixture.ignore_index)
+    by_row = (student, teacher, out, counted, scale, labels)
     losses, lost, saved = call(_distillation, by_row, (_without_target(distillation),), 2)
     loss[tokens] = losses.where(counted, 0)
     if rounding is not None and lost is not None:
@@ -51,15 +54,23 @@ def distillation_gradient(
     student: Tensor,
     teacher: Tensor,
     out: Tensor,
-    first_token: int,
+    corner: tuple[int, int],
     distillation: Distillation,
     softmaxes: Tensor,
     grad_output: Tensor,
 ) -> None:
-    mixture = distillation.mixture
+    (first_token, first_class), mixture = corner, distillation.mixture
     tokens, counted, scale = _of_rows(student, first_token, mixture, softmaxes[:, 0], grad_output)
-    by_row = (student, teacher, out, counted, scale, softmaxes[tokens])
+    if (labels := _labels(distillation, tokens)) is not None:
+        labels = labels - first_class
+    by_row = (student, teacher, out, counted, scale, labels, softmaxes[tokens])
     call(_distillation_gradient, by_row, (_without_target(distillation),), 2)
+
+
+def _labels(distillation: Distillation, tokens: slice) -> Tensor | None:
+    """Return the tokens' labels, if there is a cross-entropy to use them."""
+    target = distillation.mixture.target
+    return None if target is None or distillation.cross_entropy_weight is None else target[tokens]
 
 
 def _without_target(distillation: Distillation) -> Distillation:
@@ -130,6 +141,7 @@ def _distillation(
     out: Tensor | None,
     counted: Tensor,
     scale: Tensor,
+    labels: Tensor | None,
     distillation: Distillation,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     student, teacher = _transformed(student, teacher, distillation)
@@ -139,15 +151,22 @@ def _distillation(
         for logits, peak in zip((student, teacher), peaks, strict=True)
     )
     terms, gradient = _terms(log_q, log_p, distillation.mixture)
+    losses = terms.sum(1)
+    of_labels: list[Tensor] = []
+    if labels is not None:
+        nll, *of_labels = _cross_entropy(student, peaks[0], labels)
+        losses = _weighted(losses, nll, distillation)
     if out is None:
-        return terms.sum(1), None, None
+        return losses, None, None
     q = log_q.exp()
     gradient = _centred(terms, gradient, q, distillation.mixture)
     gradient_sum = gradient.sum(1, keepdim=True)
     q_log_total, p_log_total = (-side.amax(1, keepdim=True) for side in (log_q, log_p))
-    saved = torch.cat([peaks[0], q_log_total, peaks[1], p_log_total, gradient_sum], 1)
-    gradient = _of_products(gradient.sub(q * gradient_sum), student, counted, scale, distillation)
-    return terms.sum(1), store_gradient(out, gradient, out.dtype != gradient.dtype), saved
+    saved = torch.cat([peaks[0], q_log_total, peaks[1], p_log_total, gradient_sum, *of_labels], 1)
+    gradient = gradient.sub(q * gradient_sum)
+    gradient = _with_cross_entropy(gradient, student, labels, saved, distillation)
+    gradient = _of_products(gradient, student, counted, scale, distillation)
+    return losses, store_gradient(out, gradient, out.dtype != gradient.dtype), saved
 
 
 def _distillation_gradient(
@@ -156,17 +175,51 @@ def _distillation_gradient(
     out: Tensor,
     counted: Tensor,
     scale: Tensor,
+    labels: Tensor | None,
     saved: Tensor,
     distillation: Distillation,
 ) -> None:
-    q_peak, q_log_total, p_peak, p_log_total, gradient_sum = saved.split(1, 1)
+    q_peak, q_log_total, p_peak, p_log_total, gradient_sum, *_ = saved.split(1, 1)
     student, teacher = _transformed(student, teacher, distillation)
     log_q = (student - q_peak) * distillation.inverse_temperature - q_log_total
     log_p = (teacher - p_peak) * distillation.inverse_temperature - p_log_total
     terms, gradient = _terms(log_q, log_p, distillation.mixture)
     q = log_q.exp()
-    gradient = _centred(terms, gradient, q, distillation.mixture).sub(q * gradient_sum)
+    gradient = _centred(terms, gradient, q, distillation.mixture)
+    gradient = gradient.sub(q * gradient_sum)  # apart, or the plan would need one more block
+    gradient = _with_cross_entropy(gradient, student, labels, saved, distillation)
     out.copy_(_of_products(gradient, student, counted, scale, distillation))
+
+
+def _is_target(logits: Tensor, labels: Tensor) -> Tensor:
+    return torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
+
+
+def _cross_entropy(logits: Tensor, peak: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the loss, one over the softmax's total, and the gradient at the target."""
+    rest = (logits - peak).exp_().masked_fill_(_is_target(logits, labels), 0).sum(1, keepdim=True)
+    gap = peak - logits.gather(1, labels.clamp(0, logits.shape[1] - 1)[:, None])
+    total = rest + (-gap).exp()
+    nll = torch.where(gap < 1, (rest * gap.exp()).log1p(), gap + total.log())
+    return nll[:, 0], 1 / total, -rest / total
+
+
+def _weighted(divergence: Tensor, cross_entropy: Tensor, distillation: Distillation) -> Tensor:
+    """It uses both tensors up."""
+    cross_entropy *= given(distillation.cross_entropy_weight, 0.0)
+    return divergence.mul_(given(distillation.divergence_weight, 1.0)).add_(cross_entropy)
+
+
+def _with_cross_entropy(
+    gradient: Tensor, logits: Tensor, labels: Tensor | None, saved: Tensor, sides: Distillation
+) -> Tensor:
+    """Mix into the divergence's gradient, which is that of the logits over the temperature."""
+    if labels is None:
+        return gradient
+    inverse_total, at_target = saved[:, SAVED_OF_A_DIVERGENCE:].split(1, 1)
+    own = (logits - saved[:, :1]).exp_().mul_(inverse_total)
+    torch.where(_is_target(logits, labels), at_target, own, out=own)
+    return _weighted(gradient, own.div_(sides.inverse_temperature), sides)
 
 
 def _transformed(student: Tensor, teacher: Tensor, sides: Distillation) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,10 @@ from flce.operands import Criterion, Mean, Totals
 def mean_scale(mean: Mean, tokens: int, vocab: int, is_mean: bool) -> None:
     target, ignore_index, class_weight, divisor, scale = mean
     if not is_mean or target is None:
-        scale.fill_(tokens if is_mean else 1).reciprocal_()
+        if divisor is None:
+            scale.fill_(tokens if is_mean else 1).reciprocal_()
+        else:
+            scale.copy_(divisor.reshape(())).reciprocal_()
         return
     counted = target != ignore_index
     if divisor is not None:

@@ -1,9 +1,16 @@
-"""The divergence of two blocks of float32 logits, in three reads: softmaxes, loss, gradient."""
+"""The loss of two blocks of float32 logits, in three reads: softmaxes, loss, gradient."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from flce.integers import ceil_div
+from flce.kernels.divergence.cross_entropy import (
+    cross_entropy_of_rows,
+    load_labels,
+    with_cross_entropy,
+)
 from flce.kernels.divergence.terms import counted_tokens, divergence_terms
 from flce.kernels.elementwise import (
     INFINITY,
@@ -15,13 +22,12 @@ from flce.kernels.elementwise import (
     transform_stored_logits,
 )
 from flce.kernels.interpreter import INTERPRETED
-from flce.kernels.launch import Array, Launch, token_stride
-from flce.operands import SAVED_OF_A_DIVERGENCE, Distillation, Transform
+from flce.kernels.launch import WITH_ASSERTS, Array, Launch, token_stride
+from flce.operands import Distillation, Transform
 from flce.plan.tiles import row_block
 
 _BLOCK_ELEMENTS, _WARPS, _STAGES = 1024, 4, 3
 _SWEPT_ROWS, _SWEPT_COLUMNS = tl.constexpr(64 if INTERPRETED else 4), tl.constexpr(256)
-_SAVED = tl.constexpr(SAVED_OF_A_DIVERGENCE)
 
 
 @triton.jit
@@ -53,16 +59,21 @@ def _scale(grad_output: tl.tensor, counted: tl.tensor, distillation: Distillatio
 def _gradient(
     q_logits: tl.tensor,
     p_logits: tl.tensor,
-    of_rows: tl.tuple,
+    of_rows: tl.tuple,  # see `SAVED_OF_A_DIVERGENCE`
+    is_target: "tl.tensor | None",
     scale: tl.tensor,
     distillation: Distillation,
 ) -> tl.tensor:
-    q_peak, q_log_total, p_peak, p_log_total, gradient_sum = of_rows
+    q_peak, q_log_total, p_peak, p_log_total, gradient_sum = of_rows[:5]
     log_q = (q_logits - q_peak) * distillation.inverse_temperature - q_log_total
     log_p = (p_logits - p_peak) * distillation.inverse_temperature - p_log_total
     _, gradient = divergence_terms(log_q, log_p, distillation.mixture, True)
-    gradient = (gradient - exp(log_q) * gradient_sum) * scale
-    return through_softcap(gradient, q_logits, distillation.student)
+    gradient -= exp(log_q) * gradient_sum
+    if is_target is not None:
+        gradient = with_cross_entropy(
+            gradient, q_logits - q_peak, is_target, of_rows[5], of_rows[6], distillation
+        )
+    return through_softcap(gradient * scale, q_logits, distillation.student)
 
 
 @triton.jit(do_not_specialize=["first_token", "row_count", "grad_output_stride"])
@@ -91,6 +102,7 @@ def _distillation_rows(
     student += rows * logit_stride
     teacher += rows * logit_stride
     sharpness = distillation.inverse_temperature
+    MIXED: tl.constexpr = distillation.cross_entropy_weight is not None
 
     q_peak, q_total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
     p_peak, p_total = q_peak, q_total
@@ -104,6 +116,10 @@ def _distillation_rows(
 
     term_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     gradient_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if MIXED:
+        labels = load_labels(tokens, counted, distillation)
+        target_class = labels.to(tl.int32)[:, None]
+        rest_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in tl.range(0, vocab, COLUMNS, num_stages=STAGES):
         classes = start + tl.arange(0, COLUMNS)
         q_logits = _load_logits(student, classes, counted, vocab, distillation.student)
@@ -113,15 +129,27 @@ def _distillation_rows(
         terms, gradient = divergence_terms(log_q, log_p, distillation.mixture, True)
         term_sums += terms
         gradient_sums += gradient
-    tl.store(loss + tokens, tl.where(counted, tl.sum(term_sums, 1), 0.0), mask=present)
+        if MIXED:
+            others = classes[None, :] != target_class
+            rest_sums += tl.where(others, exp(q_logits - q_peak[:, None]), 0.0)
+    losses = tl.sum(term_sums, 1)
+    if MIXED:
+        nll, inverse_total, at_target = cross_entropy_of_rows(
+            student, labels, q_peak, tl.sum(rest_sums, 1), vocab, distillation
+        )
+        losses = distillation.divergence_weight * losses + distillation.cross_entropy_weight * nll
+    tl.store(loss + tokens, tl.where(counted, losses, 0.0), mask=present)
 
-    of_rows = (
+    of_rows: tl.tuple = (
         q_peak[:, None], q_log_total, p_peak[:, None], p_log_total,
         tl.sum(gradient_sums, 1)[:, None],
     )  # fmt: skip
+    if MIXED:
+        of_rows += (inverse_total[:, None], at_target[:, None])
     if softmaxes is not None:
-        for place in tl.static_range(_SAVED):
-            tl.store(softmaxes + tokens[:, None] * _SAVED + place, of_rows[place], present[:, None])
+        saved = softmaxes + tokens[:, None] * len(of_rows)
+        for place in tl.static_range(len(of_rows)):
+            tl.store(saved + place, of_rows[place], present[:, None])
     if out is not None:
         scale = _scale(grad_output + tokens * grad_output_stride, counted, distillation)
         lost = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -129,13 +157,27 @@ def _distillation_rows(
             classes = start + tl.arange(0, COLUMNS)
             q_logits = _load_logits(student, classes, counted, vocab, distillation.student)
             p_logits = _load_logits(teacher, classes, counted, vocab, distillation.teacher)
-            gradient = _gradient(q_logits, p_logits, of_rows, scale, distillation)
+            is_target = classes[None, :] == target_class if MIXED else None
+            gradient = _gradient(q_logits, p_logits, of_rows, is_target, scale, distillation)
             tl.debug_barrier()  # `out` may lie over logits that another warp has yet to read
             at = out + rows[:, None] * out_stride + classes[None, :]
             inside = present[:, None] & (classes < vocab)[None, :]
             lost += store_narrow(at, tl.where(counted[:, None], gradient, 0.0), inside)
         if rounding is not None:
             tl.store(rounding + rows, tl.sum(lost, 1), mask=present)
+
+
+def _compiler_options(distillation: Distillation, vocab: int) -> dict[str, Any]:
+    """With a cross-entropy, the compiler would take registers that leave an SM fewer programs."""
+    if distillation.cross_entropy_weight is None:
+        return {}
+    student, teacher = distillation.student, distillation.teacher
+    dear = (student.bias, student.softcap, teacher.bias, teacher.softcap)
+    is_dear = any(x is not None for x in (*dear, distillation.mixture.minority_share))
+    if is_dear or vocab < _BLOCK_ELEMENTS:  # these would spill
+        return WITH_ASSERTS
+    # With 64, an H100 runs a chunk of 1024 rows in one wave. Loads that are no vectors need more.
+    return {**WITH_ASSERTS, "maxnreg": 128 if vocab % 16 else 64}
 
 
 def distillation_rows(
@@ -147,7 +189,7 @@ def distillation_rows(
     loss: Array,  # (N,)
     grad_output: Array | None,  # a scalar or (N,); given with `out`
     rounding: Array | None,  # (rows,): gets what rounding takes from each row's sum in `out`
-    softmaxes: Array | None,  # (N, SAVED_OF_A_DIVERGENCE): gets what `distillation_gradient` needs
+    softmaxes: Array | None,  # one row a token: gets what `distillation_gradient` needs
 ) -> Launch:
     row_count, vocab = student.shape
     rows, columns = row_block(vocab, _BLOCK_ELEMENTS)
@@ -156,22 +198,25 @@ def distillation_rows(
         student, teacher, student.stride(0), out, 0 if out is None else out.stride(0), first_token,
         row_count, vocab, distillation, loss, grad_output, token_stride(grad_output), rounding,
         softmaxes, ROWS=rows, COLUMNS=columns, STAGES=_STAGES, num_warps=_WARPS,
+        **_compiler_options(distillation, vocab),
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["first_token", "row_count", "grad_output_stride"])
+@triton.jit(do_not_specialize=["first_token", "first_class", "row_count", "grad_output_stride"])
 def _distillation_gradient(
     student: tl.tensor,
     teacher: tl.tensor,
     out: tl.tensor,
     stride: tl.tensor,
     first_token: tl.tensor,
+    first_class: tl.tensor,
     row_count: tl.tensor,
     width: tl.tensor,
     distillation: Distillation,
     softmaxes: tl.tensor,
     grad_output: tl.tensor,
     grad_output_stride: tl.tensor,
+    SAVED: tl.constexpr,
 ) -> None:
     blocks = tl.cdiv(width, _SWEPT_COLUMNS)
     rows = (tl.program_id(0) // blocks).to(tl.int64) * _SWEPT_ROWS + tl.arange(0, _SWEPT_ROWS)
@@ -180,13 +225,19 @@ def _distillation_gradient(
     counted = counted_tokens(tokens, present, distillation.mixture)
     q_logits = _load_logits(student + rows * stride, classes, counted, width, distillation.student)
     p_logits = _load_logits(teacher + rows * stride, classes, counted, width, distillation.teacher)
-    saved, known = softmaxes + tokens[:, None] * _SAVED, counted[:, None]
-    of_rows = (
+    saved, known = softmaxes + tokens[:, None] * SAVED, counted[:, None]
+    of_rows: tl.tuple = (
         load_wide(saved, known), load_wide(saved + 1, known), load_wide(saved + 2, known),
         load_wide(saved + 3, known), load_wide(saved + 4, known),
     )  # fmt: skip
+    is_target = None
+    if distillation.cross_entropy_weight is not None:
+        of_rows += (load_wide(saved + 5, known), load_wide(saved + 6, known))
+        target_class = load_labels(tokens, counted, distillation).to(tl.int32) - first_class
+        is_target = classes[None, :] == target_class[:, None]
     scale = _scale(grad_output + tokens * grad_output_stride, counted, distillation)
-    gradient = tl.where(known, _gradient(q_logits, p_logits, of_rows, scale, distillation), 0.0)
+    gradient = _gradient(q_logits, p_logits, of_rows, is_target, scale, distillation)
+    gradient = tl.where(known, gradient, 0.0)
     inside = present[:, None] & (classes < width)[None, :]
     store_narrow(out + rows[:, None] * stride + classes[None, :], gradient, inside)
 
@@ -195,7 +246,7 @@ def distillation_gradient(
     student: Array,  # (rows, some classes)
     teacher: Array,  # likewise, with the same row stride
     out: Array,  # likewise
-    first_token: int,
+    corner: tuple[int, int],  # the first token and the first class
     distillation: Distillation,  # with the biases of these classes
     softmaxes: Array,
     grad_output: Array,
@@ -204,7 +255,7 @@ def distillation_gradient(
     row_count, width = student.shape
     grid = (ceil_div(row_count, _SWEPT_ROWS.value) * ceil_div(width, _SWEPT_COLUMNS.value),)
     return Launch(
-        _distillation_gradient, grid, student, teacher, out, student.stride(0), first_token,
+        _distillation_gradient, grid, student, teacher, out, student.stride(0), *corner,
         row_count, width, distillation, softmaxes, grad_output, token_stride(grad_output),
-        num_warps=_WARPS,
+        SAVED=softmaxes.shape[1], num_warps=_WARPS,
     )  # fmt: skip

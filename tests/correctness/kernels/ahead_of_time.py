@@ -46,6 +46,7 @@ def usual_losses(tokens, shift):
     yield flce.cross_entropy(logits, target, token_weights=weights)
     yield flce.jsd(logits, logits, target)
     yield flce.linear_jsd(*head, *head, target, chunk_size=128)
+    yield flce.linear_jsd(*head, *head, target, chunk_size=128, cross_entropy_weight=0.5, divisor=9)
 
 
 def default_losses(tokens):
@@ -70,7 +71,10 @@ def rare_losses(capability):
     if capability == 90:
         yield linear(100, softcap=30.0, recompute=True, **options).loss
         yield linear(3000, max_scratch="least", softcap=30.0, **options).loss
-    yield flce.linear_jsd(leaf(600, HIDDEN), head[1], leaf(600, HIDDEN), head[1], max_scratch=2**22)
+    heads = (leaf(600, HIDDEN), head[1]) * 2
+    yield flce.linear_jsd(*heads, max_scratch=2**22)
+    mixed = dict(cross_entropy_weight=0.5, student_bias=leaf(VOCAB), student_softcap=30.0)
+    yield flce.linear_jsd(*heads, labels(600), max_scratch=2**22, **mixed)
 
 
 def calls(capability):

@@ -41,6 +41,9 @@ LOSSES = {
     "linear_jsd": lambda x, w, y, f, **more: flce.linear_jsd(
         x, w, x.flip(0), w, y, beta=f, temperature=2 * f, **more
     ),
+    "mixed": lambda x, w, y, f, **more: flce.linear_jsd(
+        x, w, x.flip(0), w, y, cross_entropy_weight=f, temperature=2.0, divisor=f, **more
+    ),
 }
 each_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 

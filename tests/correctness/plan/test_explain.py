@@ -253,17 +253,21 @@ def test_peak_bytes_between_pytorchs_products(backend, seed, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("name", ["autocast", "cross_entropy", "in place", "jsd", "linear_jsd"])
+@pytest.mark.parametrize(
+    "name", ["autocast", "cross_entropy", "in place", "jsd", "linear_jsd", "mixed"]
+)
 def test_peak_bytes_of_the_other_calls(name, reduction):
     batch = make_batch(torch.float32 if name == "autocast" else torch.bfloat16, 3000, 512, 20001)
     input, head, _ = batch.leaves()
     logits = (batch.input @ batch.head.T).requires_grad_()
+    heads = (input, head, batch.input, batch.head)
     function, arguments, options = {
         "autocast": (flce.linear_cross_entropy, (input, head), {}),
         "cross_entropy": (flce.cross_entropy, (logits,), {}),
         "in place": (flce.cross_entropy, (logits,), {"inplace_backward": True}),
         "jsd": (flce.jsd, (logits, logits.detach()), {}),
-        "linear_jsd": (flce.linear_jsd, (input, head, batch.input, batch.head), {}),
+        "linear_jsd": (flce.linear_jsd, heads, {}),
+        "mixed": (flce.linear_jsd, heads, {"cross_entropy_weight": 0.5}),
     }[name]
     with torch.autocast("cuda", torch.bfloat16, enabled=name == "autocast"):
         assert_peak(function, (*arguments, batch.target), {**options, "reduction": reduction})

@@ -20,5 +20,6 @@ for name, value in {
     "patched_then_wrapped": wrapped(patch(Toy())),
     "wrapped_then_patched": patch(wrapped(Toy())),
     "loss_module": flce.LinearCrossEntropyLoss(label_smoothing=0.25),
+    "distillation_module": flce.LinearJSDLoss(beta=0.25),
 }.items():
     Path(__file__).with_name(f"{name}.pickle").write_bytes(pickle.dumps(value))
