@@ -8,10 +8,12 @@ from flce.ops.explain import explain
 from flce.ops.jsd import jsd, linear_jsd
 from flce.ops.linear_cross_entropy import linear_cross_entropy
 from flce.ops.linear_logprobs import TokenScores, linear_logprobs
+from flce.ops.linear_objective import linear_objective
 from flce.ops.reduction import LossStats
 from flce.ops.vocab_parallel import (
     vocab_parallel_linear_cross_entropy,
     vocab_parallel_linear_logprobs,
+    vocab_parallel_linear_objective,
 )
 from flce.plan.call import Plan
 
@@ -32,8 +34,10 @@ __all__ = [
     "linear_cross_entropy",
     "linear_jsd",
     "linear_logprobs",
+    "linear_objective",
     "patch",
     "unpatch",
     "vocab_parallel_linear_cross_entropy",
     "vocab_parallel_linear_logprobs",
+    "vocab_parallel_linear_objective",
 ]

@@ -16,7 +16,7 @@ Memory = dict[str, Any]  # the tensors that own the buffers, by name
 
 
 def carry_out(
-    step: Pass, operands: Operands, engine: Callable[[Pass, Memory], None], **more: Tensor
+    step: Pass, operands: Operands, engine: Callable[[Pass, Memory], None], **more: Any
 ) -> Results:
     """Each pass gets a workspace of its own, so no two calls ever share one."""
     memory: Memory = dict(zip(Operands._fields, operands, strict=True), **more)

@@ -19,6 +19,7 @@ SAVED_OF_A_DIVERGENCE = 5
 # And with a cross-entropy: one over its softmax's total, and its gradient at the target.
 SAVED_OF_A_CROSS_ENTROPY = 2
 Parts = Mapping[str, Any]  # a pass's buffers, or its tensors, by name
+OBJECTIVE = "objective"  # the name under which a pass finds the function that takes an `Exchange`
 
 
 class Operands(NamedTuple):
@@ -34,11 +35,15 @@ class Operands(NamedTuple):
     teacher_input: Tensor | None = None
     teacher_weight: Tensor | None = None
     teacher_bias: Tensor | None = None
+    picks: Tensor | None = None  # K ids a token, in place of `target`
+    temperatures: Tensor | None = None  # one a token
     floats: Tensor | None = None  # see `ops.scheduled`
     # Of backward:
     softmax: Tensor | None = None  # see `TokenResults`
     grad_output: Tensor | None = None  # a scalar, or one value a token
     score_factors: Tensor | None = None  # see `Criterion`
+    picked: Tensor | None = None  # see `Picks`
+    pick_gradient: Tensor | None = None
 
 
 class Results(NamedTuple):
@@ -88,10 +93,21 @@ class Transform(NamedTuple):
     bias: Tensor | None
     scale: float | None
     softcap: float | None
+    temperatures: Tensor | None = None  # (N,), which divide
 
     @classmethod
     def of(cls, bias: Tensor | None, scale: float, softcap: float | None) -> "Transform":
         return cls(bias, None if scale == 1 else float(scale), softcap and float(softcap))
+
+    @classmethod
+    def of_head(cls, parts: Parts, options: Options) -> "Transform":
+        shared = cls.of(parts.get("linear_bias"), *options.scale_and_cap)
+        return shared._replace(temperatures=parts.get("temperatures"))
+
+    def of_tokens(self, tokens: slice) -> "Transform":
+        if self.temperatures is None:
+            return self
+        return self._replace(temperatures=self.temperatures[tokens])
 
     def of_classes(self, classes: range) -> "Transform":
         if self.bias is None:
@@ -159,7 +175,8 @@ class Totals(NamedTuple):
     @classmethod
     def of(cls, parts: Parts, options: BaseOptions) -> "Totals":
         loss = None if options.reduction == "none" else parts["loss"]
-        logprobs = parts["loss"] if isinstance(options, Options) and options.scores else None
+        has_one = isinstance(options, Options) and options.scores and not options.has_picks
+        logprobs = parts["loss"] if has_one else None
         statistics = map(parts.get, ("softmax", "lse", "z_loss", "counted"))
         return cls(parts["token_loss"], parts.get("scale"), loss, logprobs, *statistics)
 
@@ -225,3 +242,31 @@ class TokenResults(NamedTuple):
     @classmethod
     def of(cls, parts: Parts) -> "TokenResults":
         return cls(parts["token_loss"], parts["softmax"], parts.get("argmax"), parts.get("entropy"))
+
+
+class Picks(NamedTuple):
+    """K targets a token. Each array is (N, K) and dense."""
+
+    ids: Tensor  # int64
+    logprobs: Tensor
+    gradient: Tensor | None  # of minus `logprobs`, and 0 for an ignored id
+
+    @classmethod
+    def of(cls, parts: Parts) -> "Picks | None":
+        if "picks" not in parts:
+            return None
+        return cls(parts["picks"], parts["picked"], parts.get("pick_gradient"))
+
+
+class Exchange(NamedTuple):
+    """An objective reads a chunk's results here, and writes the gradients for the chunk."""
+
+    results: TokenResults
+    picks: Picks | None
+    grad_output: Tensor  # (N,)
+    score_factors: Tensor
+
+    @classmethod
+    def of(cls, parts: Parts) -> "Exchange":
+        gradients = parts["grad_output"], parts["score_factors"]
+        return cls(TokenResults.of(parts), Picks.of(parts), *gradients)

@@ -26,6 +26,8 @@ class BaseOptions:
     max_scratch: int | None = None
     least_scratch: bool = False  # max_scratch="least"
     traced: bool = False  # the call runs as a custom operator
+    has_picks: bool = False  # there are K targets a token
+    objective: bool = False  # one runs inside the pass
     # Of a head whose rows are spread over the ranks of a process group:
     shards: int = 0
     group_name: str = ""

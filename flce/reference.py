@@ -97,20 +97,25 @@ def logprobs(
     ignore_index: int = -100,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     masked: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Return the targets' log-probabilities, lse, entropy and argmax."""
-    counted = target != ignore_index
+    ids = target if target.ndim == input.ndim else target[..., None]
+    known = ids != ignore_index
+    counted = known.any(-1)
+    if isinstance(temperature, Tensor):
+        temperature = temperature.to(input.dtype).expand(counted.shape)[counted][:, None]
     logits = transform_logits(input[counted], logit_scale, softcap, masked) / temperature
     log_p = logits.log_softmax(-1)
+    picked = log_p.gather(1, ids.long().where(known, 0)[counted])[known[counted]]
     scores = (
-        log_p.gather(1, target[counted].long()[:, None])[:, 0],
         logits.logsumexp(-1),
         -(log_p.exp() * log_p.masked_fill(log_p.isneginf(), 0)).sum(-1),
     )
     return (
-        *(logits.new_zeros(target.shape).masked_scatter(counted, score) for score in scores),
+        logits.new_zeros(ids.shape).masked_scatter(known, picked).view(target.shape),
+        *(logits.new_zeros(counted.shape).masked_scatter(counted, score) for score in scores),
         torch.full_like(counted, -1, dtype=torch.int64).masked_scatter(counted, logits.argmax(-1)),
     )
 

@@ -72,6 +72,28 @@ def transform_stored_logits(
 
 
 @triton.jit
+def tempered(
+    values: tl.tensor, transform: Transform, tokens: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """Divide each token's number, or its row, by the token's own temperature, if it has one."""
+    if transform.temperatures is not None:
+        inverse = 1.0 / tl.load(transform.temperatures + tokens, mask=mask, other=1.0)
+        values *= inverse[:, None] if len(values.shape) > len(inverse.shape) else inverse
+    return values
+
+
+@triton.jit
+def untempered(
+    values: tl.tensor, transform: Transform, tokens: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """Return the logits as the softcap left them."""
+    if transform.temperatures is not None and transform.softcap is not None:
+        own = tl.load(transform.temperatures + tokens, mask=mask, other=1.0)
+        values *= own[:, None] if len(values.shape) > len(own.shape) else own
+    return values
+
+
+@triton.jit
 def through_softcap(gradient: tl.tensor, logits: tl.tensor, transform: Transform) -> tl.tensor:
     """Multiply by the softcap's slope at the capped `logits`."""
     if transform.softcap is not None:

@@ -56,9 +56,11 @@ def fast_reciprocal(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if INTERPRETED:
-        left, right = widen(left), widen(right)
-    return tl.dot(left, right, total)
+    if INTERPRETED:  # in float32, NumPy's sum would depend on a row's place in the tile
+        left, right = widen(left).to(tl.float64), widen(right).to(tl.float64)
+        return total + tl.dot(left, right, out_dtype=tl.float64).to(tl.float32)
+    else:
+        return tl.dot(left, right, total)
 
 
 @triton.jit

@@ -28,7 +28,9 @@ OVERLAPPED: dict[str, Any] = {"launch_pdl": True}
 _ALWAYS = {"enable_fp_fusion": True}
 # Arrays of these names have a number a token and may start anywhere, as shifted labels do. One
 # kernel, compiled for the worst, serves them all.
-_ANY_ALIGNMENT = {"target", "token_weights", "grad_output", "divisor", "loss", "softmax"}
+_ANY_ALIGNMENT = {
+    "target", "ids", "token_weights", "temperatures", "grad_output", "divisor", "loss", "softmax",
+}  # fmt: skip
 
 Array = Any  # a Tensor or a Buffer
 _loaded: dict[Any, _compat.LoadedKernel] = {}  # by device and variant
@@ -165,5 +167,5 @@ def token_stride(grad_output: Array | None) -> int:
 class Call(NamedTuple):
     """A step of a `Program` that is no kernel, such as a collective. It gets tensors."""
 
-    function: Callable[..., Any]
+    function: Callable[..., Any] | str  # or its name in the memory of a run
     arguments: tuple[Any, ...]

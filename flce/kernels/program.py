@@ -86,7 +86,7 @@ def _with_tensors(value: Any, memory: Memory) -> Any:
 def _run_on_tensors(step: Launch | Call, memory: Memory) -> None:
     arguments = [_with_tensors(value, memory) for value in step.arguments]
     if isinstance(step, Call):
-        step.function(*arguments)
+        (memory[step.function] if isinstance(step.function, str) else step.function)(*arguments)
     else:
         step.kernel[step.grid](*arguments, **step.constants)
 

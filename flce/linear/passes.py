@@ -1,26 +1,45 @@
 """Forward or backward of the cross-entropy of a head: plan it, and hand it to an engine."""
 
 import functools
+from collections.abc import Callable
 
 from torch import Tensor
 
 from flce.linear import shards
 from flce.linear.engines import unfused
 from flce.memory import Memory, carry_out
-from flce.operands import Operands, Results, Wanted
+from flce.operands import OBJECTIVE, Exchange, Operands, Results, Wanted
 from flce.options import Options
 from flce.plan.linear import plan_linear
 from flce.plan.passes import Pass
 from flce.plan.spec import Spec
-from flce.rowwise.labels import check_labels_on_cpu
+from flce.rowwise.labels import check_labels_on_cpu, check_temperatures_on_cpu
+
+
+def _check_tokens(operands: Operands, options: Options) -> None:
+    ids = operands.target if operands.picks is None else operands.picks
+    assert ids is not None
+    assert operands.linear_weight is not None
+    check_labels_on_cpu(ids, options.vocab or len(operands.linear_weight), options.ignore_index)
+    if operands.temperatures is not None and ids.is_cpu:
+        counted = ids.long() != options.ignore_index
+        check_temperatures_on_cpu(
+            operands.temperatures, counted.any(-1) if options.has_picks else counted
+        )
+    if options.shards:
+        shards.check_same_batch(ids, options)
+
+
+def run_objective(
+    step: Pass, operands: Operands, objective: Callable[[range, Exchange], None]
+) -> Results:
+    _check_tokens(operands, step.options)
+    return carry_out(step, operands, _run_pass, **{OBJECTIVE: objective})
 
 
 def run(operands: Operands, wanted: Wanted, options: Options) -> Results:
-    target, weight = operands.target, operands.linear_weight
-    if operands.grad_output is None and target is not None and weight is not None:
-        check_labels_on_cpu(target, options.vocab or len(weight), options.ignore_index)
-        if options.shards:
-            shards.check_same_batch(target, options)
+    if operands.grad_output is None:
+        _check_tokens(operands, options)
     (step,) = plan_linear(Spec.of(operands, wanted, options))
     results = carry_out(step, operands, _run_pass)
     if step.later is None:

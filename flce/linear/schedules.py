@@ -16,7 +16,10 @@ class Engine(Protocol):
         """Product 1 for a slice, while the softmax is still unknown."""
 
     def finish_softmax(self, classes: range) -> None:
-        """Product 1 for the last slice, then the tokens' losses and the slice's gradient."""
+        """Product 1 for the last slice, then the tokens' losses and the slice's gradient.
+
+        An objective runs between those two, and says what the gradient is of.
+        """
 
     def logit_gradient(self, classes: range) -> None:
         """Product 1 for a slice, with the softmax known."""

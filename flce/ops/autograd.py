@@ -18,6 +18,7 @@ from flce.options import BaseOptions
 
 RETURNED = 6
 NO_GRADIENTS = (None,) * 6  # one for each argument of a Function
+_SOFTMAX = Operands._fields.index("softmax")  # the first operand of backward
 _HEAD_PARAMETERS = ("linear_weight", "linear_bias", "teacher_weight", "teacher_bias")
 
 
@@ -61,10 +62,10 @@ def save(
     results: Results,
     options: BaseOptions,
     differentiable: int = 1,  # how many of the results are
-    more: Tensor | None = None,
+    more: tuple[Tensor | None, ...] = (),
 ) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*operands[:-3], results.softmax, results.scale, more)
+    ctx.save_for_backward(*operands[:_SOFTMAX], results.softmax, results.scale, *more)
     ctx.mark_non_differentiable(*[x for x in results[differentiable:] if isinstance(x, Tensor)])
     ctx.options, ctx.stored = options, None
     # An exported graph stores the gradients that the inputs needed when it was traced.
@@ -83,15 +84,21 @@ def refuse_double_backward(name: str) -> None:
 
 def load(ctx: Any, grad_output: Tensor) -> Operands:
     """Return the operands of a backward pass that makes the gradients."""
-    *saved, scale, _ = ctx.saved_tensors
+    return load_with_more(ctx, grad_output)[0]
+
+
+def load_with_more(ctx: Any, grad_output: Tensor | None = None) -> tuple[Operands, Any]:
+    """Also return what else was saved. A checkpoint lets a backward read all this only once."""
+    saved = ctx.saved_tensors
+    scale, *more = saved[_SOFTMAX + 1 :]
     if ctx.options.reduction == "mean":
         grad_output = grad_output * scale
-    operands = Operands._make((*saved, grad_output, None))
+    operands = Operands(*saved[: _SOFTMAX + 1])._replace(grad_output=grad_output)
     if operands.linear_weight is not None:
         for name in _HEAD_PARAMETERS:  # a sharding wrapper may have freed them since
             if (parameter := getattr(operands, name)) is not None:
                 check_whole(name, parameter)
-    return operands
+    return operands, more
 
 
 def needs_operator(operands: Operands) -> bool:
@@ -114,7 +121,7 @@ def can_use_stored(ctx: Any, grad_output: Tensor) -> bool:
 def scale_stored(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
     stored, ctx.stored = ctx.stored, None  # a second backward computes them
     if ctx.options.reduction == "none":  # only dX is stored, and perhaps E
-        target = Operands(*ctx.saved_tensors[:-2]).target
+        target = Operands(*ctx.saved_tensors[:_SOFTMAX]).target
         assert target is not None
         grad_output = grad_output.where(target.long() != ctx.options.ignore_index, 0)[..., None]
     return (*stored.times(grad_output), None, None, None)

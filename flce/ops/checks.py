@@ -92,6 +92,35 @@ def check_target(target: Tensor, input: Tensor) -> None:
     check_tensor("target", target, _INTEGERS, input.device, input.shape[:-1])
 
 
+def has_k_targets(target: Tensor, input: Tensor) -> bool:
+    """Check a target that may have one more dimension than the tokens."""
+    check_tensor("target", target, _INTEGERS, input.device)
+    tokens, has_more = input.shape[:-1], target.ndim == input.ndim
+    if (target.shape[:-1] if has_more else target.shape) != tokens:
+        raise ValueError(
+            f"target must have shape {tuple(tokens)}, or one more dimension of K ids a token, "
+            f"got {tuple(target.shape)}"
+        )
+    if has_more and target.shape[-1] == 0:
+        raise ValueError(f"target must hold at least one id a token, got {tuple(target.shape)}")
+    return has_more
+
+
+def expand_temperatures(temperatures: Tensor, input: Tensor) -> Tensor:
+    check_tensor("temperature", temperatures, FLOATS, input.device)
+    _check_constant("temperature", temperatures)
+    tokens, own = input.shape[:-1], temperatures.shape
+    fits = len(own) == len(tokens) and all(
+        a == b or a == 1 for a, b in zip(own, tokens, strict=True)
+    )
+    if not fits and len(own) > 0:
+        raise ValueError(
+            f"temperature must have shape {tuple(tokens)}, with perhaps a 1 for any size, "
+            f"got {tuple(own)}"
+        )
+    return temperatures.detach().expand(tokens)
+
+
 def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     kind = "cuda" if tensor.is_cuda else tensor.device.type
     enabled = kind != "meta" and torch.is_autocast_enabled(kind)

@@ -1,35 +1,45 @@
 """The plan of a call, without the call."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from flce.ops import cross_entropy, jsd, linear_logprobs, vocab_parallel
+from flce.ops import cross_entropy, jsd, linear_logprobs, linear_objective, vocab_parallel
 from flce.ops.autograd import Call, wanted_gradients
 from flce.ops.linear_cross_entropy import check, linear_cross_entropy
-from flce.plan.call import Plan, Planner, plan_call
+from flce.plan.call import Plan, plan_call
 from flce.plan.divergence import plan_divergence
 from flce.plan.linear import plan_linear
+from flce.plan.objective import plan_objective_call
 from flce.plan.rowwise import plan_cross_entropy
 from flce.plan.spec import Layout, Spec
 
-_FUNCTIONS: dict[Any, tuple[Callable[..., Call], Planner]] = {
-    linear_cross_entropy: (check, plan_linear),
-    linear_logprobs.linear_logprobs: (linear_logprobs.check, plan_linear),
-    vocab_parallel.vocab_parallel_linear_cross_entropy: (
-        vocab_parallel.planning(check),
-        plan_linear,
-    ),
-    vocab_parallel.vocab_parallel_linear_logprobs: (
-        vocab_parallel.planning(linear_logprobs.check),
-        plan_linear,
-    ),
-    cross_entropy.cross_entropy: (cross_entropy.check, plan_cross_entropy),
-    jsd.jsd: (jsd.check_jsd, plan_divergence),
-    jsd.linear_jsd: (jsd.check_linear_jsd, plan_divergence),
+_Explainer = tuple[Callable[..., Call], Callable[[Spec], Plan]]
+_LINEAR, _ROWS, _DIVERGENCE = (
+    functools.partial(plan_call, planner)
+    for planner in (plan_linear, plan_cross_entropy, plan_divergence)
+)
+_WHOLE_HEADS: dict[Any, _Explainer] = {
+    linear_cross_entropy: (check, _LINEAR),
+    linear_logprobs.linear_logprobs: (linear_logprobs.check, _LINEAR),
+    linear_objective.linear_objective: (linear_objective.check, plan_objective_call),
+}
+_FUNCTIONS: dict[Any, _Explainer] = {
+    **_WHOLE_HEADS,
+    **{
+        getattr(vocab_parallel, f"vocab_parallel_{function.__name__}"): (
+            vocab_parallel.planning(check_whole),
+            planner,
+        )
+        for function, (check_whole, planner) in _WHOLE_HEADS.items()
+    },
+    cross_entropy.cross_entropy: (cross_entropy.check, _ROWS),
+    jsd.jsd: (jsd.check_jsd, _DIVERGENCE),
+    jsd.linear_jsd: (jsd.check_linear_jsd, _DIVERGENCE),
 }
 
 
@@ -37,7 +47,7 @@ def explain(
     input: Tensor,
     linear_weight: Tensor | None = None,
     target: Tensor | None = None,
-    *more: Tensor | None,
+    *more: Any,
     of: Callable[..., Any] = linear_cross_entropy,
     **options: Any,
 ) -> Plan:
@@ -60,6 +70,6 @@ def explain(
     operands, checked, divisor = check_arguments(**arguments.arguments)
     spec = Spec.of(operands, wanted_gradients(operands), checked)
     if divisor is None:
-        return plan_call(planner, spec)
-    plan = plan_call(planner, spec.with_layouts(divisor=Layout.dense(checked.loss_dtype)))
+        return planner(spec)
+    plan = planner(spec.with_layouts(divisor=Layout.dense(checked.loss_dtype)))
     return dataclasses.replace(plan, launches=plan.launches + 2)  # which make it a tensor

@@ -14,7 +14,10 @@ from flce.options import Backend, ChunkSize, MaxScratch, Options
 
 
 class TokenScores(NamedTuple):
-    """Each is shaped like the target. An ignored token has zeros, and an argmax of -1."""
+    """`logprobs` is shaped like the target, and the rest have one number a token.
+
+    An ignored token has zeros, and an argmax of -1.
+    """
 
     logprobs: Tensor
     lse: Tensor
@@ -31,7 +34,7 @@ def linear_logprobs(
     ignore_index: int | None = -100,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     entropy: bool = False,
     max_scratch: MaxScratch = None,
     chunk_size: ChunkSize = None,
@@ -40,7 +43,9 @@ def linear_logprobs(
     """Compute each target's log-probability under a linear head, chunk by chunk.
 
     Args:
-        temperature: Divides the logits, after their bias, scale and softcap.
+        target: Class indices, `(...)`, or K of them a token, `(..., K)`.
+        temperature: Divides the logits, after their bias, scale and softcap. A number, or a
+            tensor with one for each token.
         entropy: Also compute the entropy of each token's softmax. Otherwise it is None.
 
     The other arguments are those of `linear_cross_entropy`.
@@ -51,8 +56,7 @@ def linear_logprobs(
     call = check(
         input, linear_weight, target, linear_bias, ignore_index=ignore_index,
         logit_scale=logit_scale, softcap=softcap, temperature=temperature, entropy=entropy,
-        chunk_size=chunk_size, backend=backend,
-        max_scratch=max_scratch,
+        chunk_size=chunk_size, backend=backend, max_scratch=max_scratch,
     )  # fmt: skip
     return TokenScores(*autograd.apply("linear_logprobs", OPERATOR, call)[:4])
 
@@ -65,11 +69,17 @@ def check(
     **values: Any,
 ) -> Call:
     dtype, autocast = checks.check_head(input, linear_weight, linear_bias)
+    picks, temperatures = checks.has_k_targets(target, input), None
+    if isinstance(values.get("temperature"), Tensor):
+        temperatures = checks.expand_temperatures(values.pop("temperature"), input)
     options = checks.make_options(
-        Options, dtype, autocast=autocast, reduction="none", scores=True, **values
+        Options, dtype, autocast=autocast, reduction="none", scores=True, has_picks=picks, **values
     )
-    checks.check_target(target, input)
-    return Call(Operands(input, linear_weight, linear_bias, target), options)
+    operands = Operands(
+        input, linear_weight, linear_bias, None if picks else target,
+        picks=target if picks else None, temperatures=temperatures,
+    )  # fmt: skip
+    return Call(operands, options)
 
 
 class LinearLogprobs(torch.autograd.Function):
@@ -86,9 +96,10 @@ class LinearLogprobs(torch.autograd.Function):
 
     @staticmethod
     def save(ctx: Any, operands: Operands, results: Results, options: Options) -> None:
-        # A copy, since the caller may overwrite its own.
-        entropy = None if results.entropy is None else results.entropy.clone()
-        autograd.save(ctx, operands, results, options, differentiable=3, more=entropy)
+        # Copies, since the caller may overwrite its own.
+        wanted = (results.entropy, results.loss if options.has_picks else None)
+        copies = tuple(None if x is None else x.clone() for x in wanted)
+        autograd.save(ctx, operands, results, options, differentiable=3, more=copies)
 
     @staticmethod
     def backward(
@@ -98,26 +109,53 @@ class LinearLogprobs(torch.autograd.Function):
         autograd.refuse_double_backward("linear_logprobs")
         if not ctx.options.entropy:
             of_entropy = None  # the operator's placeholder for an output nobody asked for
-        given = [x for x in (of_logprobs, of_lse, of_entropy) if x is not None]
-        if not given:
-            return autograd.NO_GRADIENTS
-        # The passes take the gradient of the loss, which is -logprobs.
-        grad_output = torch.zeros_like(given[0]) if of_logprobs is None else -of_logprobs
         if of_lse is None and of_entropy is None:
-            if autograd.can_use_stored(ctx, grad_output):
-                return autograd.scale_stored(ctx, grad_output)
-            return autograd.compute_gradients(ctx, OPERATOR, autograd.load(ctx, grad_output))
+            if of_logprobs is None:
+                return autograd.NO_GRADIENTS
+            if autograd.can_use_stored(ctx, of_logprobs):
+                return autograd.scale_stored(ctx, -of_logprobs)
+        return sweep(ctx, (of_logprobs, of_lse, of_entropy))
 
+
+ScoreGradients = tuple[Tensor | None, ...]  # of the log-probabilities, lse and the entropy
+
+
+def sweep(ctx: Any, gradients: ScoreGradients) -> tuple[Tensor | None, ...]:
+    """Make the logits again, and from them the gradients of what `LinearLogprobs` has saved."""
+    ctx.stored, (operands, (entropy, picked)) = None, autograd.load_with_more(ctx)
+    assert operands.softmax is not None
+    grad_output, factors, pick_gradient = as_pass_gradients(
+        gradients, operands.softmax[..., 0], entropy, operands.picks, ctx.options.ignore_index
+    )
+    operands = operands._replace(
+        grad_output=grad_output, score_factors=factors, picked=picked, pick_gradient=pick_gradient
+    )
+    return autograd.compute_gradients(ctx, OPERATOR, operands)
+
+
+def as_pass_gradients(
+    gradients: ScoreGradients,
+    like: Tensor,  # one number a token
+    entropy: Any,
+    picks: Tensor | None,
+    ignore_index: int,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Return the operands `grad_output`, `score_factors` and `pick_gradient`."""
+    (of_logprobs, of_lse, of_entropy), factors = gradients, None
+    if of_lse is not None or of_entropy is not None:
         # The gradient of lse is p, and that of the entropy is -p * (entropy + log(p)).
-        constant = of_log = torch.zeros_like(grad_output)
-        if of_lse is not None:
-            constant = of_lse
+        zeros = torch.zeros_like(like)
+        constant, of_log = zeros if of_lse is None else of_lse, zeros
         if of_entropy is not None:
-            entropy = ctx.saved_tensors[-1]
             constant, of_log = constant - of_entropy * entropy, -of_entropy
         factors = torch.stack([constant, of_log], -1).contiguous()
-        ctx.stored, operands = None, autograd.load(ctx, grad_output)
-        return autograd.compute_gradients(ctx, OPERATOR, operands._replace(score_factors=factors))
+    # The passes take the gradient of the loss, which is -logprobs.
+    shape = like.shape if picks is None else picks.shape
+    of_loss = like.new_zeros(shape) if of_logprobs is None else -of_logprobs
+    if picks is None:
+        return of_loss, factors, None
+    of_loss.masked_fill_(picks.long() == ignore_index, 0)
+    return of_loss.sum(-1), factors, of_loss
 
 
 OPERATOR = Operator("linear_logprobs", passes.run, Options, LinearLogprobs)

@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from flce.operands import Head
-from flce.ops import autograd, linear_cross_entropy, linear_logprobs
+from flce.ops import autograd, linear_cross_entropy, linear_logprobs, linear_objective
 from flce.ops.autograd import Call
 from flce.ops.linear_logprobs import TokenScores
+from flce.ops.objective import Objective
 from flce.ops.reduction import LossStats, loss_or_stats
 from flce.ops.shard_layout import check_known_layout, local_operands
 from flce.options import Backend, ChunkSize, MaxScratch, Reduction
@@ -113,7 +114,7 @@ def vocab_parallel_linear_logprobs(
     ignore_index: int | None = -100,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     entropy: bool = False,
     max_scratch: MaxScratch = None,
     chunk_size: ChunkSize = None,
@@ -128,6 +129,37 @@ def vocab_parallel_linear_logprobs(
     )  # fmt: skip
     name = "vocab_parallel_linear_logprobs"
     return TokenScores(*autograd.apply(name, linear_logprobs.OPERATOR, call)[:4])
+
+
+def vocab_parallel_linear_objective(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    objective: Objective,
+    *per_row: Tensor | None,
+    group: "dist.ProcessGroup | None" = None,
+    shard_sizes: Sequence[int] | None = None,
+    linear_bias: Tensor | None = None,
+    ignore_index: int | None = -100,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+    entropy: bool = False,
+    max_scratch: MaxScratch = None,
+    chunk_size: ChunkSize = None,
+    backend: Backend = "auto",
+) -> tuple[Tensor, TokenScores]:
+    """Compute `linear_objective`, with a head as in `vocab_parallel_linear_cross_entropy`.
+
+    Every rank runs the objective, on the same scores and the same `per_row`.
+    """
+    call = _check_shard(
+        linear_objective.check, input, linear_weight, target, linear_bias, group, shard_sizes,
+        objective=objective, per_row=per_row, temperature=temperature, ignore_index=ignore_index,
+        logit_scale=logit_scale, softcap=softcap, entropy=entropy, chunk_size=chunk_size,
+        backend=backend, max_scratch=max_scratch,
+    )  # fmt: skip
+    return linear_objective.apply("vocab_parallel_linear_objective", call, objective, per_row)
 
 
 def _check_shard(

@@ -3,7 +3,7 @@
 import abc
 import bisect
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from flce.plan import footprint
 from flce.plan.costs import Costs
@@ -19,6 +19,7 @@ _LEAST_BYTES, _LEAST_STAGE_BYTES = 32 * MIB, 29 * MIB
 _LEAST_SHARE_OF_LOGITS = 8
 
 Timing = Literal["loss", "stored", "kept", "sweep"]  # as in `Schedule`
+_Planner = TypeVar("_Planner", bound="HeadPlanner")
 
 
 class Choice(NamedTuple):
@@ -67,7 +68,10 @@ class HeadPlanner(abc.ABC):
             return step.do_nothing(result_shapes(step.layouts, self.spec.wanted, self.options))
         if not self.options.has_budget:
             return self.default()
-        choice = self._of_the_largest_shard()._choose()
+        return self.lay_out(self.of_the_largest_shard()._choose())
+
+    def lay_out(self, choice: Choice) -> Pass:
+        """Build what was chosen within the budget, perhaps for another shard."""
         vocab = self.first.layouts["linear_weight"].shape[0]
         if self.options.shards:
             stages = [clipped(stage, 0, vocab) for stage in choice.stages]
@@ -137,7 +141,7 @@ class HeadPlanner(abc.ABC):
         stages = search.quickest(self.searched(timing, search))
         return None if stages is None else Choice(timing, stages, True)
 
-    def _of_the_largest_shard(self) -> "HeadPlanner":
+    def of_the_largest_shard(self: _Planner) -> _Planner:
         """Ranks meet in every chunk, so each takes the plan of one stand-in."""
         if not (classes := self.options.largest_shard):
             return self
@@ -153,11 +157,15 @@ def backward_spec(spec: Spec, with_scores: bool = False) -> Spec:
     """Return the spec of a backward that makes the gradients, for a dense grad_output."""
     options, wide = spec.options, spec.options.loss_dtype
     results = result_shapes(spec.by_name(), spec.wanted, options)
-    layouts = {"grad_output": Layout.dense(wide, *results["loss"][0])}
+    shape, layouts = results["loss"][0], {}
+    if options.has_picks:
+        layouts = dict.fromkeys(("picked", "pick_gradient"), Layout.dense(wide, *shape))
+        shape = shape[:-1]
+    layouts["grad_output"] = Layout.dense(wide, *shape)
     if "softmax" in results:
         layouts["softmax"] = Layout.dense(wide, *results["softmax"][0])
     if with_scores and getattr(options, "scores", False):
-        layouts["score_factors"] = Layout.dense(wide, *results["loss"][0], 2)
+        layouts["score_factors"] = Layout.dense(wide, *shape, 2)
     return spec.with_layouts(**layouts)
 
 

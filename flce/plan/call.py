@@ -68,8 +68,12 @@ def plan_call(planner: Planner, spec: Spec) -> Plan:
 def _launches_around_backward(forward: Pass, is_stored: bool) -> int:
     """Count what the autograd Functions of `ops` launch themselves."""
     options = forward.options
+    if options.objective:
+        return 1  # the scaling; what surrounds the objective counts as its own
     # The scores keep a copy of the entropy, and negate their grad_output.
     launches = 1 + options.entropy if isinstance(options, Options) and options.scores else 0
+    if "picks" in forward.layouts:  # a copy of them too, and mask and sum their gradient
+        launches += 4 + (forward.layouts["picks"].dtype != torch.int64)
     if not is_stored:
         return launches + (options.reduction == "mean")
     scales = any(name in forward.outputs for name in GRADIENTS)
@@ -89,6 +93,8 @@ def _why_this_schedule(forward: Pass, backward: Pass | None) -> str:
     if forward.schedule == "stored":
         if isinstance(options, Options) and sweeps_in_forward(forward):
             return "so much smoothing must be subtracted before rounding, so forward sweeps again"
+        if options.objective:
+            return f"forward runs the objective and makes the gradients, {_how(forward)}"
         return f"forward makes the gradients with the loss, {_how(forward)}"
     if backward is None:
         return f"no gradient is needed, so forward makes only the loss, {_how(forward)}"

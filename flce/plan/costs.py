@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 
 from flce.integers import ceil_div
-from flce.plan.chunks import Sizes
+from flce.plan.chunks import Sizes, given_tokens
 from flce.plan.passes import Pass
 from flce.plan.results import Shapes
 from flce.plan.stages import Stage
@@ -50,7 +50,15 @@ class Costs(abc.ABC):
 
     def can_slice(self, with_input: bool) -> bool:
         """Return whether a "softmax" stage can take the vocabulary in slices."""
-        return True
+        return not self.options.objective  # whose gradient is unknown until the last slice
+
+    def softmax_chunks(self, choices: Iterable[int]) -> Iterable[int]:
+        """Return the numbers of tokens near these that a "softmax" stage can take."""
+        if not self.options.objective:
+            return choices
+        row, most = self.step.row_tokens, given_tokens(self.sizes, self.options) or self.step.tokens
+        near = {row * rows for x in choices for rows in (x // row, ceil_div(x, row))}
+        return sorted(tokens for tokens in near if 0 < tokens <= most)
 
     def variants(self, stage: Stage) -> Iterable[Stage]:
         """Return the stage with the engine's own settings, the quickest first."""

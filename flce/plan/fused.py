@@ -35,7 +35,9 @@ def tile_statistics(step: Pass, stage: Stage) -> list[str]:
         "logit_sum": bool(step.options.label_smoothing),
         "argmax": "argmax" in step.buffers,
         "moment": "entropy" in step.buffers,
-        "capped_sum": stage.with_input and bool(step.options.softcap),
+        "capped_sum": stage.with_input
+        and bool(step.options.softcap)
+        and not step.options.objective,
     }
     return [name for name, is_wanted in wanted.items() if is_wanted]
 
@@ -100,6 +102,10 @@ class FusedCosts(Costs):
             others["rows"] = ((rows, hidden), _BFLOAT)
         if stage.kind != "weights":
             others["row_labels"], floats["target_logit"] = ((rows,), torch.int32), (rows,)
+            if "temperatures" in self.step.buffers:
+                floats["row_temperatures"] = (rows,)
+        if stage.kind == "softmax" and self.options.objective:
+            others |= {"chunk_order": ((rows,), torch.int64), "chunk_counted": ((), torch.int32)}
         if stage.makes_gradients and stage.width and not stage.keeps:
             others["exps"] = (exps_shape(stage.width, rows), _BFLOAT)
         if stage.with_input:
@@ -156,17 +162,18 @@ class FusedCosts(Costs):
 
     def launches(self, stage: Stage) -> int:
         """A test holds these to the launches that the engine lists."""
-        weight, bias = self.trains_weight, self.trains_bias
+        weight, bias, picks = self.trains_weight, self.trains_bias, self.options.has_picks
         if stage.kind == "weights":
             moves = sum(each.moved for each in stage.cuts)
             return 1 + 3 * self.smooths + 2 * bias + len(stage.cuts) + moves
         slices, once = ceil_div(len(stage.classes), stage.width), int(stage.sums is not None)
         if stage.kind == "sweep":
-            a_chunk = 2 + slices + stage.with_input * (slices + 1)
+            a_chunk = 2 + slices * (1 + picks) + stage.with_input * (slices + 1)
             a_chunk += ceil_div(len(stage.trained), stage.width) * (weight + 2 * bias)
             return once + self.chunks(stage) * a_chunk
         trains = bool(stage.trained) and not stage.keeps
         a_chunk = 2 + bool(self.options.shards) + slices + stage.with_input * (2 * slices - 1)
+        a_chunk += self.options.objective * (2 + 2 * picks)
         a_chunk += stage.with_input or (trains and weight)
         a_chunk += trains * (weight + 2 * bias + 2 * (weight and self.smooths))
         return once + 2 * (stage.with_input and self.smooths) + self.chunks(stage) * a_chunk

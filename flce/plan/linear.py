@@ -32,15 +32,16 @@ _IN_PLACE_AS_QUICK, _SLICES_AS_QUICK = 1.01, 1.05
 MANY_TOKENS = 2**18
 # Bounds on what PyTorch allocates around a pass: scalars, and a few numbers a token.
 _SCALAR_BYTES, _BYTES_A_TOKEN = 4096, 32
+_NUMBERS_A_PICK, _NUMBERS_OF_AN_OBJECTIVE = 6, 16
 
 
 @functools.lru_cache(maxsize=CACHED_PLANS)
 def plan_linear(spec: Spec) -> tuple[Pass]:
     """Return the pass of forward, or of backward if there is a grad_output."""
-    return (_LinearPlanner(spec).plan(),)
+    return (LinearPlanner(spec).plan(),)
 
 
-class _LinearPlanner(HeadPlanner):
+class LinearPlanner(HeadPlanner):
     def start(self) -> Pass:
         step, options = Pass(self.spec), self.options
         # A shard's place in memory must not send its rank down another route than the others.
@@ -50,6 +51,11 @@ class _LinearPlanner(HeadPlanner):
         step.read_rows("input", step.layouts["input"].dtype, realign=step.route == "fused")
         step.read_vector("linear_bias", options.compute_dtype if options.autocast else None)
         plan_criterion(step, options.vocab or len(weight))
+        step.read_vector("temperatures", options.loss_dtype)
+        if options.has_picks:
+            step.read_picks("picks", torch.int64)
+            step.scratch("target", torch.int64, step.tokens)  # each token's lead
+            step.launches += 1
         return step
 
     def costs(self, step: Pass) -> Costs:
@@ -66,7 +72,7 @@ class _LinearPlanner(HeadPlanner):
     def _may_keep(self) -> bool:
         """Whether product 3 may wait for the E of all tokens, in forward or in backward."""
         cannot = self._is_set or self.options.accum_dtype or self.first.route == "compile"
-        return self.spec.wanted[1] and not cannot
+        return self.spec.wanted[1] and not (cannot or self.options.has_picks)
 
     def by_rule(self, timing: Timing) -> Iterator[Choice]:
         options, (tokens, hidden, vocab) = self.options, self.costs(self.first).sizes
@@ -162,9 +168,17 @@ class _LinearPlanner(HeadPlanner):
             step.read_saved("softmax", 3)
             if "score_factors" in step.layouts:
                 step.read_saved("score_factors", 2)
+            step.read_picks("picked", options.loss_dtype)
+            step.read_picks("pick_gradient", options.loss_dtype)
         else:
             step.make_results(shapes)
-        if timing == "stored":  # for its sweeps
+            step.launches += options.has_picks and timing == "loss"
+        if options.objective:  # for it to fill
+            step.scratch("grad_output", options.loss_dtype, step.tokens)
+            step.scratch("score_factors", options.loss_dtype, step.tokens, 2)
+            if options.has_picks:
+                step.scratch("pick_gradient", options.loss_dtype, step.tokens, step.picks_a_token)
+        elif timing == "stored":  # for its sweeps
             step.buffers["grad_output"] = Buffer("scale", options.loss_dtype, (step.tokens,), (0,))
         made = GRADIENTS[:1] if timing == "kept" else GRADIENTS
         plan_gradients(step, {name: shapes[name] for name in made if name in shapes}, choice)
@@ -227,5 +241,7 @@ def allow_for_pytorch(step: Pass) -> None:
         or (options.reduction == "none" and any(step.spec.wanted))
     )
     step.temporary_bytes = _SCALAR_BYTES + has_vectors * _BYTES_A_TOKEN * step.tokens
+    numbers = step.picks_a_token * _NUMBERS_A_PICK + options.objective * _NUMBERS_OF_AN_OBJECTIVE
+    step.temporary_bytes += numbers * options.loss_dtype.itemsize * step.tokens
     if is_portable and (weights := step.buffers.get("smoothing_weight")) is not None:
         step.temporary_bytes += 3 * weights.nbytes

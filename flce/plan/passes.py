@@ -49,6 +49,15 @@ class Pass:
     def chunks(self) -> int:
         return ceil_div(self.tokens, self.block.tokens)
 
+    @property
+    def row_tokens(self) -> int:
+        """Of one row of dimension 0."""
+        return math.prod(self.layouts["input"].shape[1:-1])
+
+    @property
+    def picks_a_token(self) -> int:
+        return self.layouts["picks"].shape[-1] if "picks" in self.layouts else 0
+
     def scratch(self, name: str, dtype: torch.dtype, *shape: int) -> Buffer:
         if self.options.backend == "compile":  # whose steps must not write into a shared tensor
             self.separate[f"{name} scratch"] = (shape, dtype)
@@ -75,7 +84,8 @@ class Pass:
         if summed_in not in (None, dtype):
             self.rounded[name] = dtype
             self.launches += 1
-        if name in ("grad_input", "softmax"):  # the steps see tokens in one dimension
+        is_picked = name == "loss" and "picks" in self.layouts
+        if name in ("grad_input", "softmax") or is_picked:  # the steps see tokens in one dimension
             shape = (self.tokens, shape[-1])
         elif name not in GRADIENTS and shape == self.layouts["input"].shape[:-1]:
             shape = (self.tokens,)
@@ -95,6 +105,12 @@ class Pass:
             self.buffers[name] = Buffer(name, dtype, (size,), aligned=layout.aligned)
         else:
             self.copy(name, dtype, size)
+
+    def read_picks(self, name: str, dtype: torch.dtype) -> None:
+        """Read an operand, if it is given, as dense rows of K numbers a token."""
+        self.read_vector(name, dtype)
+        if name in self.layouts:
+            self.buffers[name] = self.buffers[name].recast(dtype, (self.tokens, self.picks_a_token))
 
     def read_grad_output(self) -> None:
         layout = self.layouts["grad_output"]
@@ -143,7 +159,9 @@ class Pass:
         for name, (shape, dtype) in shapes.items():
             if name not in GRADIENTS:
                 self.output(name, shape, dtype)
-        if "loss" in shapes and self.options.reduction == "none":
+        if "picks" in self.layouts:
+            self.buffers["picked"] = self.buffers["loss"]
+        if "loss" in shapes and self.options.reduction == "none" and "picks" not in self.layouts:
             self.buffers["token_loss"] = self.buffers["loss"]
         elif "loss" in shapes:
             self.scratch("token_loss", self.options.loss_dtype, self.tokens)

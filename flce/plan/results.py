@@ -20,6 +20,8 @@ def stores_gradients(has_head: bool, wanted: Wanted, options: Any, with_budget: 
     if isinstance(options, DivergenceOptions):
         # In float16, gradients made ahead of the loss scale would underflow.
         return options.reduction != "none" and options.compute_dtype != torch.float16
+    if options.has_picks:  # a row of dX then has K gradients to wait for
+        return False
     if with_budget and options.compute_dtype == torch.float16:  # it would store them in float32
         return False
     # A row of dX belongs to one token, so that token's own grad_output can still scale it.
@@ -41,6 +43,8 @@ def result_shapes(
     if stores is None:
         stores = stores_gradients("linear_weight" in operands, wanted, options, options.has_budget)
     shapes: Shapes = {"loss": (reduced, wide)}
+    if "picks" in operands:
+        shapes["loss"] = (tuple(operands["picks"].shape), wide)
     if stores or options.reduction == "mean":
         shapes["scale"] = ((), wide)
     if isinstance(options, Options):

@@ -104,7 +104,8 @@ class Search:
             )
 
     def _shapes(self, kind: Kind, with_input: bool) -> Iterator[Stage]:
-        for tokens in self.token_choices:
+        choices = self.token_choices
+        for tokens in self.costs.softmax_chunks(choices) if kind == "softmax" else choices:
             stage = Stage(kind, tokens, self.vocab, range(self.vocab), with_input=with_input)
             yield from self.costs.variants(stage)
 

@@ -12,7 +12,10 @@ from flce.operands import Operands, Wanted
 from flce.plan.devices import Device, describe
 
 ALIGNMENT = 16  # bytes: what TMA needs, and what Triton compiles for
-_BY_TOKEN = ("input", "target", "token_weights", "softmax", "grad_output", "score_factors")
+_BY_TOKEN = (
+    "input", "target", "picks", "token_weights", "temperatures", "softmax", "grad_output",
+    "score_factors", "picked", "pick_gradient",
+)  # fmt: skip
 
 
 class Layout(NamedTuple):

@@ -17,6 +17,7 @@ _ALIGNMENT = 64  # classes; cuBLAS is several times slower on an odd size or str
 _PART_LAUNCHES, _JOIN_LAUNCHES = 20, 60  # about
 # Bounds on PyTorch's small temporaries: a few numbers for each row, class or part of a softmax.
 _BYTES_A_ROW, _BYTES_A_KERNELS_ROW, _BYTES_A_CLASS, _BYTES_A_PART = 256, 24, 32, 192
+_BYTES_A_PICK, _PICK_LAUNCHES = 160, 40
 
 
 def product_classes(width: int, on_cuda: bool) -> int:
@@ -39,7 +40,7 @@ class UnfusedCosts(Costs):
         self.logit_dtype = self.wide if self.is_portable else self.dtype
 
     def can_slice(self, with_input: bool) -> bool:
-        return not (with_input and self.options.label_smoothing)
+        return super().can_slice(with_input) and not (with_input and self.options.label_smoothing)
 
     def kept(self, stage: Stage) -> Shapes:
         (tokens, hidden, _), classes = self.sizes, len(stage.trained)
@@ -90,6 +91,8 @@ class UnfusedCosts(Costs):
             widened = min(classes, _WIDENED_CLASSES)
             floats = (rows + widened) * hidden + rows * widened
             largest = max(largest, 4 * floats + 8 * max(rows, widened) * hidden)
+        if stage.kind != "weights":
+            small += rows * self.step.picks_a_token * _BYTES_A_PICK
         if stage.kind == "weights" and self.trains_bias:
             small += classes * _BYTES_A_CLASS
         if stage.with_input and self.gives_rounding_back:
@@ -115,6 +118,7 @@ class UnfusedCosts(Costs):
         a_slice = calls * (self.logit_products + stage.with_input) + steps * step_launches(
             self.step
         )
+        a_slice += _PICK_LAUNCHES * bool(self.step.picks_a_token)
         a_chunk = 4 + slices * a_slice
         a_trained = calls * self.trains_weight + 2 * self.trains_bias
         a_chunk += ceil_div(len(stage.trained), stage.width) * a_trained

@@ -1,4 +1,4 @@
-"""A label that is no class is an error, and never a stray read."""
+"""A label that is no class is an error, and never a stray read. So is a bad temperature."""
 
 from torch import Tensor
 
@@ -20,3 +20,17 @@ def check_labels_on_cpu(target: Tensor, vocab: int, ignore_index: int) -> None:
 def assert_labels(target: Tensor, vocab: int, ignore_index: int) -> None:
     valid = ((target >= 0) & (target < vocab)) | (target == ignore_index)
     _compat.assert_on_device(valid.all(), "flce: a target is neither a class nor ignore_index")
+
+
+def _is_unsound(temperatures: Tensor, counted: Tensor) -> Tensor:
+    return counted & ~((temperatures > 0) & temperatures.isfinite())
+
+
+def check_temperatures_on_cpu(temperatures: Tensor, counted: Tensor) -> None:
+    if (bad := temperatures[_is_unsound(temperatures, counted)]).numel():
+        raise ValueError(f"temperature must be positive and finite, got {float(bad[0])}")
+
+
+def assert_temperatures(temperatures: Tensor, counted: Tensor) -> None:
+    message = "flce: a temperature is not positive and finite"
+    _compat.assert_on_device(~_is_unsound(temperatures, counted).any(), message)

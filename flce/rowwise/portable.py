@@ -1,5 +1,7 @@
 """The row steps in plain PyTorch. `kernels.rows.token_terms` holds the same formulas for Triton."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -23,7 +25,8 @@ class PortableSteps:
         tokens = slice(first_token, first_token + logits.shape[0])
         target, token_weights, rest = split_criterion(criterion, tokens)
         assert_labels(target, logits.shape[1], criterion.ignore_index)
-        by_row = (logits, target, token_weights)
+        transform, temperatures = _split_transform(transform, tokens)
+        by_row = (logits, target, token_weights, temperatures)
         wanted = (results.argmax is not None, results.entropy is not None)
         store(self._call(_statistics, by_row, (transform, rest, *wanted), None), results, tokens)
 
@@ -45,15 +48,11 @@ class PortableSteps:
         grad_output = grad_output.expand(softmax.shape[0])[tokens]
         separate_out = None if out is logits else out
         factors = None if criterion.score_factors is None else criterion.score_factors[tokens]
+        transform, temperatures = _split_transform(transform, tokens)
         by_row = (
-            logits,
-            separate_out,
-            target,
-            token_weights,
-            factors,
-            softmax[tokens],
+            logits, separate_out, target, token_weights, temperatures, factors, softmax[tokens],
             grad_output,
-        )
+        )  # fmt: skip
         shared = (classes, vocab, transform, rest)
         return self._call(_gradient, by_row, shared, 0 if out is logits else 1)[0]
 
@@ -69,6 +68,19 @@ def split_criterion(criterion: Criterion, tokens: slice) -> tuple[Tensor, Tensor
     target, token_weights = criterion.target, criterion.token_weights
     rest = criterion._replace(target=target.new_empty(0), token_weights=None, score_factors=None)
     return target[tokens], None if token_weights is None else token_weights[tokens], rest
+
+
+def _split_transform(transform: Transform, tokens: slice) -> tuple[Transform, Tensor | None]:
+    return transform._replace(temperatures=None), transform.of_tokens(tokens).temperatures
+
+
+def in_columns(transform: Transform) -> Transform:
+    """Fold a chunk's temperatures into the scale and the cap, as `Options.scale_and_cap` does."""
+    if transform.temperatures is None:
+        return transform
+    inverse: Any = transform.temperatures[:, None].reciprocal()
+    softcap = None if transform.softcap is None else inverse * transform.softcap
+    return Transform(transform.bias, inverse * given(transform.scale, 1.0), softcap)
 
 
 def transformed(logits: Tensor, classes: Tensor, transform: Transform) -> Tensor:
@@ -116,6 +128,7 @@ def _statistics(
     logits: Tensor,
     target: Tensor,
     token_weights: Tensor | None,
+    temperatures: Tensor | None,
     transform: Transform,
     criterion: Criterion,
     with_argmax: bool,
@@ -123,7 +136,7 @@ def _statistics(
 ) -> TokenResults:
     labels = target.where(target != criterion.ignore_index, 0)
     classes = torch.arange(logits.shape[1], device=logits.device)
-    logits = transformed(logits, classes, transform)
+    logits = transformed(logits, classes, in_columns(transform._replace(temperatures=temperatures)))
     argmax = logits.argmax(1) if with_argmax else None
 
     peak = _finite(logits.amax(1))  # a whole shard of the vocabulary may be masked
@@ -203,6 +216,7 @@ def _gradient(
     out: Tensor | None,  # None overwrites `products`
     target: Tensor,
     token_weights: Tensor | None,
+    temperatures: Tensor | None,
     score_factors: Tensor | None,
     softmax: Tensor,
     grad_output: Tensor,
@@ -213,6 +227,7 @@ def _gradient(
 ) -> tuple[Tensor | None]:
     counted = (target != criterion.ignore_index)[:, None]
     labels = target[:, None].where(counted, 0)
+    transform = in_columns(transform._replace(temperatures=temperatures))
     shift, log_total, _ = softmax.split(1, 1)
     scale, of_probability, at_target = gradient_factors(
         labels, token_weights, softmax, grad_output, transform, criterion

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from flce.kernels.elementwise import INFINITY
 from flce.kernels.launch import WITH_ASSERTS, Array, Launch
 from flce.kernels.rows.token_terms import check_labels
 from flce.kernels.rows.totals import write_scale
@@ -36,10 +37,12 @@ def live_rows(order: TokenOrder, start: tl.tensor, size: tl.tensor) -> tl.tensor
     return tl.minimum(tl.maximum(tl.load(order.counted) - start, 0), size)
 
 
-@triton.jit(do_not_specialize=["token_count"])
+@triton.jit(do_not_specialize=["first_token", "token_count"])
 def _order_tokens(
     criterion: Criterion,
+    temperatures: "tl.tensor | None",
     order: TokenOrder,
+    first_token: tl.tensor,
     token_count: tl.tensor,
     vocab: tl.tensor,
     mean: Mean,  # None unless SCALED
@@ -49,12 +52,16 @@ def _order_tokens(
 ) -> None:
     total = 0
     for start in range(0, token_count, BLOCK):
-        tokens = start + tl.arange(0, BLOCK)
-        present = tokens < token_count
+        steps = start + tl.arange(0, BLOCK)
+        tokens, present = first_token + steps, steps < token_count
         labels = tl.load(criterion.target + tokens, mask=present, other=criterion.ignore_index)
         counted = check_labels(labels, criterion, vocab).to(tl.int32)
+        if temperatures is not None:
+            own = tl.load(temperatures + tokens, mask=counted == 1, other=1.0)
+            is_sound = (own > 0.0) & (own < INFINITY)
+            tl.device_assert(is_sound, "flce: a temperature is not positive and finite")
         counted_before = total + tl.cumsum(counted, 0) - counted
-        from_the_end = token_count - 1 - (tokens - counted_before)
+        from_the_end = token_count - 1 - (steps - counted_before)
         places = tl.where(counted == 1, counted_before, from_the_end)
         tl.store(order.tokens + places, tokens, mask=present)
         total += tl.sum(counted, 0)
@@ -64,11 +71,17 @@ def _order_tokens(
 
 
 def order_tokens(
-    criterion: Criterion, order: TokenOrder, vocab: int, mean: Mean | None, is_mean: bool
+    criterion: Criterion,
+    temperatures: Array | None,  # to check
+    order: TokenOrder,
+    tokens: range,
+    vocab: int,
+    mean: Mean | None = None,
+    is_mean: bool = False,
 ) -> Launch:
     """Also write the mean's scale, which spares a small call one launch."""
     return Launch(
-        _order_tokens, (1,), criterion, order, len(order.tokens), vocab, mean,
+        _order_tokens, (1,), criterion, temperatures, order, tokens.start, len(tokens), vocab, mean,
         SCALED=mean is not None, MEAN=mean is not None and is_mean, BLOCK=_BLOCK, num_warps=16,
         **WITH_ASSERTS,
     )  # fmt: skip

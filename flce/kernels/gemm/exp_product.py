@@ -14,8 +14,10 @@ from flce.kernels.elementwise import (
     LOWEST,
     exp,
     finite_exponent,
+    tempered,
     through_softcap,
     transform_logits,
+    untempered,
 )
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.gather import ChunkRows
@@ -95,12 +97,14 @@ def _finish_tile(
     vocab: tl.tensor,
     transform: Transform,
     criterion: Criterion,
+    SLOPED: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> None:
     rows, columns = i * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     classes, at = j * COLUMNS + columns, tl.cast(j, tl.int64) * statistics_stride + rows
     valid = (columns < vocab - j * COLUMNS)[None, :] if RAGGED else True
     logits = transform_logits(logits, classes, classes < vocab, transform)
+    logits = tempered(logits, transform, rows, True)
     if statistics.logit_sum is not None:
         if criterion.smoothing_weight is not None:  # 0 past the last class and for a masked one
             weights = smoothing_weights(classes, criterion, vocab)[None, :]
@@ -122,8 +126,9 @@ def _finish_tile(
     if statistics.moment is not None:
         tl.store(statistics.moment + at, tl.sum(terms * finite_exponent(shifted), 1))
     if out is not None:
-        if transform.softcap is not None:  # keeping the logits until here would spill registers
-            terms = through_softcap(terms, shift + finite_exponent(fast_log(terms)), transform)
+        if SLOPED:  # keeping the logits until here would spill registers
+            logits = untempered(shift + finite_exponent(fast_log(terms)), transform, rows, True)
+            terms = through_softcap(terms, logits, transform)
         out.store([j * pitch + i * ROWS, 0], narrow(terms, out.dtype))
         if statistics.capped_sum is not None:
             tl.store(statistics.capped_sum + at, tl.sum(terms, 1))
@@ -148,6 +153,7 @@ def _exp_product(
     hidden: tl.tensor,
     transform: Transform,
     criterion: Criterion,
+    SLOPED: tl.constexpr,
     RAGGED: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
@@ -159,7 +165,7 @@ def _exp_product(
             logits = logit_tile(inputs, weight, i * ROWS, class_tiles * COLUMNS, hidden)
             _finish_tile(
                 logits, i, class_tiles, *_targets(gathered, i), out, pitch, statistics,
-                statistics_stride, first_class, vocab, transform, criterion, True,
+                statistics_stride, first_class, vocab, transform, criterion, SLOPED, True,
             )  # fmt: skip
         first = (first + programs - row_tiles % programs) % programs  # the others go next
     tiles, finished = row_tiles * class_tiles, first
@@ -171,7 +177,7 @@ def _exp_product(
             logits = logit_tile(inputs, weight, row_tile * ROWS, class_tile * COLUMNS, hidden)
             _finish_tile(
                 logits, i, j, target_logit, labels, out, pitch, statistics, statistics_stride,
-                first_class, vocab, transform, criterion, False,
+                first_class, vocab, transform, criterion, SLOPED, False,
             )  # fmt: skip
             finished += programs  # the epilogue's own counter lets the loops fuse
             i, j, target_logit, labels = _fetch_tile(
@@ -188,11 +194,12 @@ def exp_product(
     criterion: Criterion,
     statistics: TileStatistics,  # of the whole head
     out: Array | None,  # E of these classes; None stores nothing
+    sloped: bool,  # E is multiplied by the slope of any softcap
     sms: int,
 ) -> Launch:
     own = slice(classes.start, classes.stop)
     weight, statistics = head_weight[own], statistics.of_classes(classes)
-    transform = transform.of_classes(classes)
+    transform = gathered.transform(transform).of_classes(classes)
     if criterion.smoothing_weight is not None:
         criterion = criterion._replace(smoothing_weight=criterion.smoothing_weight[own])
     return Launch(
@@ -201,6 +208,7 @@ def exp_product(
         Tiled(weight, TILE_COLUMNS, TILE_DEPTH),
         *((None, 0) if out is None else stacked(out, TILE_ROWS, TILE_COLUMNS)),
         gathered, statistics, statistics.peak.stride(0), classes.start, *weight.shape, transform,
-        criterion, RAGGED=len(classes) % TILE_COLUMNS != 0, BAND=exp_band(weight.shape[1]),
+        criterion, SLOPED=sloped and out is not None and transform.softcap is not None,
+        RAGGED=len(classes) % TILE_COLUMNS != 0, BAND=exp_band(weight.shape[1]),
         num_warps=GEMM_WARPS, num_stages=LOGIT_STAGES, **OVERLAPPED,
     )  # fmt: skip

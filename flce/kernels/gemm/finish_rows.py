@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from flce.integers import round_up
-from flce.kernels.elementwise import exp, load_wide, store_narrow, through_softcap
+from flce.kernels.elementwise import exp, load_wide, store_narrow, through_softcap, untempered
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.exp_product import TileStatistics
 from flce.kernels.gemm.gather import ChunkRows
@@ -45,12 +45,13 @@ def _finish_rows(
     criterion: Criterion,
     results: TokenResults,
     gradient: RowGradient,  # None unless WITH_GRADIENT
-    block: Block,  # likewise
+    block: Block,  # None unless WITH_BLOCK
     pitch: tl.tensor,
     block_tiles: tl.tensor,
     peaks_stride: tl.tensor,
     hidden: tl.tensor,
     WITH_GRADIENT: tl.constexpr,  # Triton 3.6 cannot compare a tuple that holds None with None
+    WITH_BLOCK: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ) -> None:
     await_predecessor()
@@ -68,11 +69,14 @@ def _finish_rows(
         logit_sum / vocab, argmax, criterion,
     )  # fmt: skip
 
-    if WITH_GRADIENT:
+    if WITH_BLOCK:
         rounding = settle(
             block, pitch, block_tiles, peaks_stride, hidden, rows, live, counted, target_logit,
             peak, shift, rest,
         )  # fmt: skip
+        if not WITH_GRADIENT and block.rounding is not None:
+            tl.store(block.rounding + rows, rounding)
+    if WITH_GRADIENT:
         own = exp(target_logit - shift)
         on_target, everywhere = gradient_terms(labels, counted, lse, criterion)
         # A z-loss at a negative lse can cancel the factor of p, by which E[target] is divided.
@@ -82,7 +86,8 @@ def _finish_rows(
         at_target = (everywhere * own - on_target * rest) / of_probability
         at_target = tl.where(of_probability == 0.0, 0.0, at_target)
         column = tl.load(gathered.labels + rows, mask=counted, other=-1)
-        at_target = through_softcap(at_target, target_logit, transform)
+        capped = untempered(target_logit, transform, tokens, counted)
+        at_target = through_softcap(at_target, capped, transform)
         tile = column.to(tl.int64) // COLUMNS
         at = block.exps + (tile * pitch + rows) * COLUMNS + column % COLUMNS
         rounding += store_narrow(at, at_target, (column >= 0) & (tile < block_tiles))
@@ -108,12 +113,13 @@ def finish_rows(
     criterion: Criterion,
     results: TokenResults,
     gradient: RowGradient | None,
-    block: Block | None,  # of the first classes; given with `gradient`
+    block: Block | None,  # of the first classes. Without `gradient`, it is only settled
 ) -> Launch:
     sizes = (0, 0, 0, 0) if block is None else block.sizes()
     return Launch(
         _finish_rows, (round_up(chunk.size, TILE_ROWS) // BLOCK_ROWS,),
         *chunk, gathered, statistics, statistics.peak.stride(0), statistics.peak.shape[0], vocab,
         transform, criterion, results, gradient, block, *sizes,
-        WITH_GRADIENT=gradient is not None, BLOCK_ROWS=BLOCK_ROWS, **OVERLAPPED,
+        WITH_GRADIENT=gradient is not None, WITH_BLOCK=block is not None,
+        BLOCK_ROWS=BLOCK_ROWS, **OVERLAPPED,
     )  # fmt: skip

@@ -6,12 +6,13 @@ import triton
 import triton.language as tl
 
 from flce.integers import round_up
-from flce.kernels.elementwise import load_wide, transform_logits
+from flce.kernels.elementwise import load_wide, tempered, transform_logits
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.tiles import ROWS
 from flce.kernels.interpreter import INTERPRETED, await_predecessor, narrow, widen
 from flce.kernels.launch import OVERLAPPED, Array, Launch
 from flce.operands import Head, Transform
+from flce.plan.spec import ALIGNMENT
 from flce.plan.tiles import TILE_ROWS
 
 _BLOCK_ROWS = 64 if INTERPRETED else 2
@@ -24,9 +25,14 @@ class ChunkRows(NamedTuple):
     inputs: Array  # (rows, H)
     labels: Array  # (rows,) int32: rows of the weight, or -1 for another shard's class
     target_logit: Array  # (rows,), transformed; 0 for another shard's class
+    temperatures: Array | None  # (rows,), where each token has its own
+
+    def transform(self, by_token: Transform) -> Transform:
+        """Return the transform for a product, which knows its rows and not their tokens."""
+        return by_token._replace(temperatures=self.temperatures)
 
 
-@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "first_class", "classes"])
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "input_stride", "first_class", "classes"])
 def _gather_rows(
     order: TokenOrder,
     start: tl.tensor,
@@ -40,11 +46,14 @@ def _gather_rows(
     classes: tl.tensor,
     transform: Transform,
     out: ChunkRows,
+    VECTOR: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     await_predecessor()
     live = live_rows(order, start, size)
+    # Rows are 16-byte aligned. Told so, Triton sums in one order whatever the stride.
+    input_stride = input_stride // VECTOR * VECTOR
     if tl.program_id(0) * BLOCK_ROWS < tl.cdiv(live, ROWS) * ROWS:
         rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
         counted = rows < live
@@ -63,6 +72,10 @@ def _gather_rows(
             products += widen(inputs) * weights
         product = tl.sum(products, 1)
         target_logit = transform_logits(product, labels, held, transform)
+        target_logit = tempered(target_logit, transform, tokens, counted)
+        if out.temperatures is not None:
+            own = tl.load(transform.temperatures + tokens, mask=counted, other=1.0)
+            tl.store(out.temperatures + rows, own)
         if transform.softcap is not None:  # it would turn an infinite input into a plausible loss
             target_logit += product * 0.0
         tl.store(out.target_logit + rows, tl.where(held, target_logit, 0.0))
@@ -81,6 +94,6 @@ def gather_rows(
     return Launch(
         _gather_rows, (round_up(chunk.size, TILE_ROWS) // _BLOCK_ROWS,),
         *chunk, head, head.input.stride(0), head.weight.stride(0), hidden, target, first_class,
-        classes, transform, out, BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS, num_warps=4,
-        **OVERLAPPED,
+        classes, transform, out, VECTOR=ALIGNMENT // head.input.itemsize, BLOCK_ROWS=_BLOCK_ROWS,
+        BLOCK_COLUMNS=_BLOCK_COLUMNS, num_warps=4, **OVERLAPPED,
     )  # fmt: skip

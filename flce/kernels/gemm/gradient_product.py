@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from flce.integers import ceil_div
-from flce.kernels.elementwise import INFINITY, transform_logits
+from flce.kernels.elementwise import INFINITY, tempered, transform_logits
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.gather import ChunkRows
 from flce.kernels.gemm.tiles import COLUMNS, ROWS, logit_tile, stacked, tile_at
@@ -117,12 +117,21 @@ def _gradient_product(
         classes = first_class + j * COLUMNS + tl.arange(0, COLUMNS)
         at = factors + rows * _FACTORS
         logits = transform_logits(logits, classes, classes < vocab, transform)
+        logits = tempered(logits, transform, rows, True)
         of_rows = (
             tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4),
             tl.load(at + 5),
         )  # fmt: skip
         gradient = logit_gradient(
-            logits, classes, tl.load(labels + rows), of_rows, criterion, transform, vocab
+            logits,
+            rows,
+            True,
+            classes,
+            tl.load(labels + rows),
+            of_rows,
+            criterion,
+            transform,
+            vocab,
         )
         if rounding is not None:
             if RAGGED:
@@ -154,6 +163,6 @@ def gradient_product(
         *chunk, Tiled(gathered.inputs, TILE_ROWS, TILE_DEPTH),
         Tiled(weight, TILE_COLUMNS, TILE_DEPTH), *stacked(out, TILE_ROWS, TILE_COLUMNS),
         gathered.labels, factors, rounding, len(factors), classes.start, len(classes), vocab,
-        hidden, transform, criterion, RAGGED=vocab % TILE_COLUMNS != 0, BAND=SWEEP_BAND,
-        num_warps=GEMM_WARPS, num_stages=LOGIT_STAGES, **OVERLAPPED,
+        hidden, gathered.transform(transform), criterion, RAGGED=vocab % TILE_COLUMNS != 0,
+        BAND=SWEEP_BAND, num_warps=GEMM_WARPS, num_stages=LOGIT_STAGES, **OVERLAPPED,
     )  # fmt: skip

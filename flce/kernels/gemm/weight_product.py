@@ -78,7 +78,8 @@ def weight_product(
     chunk: Chunk,
     gradient: Array,  # laid out like E
     inputs: Array,  # (rows, H)
-    out: Array,  # (classes, H); the first chunk overwrites it
+    out: Array,  # (classes, H)
+    add: bool,
     smoothing: SmoothingTerm | None,
     sms: int,
 ) -> Launch:
@@ -86,5 +87,5 @@ def weight_product(
         _weight_product, (sms,),
         *chunk, *stacked(gradient, TILE_DEPTH, TILE_COLUMNS), Tiled(inputs, TILE_DEPTH, TILE_ROWS),
         in_strips(out), smoothing, *out.shape, SMOOTHED=smoothing is not None,
-        ADD=chunk.start > 0, num_warps=GEMM_WARPS, num_stages=GRADIENT_STAGES, **OVERLAPPED,
+        ADD=add, num_warps=GEMM_WARPS, num_stages=GRADIENT_STAGES, **OVERLAPPED,
     )  # fmt: skip

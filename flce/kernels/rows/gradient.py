@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from flce.integers import ceil_div
-from flce.kernels.elementwise import load_wide, store_narrow, transform_logits
+from flce.kernels.elementwise import load_wide, store_narrow, tempered, transform_logits
 from flce.kernels.launch import Array, Launch, token_stride
 from flce.kernels.rows.token_terms import gradient_factors, logit_gradient
 from flce.operands import Criterion, Transform
@@ -42,6 +42,7 @@ def _row_gradient(
     inside = present[:, None] & valid
     logits = load_wide(source + rows[:, None] * source_stride + columns[None, :], inside)
     logits = transform_logits(logits, classes, columns < width, transform)
+    logits = tempered(logits, transform, tokens, present)
 
     labels = tl.load(criterion.target + tokens, mask=present, other=criterion.ignore_index)
     counted = labels != criterion.ignore_index
@@ -50,7 +51,7 @@ def _row_gradient(
         softmax, grad_output, tokens, labels, present, counted, vocab, criterion, transform
     )
     gradient = logit_gradient(
-        logits, classes, labels.to(tl.int32), factors, criterion, transform, vocab
+        logits, tokens, present, classes, labels.to(tl.int32), factors, criterion, transform, vocab
     )
     gradient = tl.where(counted[:, None], gradient, 0.0)
     store_narrow(out + rows[:, None] * out_stride + columns[None, :], gradient, inside)

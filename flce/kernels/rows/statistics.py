@@ -14,6 +14,7 @@ from flce.kernels.elementwise import (
     exp,
     finite_exponent,
     load_wide,
+    tempered,
     transform_stored_logits,
 )
 from flce.kernels.interpreter import INTERPRETED
@@ -50,6 +51,7 @@ def _row_statistics(
     counted = check_labels(labels, criterion, vocab)
     target_logit = load_wide(source + rows * row_stride + labels, counted)
     target_logit = transform_stored_logits(target_logit, labels, counted, transform)
+    target_logit = tempered(target_logit, transform, tokens, counted)
 
     # A block is read as a matrix: for more dimensions, Triton's versions place threads differently.
     BLOCK: tl.constexpr = (STEPS, ROWS, LANES, VECTOR)
@@ -70,6 +72,7 @@ def _row_statistics(
         valid = classes < vocab
         logits = load_wide(source + strip_rows * row_stride + classes, readable & valid)
         logits = transform_stored_logits(logits, classes, valid, transform)
+        logits = tempered(logits, transform, first_token + strip_rows, readable)
         if criterion.smoothing is not None:
             if criterion.smoothing_weight is not None:
                 weights = smoothing_weights(classes, criterion, vocab)

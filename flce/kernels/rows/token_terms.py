@@ -17,7 +17,9 @@ from flce.kernels.elementwise import (
     load_wide,
     log1p,
     one_minus_exp,
+    tempered,
     through_softcap,
+    untempered,
 )
 from flce.operands import Criterion, TokenResults, Transform
 
@@ -156,6 +158,7 @@ def gradient_scale(
     scale = tl.load(grad_output, mask=counted, other=0.0)
     if transform.scale is not None:
         scale *= transform.scale
+    scale = tempered(scale, transform, tokens, counted)
     return _times_token_weight(scale, tokens, counted, criterion)
 
 
@@ -185,6 +188,8 @@ def gradient_factors(
         of_log = load_wide(criterion.score_factors + 2 * tokens + 1, readable)
         if transform.scale is not None:
             constant, of_log = constant * transform.scale, of_log * transform.scale
+        constant = tempered(constant, transform, tokens, readable)
+        of_log = tempered(of_log, transform, tokens, readable)
         of_probability += constant
         at_target += exp(-nll) * (constant + of_log * finite_exponent(-nll))
     return shift, log_total, of_probability, of_log, at_target, uniform
@@ -193,6 +198,8 @@ def gradient_factors(
 @triton.jit
 def logit_gradient(
     logits: tl.tensor,  # (rows, classes), transformed
+    tokens: tl.tensor,
+    present: tl.tensor,
     classes: tl.tensor,
     labels: tl.tensor,
     factors: tl.tuple,  # from `gradient_factors`
@@ -213,7 +220,7 @@ def logit_gradient(
         if criterion.smoothing_weight is not None:
             uniform *= smoothing_weights(classes, criterion, vocab)[None, :]
         gradient -= uniform
-    return through_softcap(gradient, logits, transform)
+    return through_softcap(gradient, untempered(logits, transform, tokens, present), transform)
 
 
 @triton.jit

@@ -16,12 +16,13 @@ from flce.kernels.gemm.gather import ChunkRows, gather_rows
 from flce.kernels.gemm.gradient_product import gradient_product, row_factors
 from flce.kernels.gemm.input_product import SplitK, input_product
 from flce.kernels.gemm.join_tiles import join_shard
+from flce.kernels.gemm.picks import mend_picks
 from flce.kernels.gemm.settle import Block, settle_slice
 from flce.kernels.gemm.weigh_rows import weigh_rows
 from flce.kernels.gemm.weight_product import SmoothingTerm, weight_product
 from flce.kernels.launch import Array, Call, Launch
-from flce.linear import schedules, shards
-from flce.operands import Criterion, Gradients, Head, TokenResults, Transform
+from flce.linear import shards
+from flce.operands import Criterion, Gradients, Head, Picks, TokenResults, Transform
 from flce.plan.buffers import Buffer
 from flce.plan.fused import shard_statistics, tile_statistics
 from flce.plan.passes import Pass
@@ -32,20 +33,12 @@ Steps = list[Launch | Call]
 _KEPT = ("exps", "rows", "row_scale", "uniform")
 
 
-def launches_of(step: Pass, placed: Placed) -> Steps:
-    steps: Steps = []
-    if placed.stage.kind == "weights":
-        schedules.run_weights(_Weights(step, placed, steps))
-    else:
-        schedules.run_chunks(_Chunks(step, placed, steps), step.tokens)
-    return steps
-
-
 class _Fused:
     def __init__(self, step: Pass, placed: Placed, steps: Steps) -> None:
         self.step, self.options, self.sms = step, step.options, step.spec.device.sms
         self.stage, self.buffers, self.steps = placed.stage, dict(placed.buffers), steps
         self.out = Gradients.of(self.buffers)
+        self.adds = False  # to the dW of earlier chunks
         self.order = TokenOrder(self.buffers["order"], self.buffers["counted_tokens"])
         self.classes, self.hidden = step.layouts["linear_weight"].shape
         # The products number the classes by the rows of the weight that they read.
@@ -57,9 +50,8 @@ class _Fused:
         if "input_sum" in self.buffers:
             weights = self.smoothing_weight and self.smoothing_weight[own]
             smoothing = SmoothingTerm(weights, self.buffers["input_sum"])
-        self.steps.append(
-            weight_product(chunk, exps, self.buffers["rows"], out, smoothing, self.sms)
-        )
+        rows = self.buffers["rows"]
+        self.steps.append(weight_product(chunk, exps, rows, out, self.adds, smoothing, self.sms))
 
     def _bias_sums(self, chunk: Chunk, exps: Array, classes: range, scratch: Array) -> None:
         if self.out.bias is None:
@@ -69,11 +61,11 @@ class _Fused:
             term = UniformTerm(buffers["uniform"], self.smoothing_weight)
         self.steps += column_sums(
             exps[:, : chunk.size], buffers.get("live") or buffers["row_scale"], scratch,
-            self.out.bias[classes.start : classes.stop], chunk.start > 0, term,
+            self.out.bias[classes.start : classes.stop], self.adds, term,
         )  # fmt: skip
 
 
-class _Weights(_Fused):
+class Weights(_Fused):
     def weigh_tokens(self) -> None:
         buffers, self.chunk = self.buffers, Chunk(self.order, 0, self.step.tokens)
         source, grad_output = buffers.get("input"), None
@@ -103,12 +95,12 @@ class _Weights(_Fused):
         )
 
 
-class _Chunks(_Fused):
+class Chunks(_Fused):
     def __init__(self, step: Pass, placed: Placed, steps: Steps) -> None:
         super().__init__(step, placed, steps)
         buffers, options, stage = self.buffers, self.options, self.stage
         self.head, self.vocab = Head.of(buffers), options.vocab or self.classes
-        self.transform = Transform.of(self.head.bias, *options.scale_and_cap)
+        self.transform = Transform.of_head(buffers, options)
         self.criterion = Criterion.of(buffers, options)
         self.by_row = self.criterion._replace(smoothing_weight=self.smoothing_weight)
         self.split_k = None
@@ -125,15 +117,19 @@ class _Chunks(_Fused):
                 self.head.weight, self.smoothing_weight, buffers["shared"], buffers["weight_sum"]
             )
 
+    def _chunk_of(self, tokens: range) -> Chunk:
+        return Chunk(self.order, tokens.start, len(tokens))
+
     def load(self, tokens: range) -> None:
         """The host never learns which chunks hold only ignored tokens."""
-        buffers, self.chunk = self.buffers, Chunk(self.order, tokens.start, len(tokens))
-        self.is_first_slice = True
+        buffers, self.chunk = self.buffers, self._chunk_of(tokens)
+        self.is_first_slice, self.adds = True, tokens.start > 0
         rows = slice(tokens.start, round_up(tokens.stop, TILE_ROWS))
         for name in _KEPT if self.stage.keeps else ():
             if (kept := buffers.get(f"kept_{name}")) is not None:
                 buffers[name] = kept[:, rows] if name == "exps" else kept[rows]
-        self.gathered = ChunkRows(buffers["rows"], buffers["row_labels"], buffers["target_logit"])
+        names = ("rows", "row_labels", "target_logit", "row_temperatures")
+        self.gathered = ChunkRows._make(map(buffers.get, names))
         target, first_class = self.criterion.target, self.options.first_class
         self.steps.append(
             gather_rows(self.chunk, self.head, target, first_class, self.transform, self.gathered)
@@ -157,7 +153,7 @@ class _Chunks(_Fused):
         self.steps.append(
             exp_product(
                 self.chunk, self.gathered, self.head.weight, classes, self.transform, self.by_row,
-                self.statistics, exps, self.sms,
+                self.statistics, exps, not self.options.objective, self.sms,
             )
         )  # fmt: skip
         if exps is None:
@@ -178,7 +174,7 @@ class _Chunks(_Fused):
         buffers, block = self.buffers, self._exponentiate(classes, self.stage.makes_gradients)
         whole = self._join_the_shards() if self.options.shards else self.statistics
         gradient = None
-        if block is not None:
+        if block is not None and not self.options.objective:
             gradient = RowGradient(buffers["scale"], buffers["row_scale"], buffers.get("uniform"))
         self.steps.append(
             finish_rows(
@@ -206,6 +202,18 @@ class _Chunks(_Fused):
                 self.sms,
             )
         )  # fmt: skip
+        self._mend_picks(classes)
+
+    def _mend_picks(self, classes: range) -> None:
+        buffers, first = self.buffers, self.options.first_class
+        if (picks := Picks.of(buffers)) is not None:
+            self.steps.append(
+                mend_picks(
+                    self.chunk, picks, buffers["softmax"], buffers["grad_output"], self.transform,
+                    self.criterion, self._exps(classes),
+                    range(first + classes.start, first + classes.stop), buffers.get("rounding"),
+                )
+            )  # fmt: skip
 
     def input_product(self, classes: range) -> None:
         assert self.split_k is not None

@@ -4,16 +4,19 @@ import functools
 from collections.abc import Iterator
 
 from flce.kernels.gemm.chunk import TokenOrder, order_tokens
+from flce.kernels.gemm.picks import lead_targets
 from flce.kernels.launch import Call, Launch
 from flce.kernels.program import Program
 from flce.kernels.rows.scale import scaling_after
 from flce.kernels.rows.totals import smoothing_weights, total_tokens
-from flce.linear import shards
-from flce.linear.engines.fused import Steps, launches_of
-from flce.operands import Criterion, Mean, Totals
+from flce.linear import schedules, shards
+from flce.linear.engines.fused import Chunks, Steps, Weights
+from flce.linear.engines.fused_scores import ObjectiveChunks, picking
+from flce.operands import Criterion, Mean, Picks, Totals
 from flce.plan.call import plan_call
 from flce.plan.chunks import MOST_NARROW_CHUNKS
 from flce.plan.linear import MANY_TOKENS, plan_linear
+from flce.plan.objective import plan_objective
 from flce.plan.passes import CACHED_PLANS, Pass
 
 # A program takes some kilobytes for each launch, so few long ones are kept.
@@ -36,7 +39,14 @@ def _steps(step: Pass) -> Steps:
     buffers, options = step.buffers, step.options
     steps: Steps = [] if step.schedule == "weights" else list(_begin(step))
     for placed in step.stages:
-        steps += launches_of(step, placed)
+        if placed.stage.kind == "weights":
+            schedules.run_weights(Weights(step, placed, steps))
+        else:
+            asks = options.objective and placed.stage.kind == "softmax"
+            engine = ObjectiveChunks if asks else Chunks
+            schedules.run_chunks(engine(step, placed, steps), step.tokens)
+    if step.schedule == "loss":
+        steps += picking(step, range(step.tokens))
     if "token_loss" in buffers and (totals := Totals.of(buffers, options)).is_wanted:
         steps.append(total_tokens(totals, Criterion.of(buffers, options), step.tokens))
     return steps
@@ -53,7 +63,10 @@ def _begin(step: Pass) -> Iterator[Launch | Call]:
     order = TokenOrder(buffers["order"], buffers["counted_tokens"])
     mean = Mean.of(buffers, options) if "scale" in buffers else None
     vocab = options.vocab or len(buffers["linear_weight"])
-    yield order_tokens(criterion, order, vocab, mean, options.reduction == "mean")
+    if (picks := Picks.of(buffers)) is not None:
+        yield lead_targets(picks, criterion, vocab)
+    temperatures, is_mean = buffers.get("temperatures"), options.reduction == "mean"
+    yield order_tokens(criterion, temperatures, order, range(step.tokens), vocab, mean, is_mean)
 
 
 def _for_any_n(step: Pass) -> Iterator[Launch]:
@@ -65,8 +78,12 @@ def _for_any_n(step: Pass) -> Iterator[Launch]:
         if options.chunk_size:
             counts = [options.chunk_size * chunks for chunks in (2, MOST_NARROW_CHUNKS + 1)]
         for spec in map(step.spec.with_tokens, [1, 2, *counts]):
-            is_backward = step.schedule == "sweep"
-            passes += plan_linear(spec) if is_backward else plan_call(plan_linear, spec).passes
+            if options.objective:
+                passes += filter(None, [plan_objective(spec).step])
+            elif step.schedule == "sweep":
+                passes += plan_linear(spec)
+            else:
+                passes += plan_call(plan_linear, spec).passes
     for each in passes:
         yield from (launch for launch in _steps(each) if isinstance(launch, Launch))
         yield from scaling_after(each)

@@ -8,13 +8,23 @@ from torch import Tensor
 
 from flce.linear import schedules, shards, softmax_parts
 from flce.linear.engines import products
+from flce.linear.picks import ChunkPicks, lead_targets
 from flce.memory import Memory, stage_views, views, without_autocast
-from flce.operands import Criterion, Head, Parts, TokenResults, Transform
+from flce.operands import (
+    OBJECTIVE,
+    Criterion,
+    Exchange,
+    Head,
+    Parts,
+    Picks,
+    TokenResults,
+    Transform,
+)
 from flce.options import Options
 from flce.plan.passes import Pass
 from flce.plan.stages import Cut, Stage
 from flce.rowwise import portable
-from flce.rowwise.labels import assert_labels
+from flce.rowwise.labels import assert_labels, assert_temperatures
 from flce.rowwise.passes import grad_output_of, scale_step, totals_step
 from flce.rowwise.steps import row_steps
 
@@ -23,7 +33,7 @@ _FLOAT16_LIFT = 2.0**14  # of a passing slice, whose E is at most 1
 
 
 def run(step: Pass, memory: Memory) -> None:
-    parts = views(step.buffers, memory)
+    parts: dict[str, Any] = views(step.buffers, memory) | {OBJECTIVE: memory.get(OBJECTIVE)}
     grad_output = grad_output_of(step, parts) if step.schedule == "weights" else _begin(step, parts)
     with without_autocast(memory["input"]):
         for placed in step.stages:
@@ -48,10 +58,17 @@ def _begin(step: Pass, parts: Parts) -> Tensor | None:
         if head.bias is not None and bias is not None and bias is not head.bias:
             shards.join_classes(head.bias, bias, options)
         steps.smoothing_weights(bias, criterion)
-    list(scale_step(step, parts, steps, options.vocab or len(head.weight)))
+    vocab, temperatures = options.vocab or len(head.weight), parts.get("temperatures")
+    if (picks := Picks.of(parts)) is not None:
+        lead_targets(picks, criterion, vocab)
+    if temperatures is not None:
+        assert_temperatures(temperatures, criterion.target != criterion.ignore_index)
+    list(scale_step(step, parts, steps, vocab))
+    if options.objective:
+        return parts["grad_output"]
     grad_output = grad_output_of(step, parts)
     if "unit" in parts:
-        lifted = _float16_grad_output(criterion, options)
+        lifted = _float16_grad_output(criterion, temperatures, options)
         parts["unit"].copy_(grad_output / lifted)
         return lifted
     return grad_output
@@ -93,7 +110,7 @@ class _Chunks(products.Products):
     def __init__(self, step: Pass, stage: Stage, parts: Parts, grad_output: Tensor) -> None:
         self.criterion, self.grad_output = Criterion.of(parts, step.options), grad_output
         super().__init__(step, stage, parts, self.criterion)
-        self.transform = Transform.of(self.head.bias, *self.options.scale_and_cap)
+        self.transform = Transform.of_head(parts, self.options)
         self.vocab = self.options.vocab or len(self.head.weight)
         self.lift = _FLOAT16_LIFT if self.options.compute_dtype == torch.float16 else 1.0
 
@@ -101,6 +118,8 @@ class _Chunks(products.Products):
         super().load(tokens)
         self.passed: list[softmax_parts.Part] = []
         self.shift: Tensor | None = None  # of the passing slices' E
+        picks = Picks.of(self.parts)
+        self.picks = picks and ChunkPicks(picks, self.tokens, self.transform, self.criterion)
 
     def _logits(self, classes: range) -> Tensor:
         self.exps = self.block("exps", classes) if self.stage.makes_gradients else None
@@ -109,6 +128,8 @@ class _Chunks(products.Products):
             self.exps if name == "exps" and self.exps is not None else self.block(name, classes)
         )
         products.project(self.rows, self.head.weight, classes.start, logits)
+        if self.picks and self.stage.kind == "softmax":
+            self.picks.read_logits(logits, self._whole(classes), classes.start)
         return logits
 
     def _whole(self, classes: range) -> range:
@@ -121,7 +142,7 @@ class _Chunks(products.Products):
         scratch = TokenResults._make(None if out is None else out[tokens] for out in results)
         return softmax_parts.part_of(
             self.steps, logits, self._whole(classes), self.vocab, self.criterion.target[tokens],
-            self.transform.of_classes(classes), self.criterion, scratch,
+            self.transform.of_classes(classes).of_tokens(tokens), self.criterion, scratch,
         )  # fmt: skip
 
     def pass_through(self, classes: range) -> None:
@@ -138,7 +159,10 @@ class _Chunks(products.Products):
         target, ignore_index = self.criterion.target[self.tokens], self.criterion.ignore_index
         plain = Criterion(target, ignore_index, None, None, None, None, None, None)
         grad_output = softmax.new_full((), self.lift / (self.transform.scale or 1.0))
-        self._gradient(logits, (0, classes), softmax, grad_output, plain)
+        transform = self.transform.of_tokens(self.tokens)
+        if transform.temperatures is not None:
+            grad_output = grad_output * transform.temperatures
+        self._gradient(logits, (0, classes), softmax, grad_output, transform, plain)
 
     def finish_softmax(self, classes: range) -> None:
         logits, results, tokens = self._logits(classes), TokenResults.of(self.parts), self.tokens
@@ -153,6 +177,12 @@ class _Chunks(products.Products):
             for values in (results.loss, results.softmax[:, 1], results.entropy):
                 if values is not None:
                     values[tokens] += poison
+        if self.picks:
+            if self.options.shards:
+                shards.add_up(self.picks.logprobs, self.options)
+            self.picks.finish(results)
+        if self.options.objective:
+            self.parts[OBJECTIVE](range(tokens.start, tokens.stop), Exchange.of(self.parts))
         if self.shift is not None:
             self._turn_sums_into_gradient(self.shift, len(classes))
         if self.stage.makes_gradients:
@@ -179,18 +209,19 @@ class _Chunks(products.Products):
             self.parts["softmax"][self.tokens],
         )
         labels = target[:, None].where(counted, 0).clamp(0, self.vocab - 1)
+        transform = portable.in_columns(self.transform.of_tokens(self.tokens))
         scale, of_probability, at_target = portable.gradient_factors(
             labels,
             token_weights,
             softmax,
             self.grad_output.expand(len(target)),
-            self.transform,
+            transform,
             rest,
         )
         shift, log_total, nll = softmax.split(1, 1)
         share = (passing_shift[:, None] - shift - log_total).exp() / self.lift
         self.input_sums *= (scale * of_probability * share).where(counted, 0)
-        if (slope := portable.softcap_slope(shift + (log_total - nll), self.transform)) is not None:
+        if (slope := portable.softcap_slope(shift + (log_total - nll), transform)) is not None:
             at_target = at_target * slope
         rows = labels - self.options.first_class
         passed = counted & (rows >= held) & (rows < len(self.head.weight))
@@ -201,8 +232,11 @@ class _Chunks(products.Products):
         self._true_gradient(self._logits(classes), classes)
 
     def _true_gradient(self, logits: Tensor, classes: range) -> None:
-        corner = (self.tokens.start, classes)
-        self._gradient(logits, corner, self.parts["softmax"], self.grad_output, self.criterion)
+        corner, softmax = (self.tokens.start, classes), self.parts["softmax"]
+        self._gradient(logits, corner, softmax, self.grad_output, self.transform, self.criterion)
+        if self.picks and self.exps is not None:
+            change = self.picks.mend(self.exps, self._whole(classes), softmax, self.grad_output)
+            self.rounding = None if self.rounding is None else self.rounding + change
 
     def _gradient(
         self,
@@ -210,9 +244,10 @@ class _Chunks(products.Products):
         corner: tuple[int, range],  # the first token in the other arguments, and the classes
         softmax: Tensor,
         grad_output: Tensor,
+        transform: Transform,
         criterion: Criterion,
     ) -> None:
-        transform, (first_token, classes) = self.transform, corner
+        first_token, classes = corner
         if self.options.first_class and transform.bias is not None:  # the step looks it up by class
             transform = transform._replace(
                 bias=F.pad(transform.bias, (self.options.first_class, 0))
@@ -224,7 +259,9 @@ class _Chunks(products.Products):
         )  # fmt: skip
 
 
-def _float16_grad_output(criterion: Criterion, options: Options) -> Tensor:
+def _float16_grad_output(
+    criterion: Criterion, temperatures: Tensor | None, options: Options
+) -> Tensor:
     """Return the value that lifts the logit gradient high in float16's range.
 
     Made with 1/N instead, most of that gradient would underflow before the loss scale arrives.
@@ -241,5 +278,7 @@ def _float16_grad_output(criterion: Criterion, options: Options) -> Tensor:
         bounds = bounds + 2 * options.z_loss * _FLOAT16_MAX * max(1.0, logit_scale)
     if criterion.token_weights is not None:
         bounds = bounds * criterion.token_weights.abs()
+    if temperatures is not None:
+        bounds = bounds / temperatures
     bound = bounds.where(target != criterion.ignore_index, 0).max()
     return _FLOAT16_MAX / 4 / (bound * logit_scale).clamp_min(1e-20)

@@ -49,6 +49,17 @@ def usual_losses(tokens, shift):
     yield flce.linear_jsd(*head, *head, target, chunk_size=128, cross_entropy_weight=0.5, divisor=9)
 
 
+def weighted(scores):
+    return (scores.logprobs.sum(-1) + scores.entropy).sum()
+
+
+def scored_losses(tokens, shift):
+    head = (leaf(tokens, HIDDEN), leaf(VOCAB, HIDDEN))
+    ids, temperature = labels(3 * tokens, shift).view(tokens, 3), vector(tokens, shift=shift)
+    options = dict(temperature=temperature, entropy=True, chunk_size=128)
+    yield flce.linear_objective(*head, ids, weighted, **options)[0]
+
+
 def default_losses(tokens):
     """On a large head, N decides between all the default schedules."""
     input, head, target = leaf(tokens, 2048), leaf(128256, 2048), labels(tokens)
@@ -70,6 +81,9 @@ def rare_losses(capability):
     yield flce.linear_logprobs(*head, labels(100), entropy=True).entropy
     if capability == 90:
         yield linear(100, softcap=30.0, recompute=True, **options).loss
+        capped = dict(softcap=30.0, temperature=vector(100), entropy=True)
+        yield flce.linear_objective(*head, labels(100), weighted, **capped)[0]
+        yield weighted(flce.linear_logprobs(*head, labels(300).view(100, 3), **capped))
         yield linear(3000, max_scratch="least", softcap=30.0, **options).loss
     heads = (leaf(600, HIDDEN), head[1]) * 2
     yield flce.linear_jsd(*heads, max_scratch=2**22)
@@ -83,6 +97,9 @@ def calls(capability):
     for shift, tokens in enumerate((1, 16, 129, 257, 1024, 1300)):
         yield "again", usual_losses(tokens, shift)
     if capability == 90:
+        yield "usual", scored_losses(100, 0)
+        for shift, tokens in enumerate((1, 129, 1300)):
+            yield "again", scored_losses(tokens, shift)
         yield "usual", default_losses(700)
         for tokens in (1, 300, 513, 1000, 1500, 2048, 2049, 5000, 20000, 60001):
             yield "again", default_losses(tokens)

@@ -15,28 +15,17 @@ from harness import (
     check_operators,
     make_batch,
     on_routes,
-    poisoned_memory,
     transposed,
 )
-from scores import SCORES, assert_scores, random_upstreams, scores_and_gradients
+from scores import SCORES, assert_scores, check_scores, random_upstreams, scores_and_gradients
 
 import flce
 from flce import reference
 from flce.ops import linear_logprobs as op
 
 
-def check(batch, route, upstreams=None, frozen=False, **options):
-    upstreams = upstreams or random_upstreams(batch.target)
-    input, head, bias = leaves = batch.leaves()
-    head.requires_grad_(not frozen)
-    with poisoned_memory():
-        scores = flce.linear_logprobs(
-            input, head, batch.target, linear_bias=bias, entropy=True, backend=route.backend,
-            **options,
-        )  # fmt: skip
-        results = scores_and_gradients(scores, leaves, upstreams)
-    assert_scores(results, batch, route, upstreams, **options)
-    return scores
+def check(*arguments, **options):
+    return flce.TokenScores(*check_scores(*arguments, **options)[:4])
 
 
 @on_routes(*ALL_DTYPES, COMPILED)

@@ -25,7 +25,13 @@ from harness import (
     run_reference,
 )
 from ranks import WORLD
-from scores import assert_scores, random_upstreams, scores_and_gradients
+from scores import (
+    assert_scores,
+    random_upstreams,
+    scores_and_gradients,
+    weighted_sum,
+    with_k_targets,
+)
 
 import flce
 from flce import reference
@@ -136,6 +142,36 @@ def check_scores(route):
 
 def test_scores(ranks, route):
     ranks.run(check_scores, route)
+
+
+def check_k_targets_and_objectives(route, count, budget):
+    sizes = [700, 1, 500]
+    batch = with_k_targets(make_batch(route.dtype, (4, 35), 128, sum(sizes), bias=True), count)
+    batch.bias[-2:] = 40  # an overflow from another shard
+    input, head, bias = leaves = own_leaves(batch, sizes)
+    upstreams = random_upstreams(batch.target, tokens=(4, 35))
+    temperature = torch.rand(4, 35, device=DEVICE) + 0.5
+    arguments = (input, head, batch.target, weighted_sum, *upstreams.values())
+    options = {
+        "linear_bias": bias, "entropy": True, "temperature": temperature, "shard_sizes": sizes,
+        "backend": route.backend, "chunk_size": 70,
+    }  # fmt: skip
+    if budget:
+        plan = flce.explain(*arguments, of=flce.vocab_parallel_linear_objective, **options)
+        dist.broadcast_object_list(shared := [plan.scratch_bytes], 0)
+        options["max_scratch"] = round(0.9 * shared[0])
+    with poisoned_memory():
+        scores = flce.vocab_parallel_linear_logprobs(*arguments[:3], **options)
+        after = scores_and_gradients(scores, leaves, upstreams)
+        loss, scores = flce.vocab_parallel_linear_objective(*arguments, **options)
+        inside = [*scores, *torch.autograd.grad(loss, leaves)]
+    for results in (after, inside):
+        assert_scores(joined(results, 5), batch, route, upstreams, temperature=temperature)
+
+
+@pytest.mark.parametrize(("count", "budget"), [(None, False), (5, False), (None, True)])
+def test_k_targets_and_objectives(ranks, route, count, budget):
+    ranks.run(check_k_targets_and_objectives, route, count, budget)
 
 
 def check_extreme_logits(route):

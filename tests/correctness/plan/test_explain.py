@@ -22,6 +22,7 @@ from harness import (
     planned,
     run_flce,
 )
+from scores import with_k_targets
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flce
@@ -199,6 +200,9 @@ def random_call(seed, dtype, tokens, hidden, vocab):
         options = {"linear_bias": bias, "max_scratch": choose.choice(["least", 2**25, 2**30])}
     if seed % 4 == 3:
         options["entropy"] = choose.random() < 0.5
+        if seed % 8 == 7:
+            options["temperature"] = torch.rand(2, 1, device=DEVICE) + 0.5
+            batch = with_k_targets(batch, 2)
         return flce.linear_logprobs, (input, head, batch.target), options
     names = choose.sample([*LOSS_OPTIONS, "recompute"], 3)
     while not compatible(names) or {"softcap", "label_smoothing"} <= set(names):
