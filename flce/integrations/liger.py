@@ -1,23 +1,24 @@
-"""Liger's loss modules on flce's functions: the same arguments, call order and results."""
+"""Liger's loss modules, over its functions in `liger_functional`."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import flce
+from flce.integrations.liger_functional import (
+    CrossEntropyOutput,
+    check_loss_dtype,
+    liger_cross_entropy,
+    liger_fused_linear_cross_entropy,
+    liger_fused_linear_jsd,
+    liger_jsd,
+)
 from flce.options import Reduction
 
-
-@dataclass
-class CrossEntropyOutput:
-    """What a cross-entropy returns once any of its `return_` options is set."""
-
-    loss: Tensor
-    z_loss: Tensor | None = None
-    token_accuracy: Tensor | None = None
-    predicted_tokens: Tensor | None = None
+_SHARED_OPTIONS = (
+    "ignore_index", "lse_square_scale", "label_smoothing", "reduction", "softcap", "return_z_loss",
+    "return_token_accuracy", "return_predicted_tokens",
+)  # fmt: skip
 
 
 class _CrossEntropy(nn.Module):
@@ -36,42 +37,8 @@ class _CrossEntropy(nn.Module):
         self.softcap = softcap
         self.return_z_loss, self.return_token_accuracy, self.return_predicted_tokens = returns
 
-    def _options(self, weight: Tensor | None, target: Tensor) -> dict[str, Any]:
-        if weight is not None and self.lse_square_scale and self.reduction == "mean":
-            # Liger divides the z-loss by the number of tokens, and the rest by their weights.
-            counted, weight = target != self.ignore_index, weight.float()
-            total = weight[target.clamp(0, len(weight) - 1)].where(counted, 0).sum()
-            weight = weight * (counted.sum() / total).where(counted.any(), 1)
-        returns = (self.return_z_loss, self.return_token_accuracy, self.return_predicted_tokens)
-        return {
-            "weight": weight,
-            "reduction": self.reduction,
-            "ignore_index": self.ignore_index,
-            "label_smoothing": self.label_smoothing,
-            "softcap": self.softcap,
-            "z_loss": self.lse_square_scale,
-            "return_stats": any(returns),
-        }
-
-    def _output(
-        self,
-        result: Tensor | flce.LossStats,
-        target: Tensor,
-        loss_dtype: torch.dtype | None,
-        z_loss_dtype: torch.dtype,
-    ) -> Tensor | CrossEntropyOutput:
-        if isinstance(result, Tensor):
-            return result.to(loss_dtype)
-        output = CrossEntropyOutput(result.loss.to(loss_dtype))
-        if self.return_z_loss:
-            output.z_loss = result.z_loss.to(z_loss_dtype)
-        if self.return_token_accuracy:
-            hits = ((result.argmax == target) & (target != self.ignore_index)).float()
-            mean = hits.sum() / result.counted_tokens.clamp_min(1)
-            output.token_accuracy = hits if self.reduction == "none" else mean
-        if self.return_predicted_tokens:
-            output.predicted_tokens = result.argmax
-        return output
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SHARED_OPTIONS}
 
 
 class LigerFusedLinearCrossEntropyLoss(_CrossEntropy):
@@ -99,18 +66,10 @@ class LigerFusedLinearCrossEntropyLoss(_CrossEntropy):
     def forward(
         self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
     ) -> Tensor | CrossEntropyOutput:
-        probabilities = None
-        if self.use_token_scaling:
-            with torch.no_grad():
-                probabilities = flce.linear_logprobs(
-                    _input, lin_weight, target, linear_bias=bias, ignore_index=self.ignore_index,
-                    softcap=self.softcap,
-                ).logprobs.exp()  # fmt: skip
-        result = flce.linear_cross_entropy(
-            _input, lin_weight, target, linear_bias=bias, token_weights=probabilities,
-            accum_dtype=self.accum_dtype, **self._options(self.ce_weight, target),
+        return liger_fused_linear_cross_entropy(
+            _input, lin_weight, target, bias, self.ce_weight, accum_dtype=self.accum_dtype,
+            use_token_scaling=self.use_token_scaling, **self._options(),
         )  # fmt: skip
-        return self._output(result, target, None, _input.dtype)
 
 
 class LigerCrossEntropyLoss(_CrossEntropy):
@@ -128,8 +87,7 @@ class LigerCrossEntropyLoss(_CrossEntropy):
         loss_dtype: torch.dtype | None = None,
         in_place: bool = False,
     ) -> None:
-        if loss_dtype not in (None, torch.float32):
-            raise ValueError(f"loss_dtype must be None or torch.float32, got {loss_dtype}")
+        check_loss_dtype(loss_dtype)
         returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
         super().__init__(
             ignore_index, lse_square_scale, label_smoothing, reduction, softcap, returns
@@ -137,9 +95,10 @@ class LigerCrossEntropyLoss(_CrossEntropy):
         self.weight, self.loss_dtype, self.in_place = weight, loss_dtype, in_place
 
     def forward(self, _input: Tensor, target: Tensor) -> Tensor | CrossEntropyOutput:
-        options, dtype = self._options(self.weight, target), self.loss_dtype or _input.dtype
-        result = flce.cross_entropy(_input, target, inplace_backward=self.in_place, **options)
-        return self._output(result, target, dtype, dtype)
+        return liger_cross_entropy(
+            _input, target, self.weight, loss_dtype=self.loss_dtype, in_place=self.in_place,
+            **self._options(),
+        )  # fmt: skip
 
 
 class LigerJSD(nn.Module):
@@ -148,8 +107,7 @@ class LigerJSD(nn.Module):
         self.beta, self.ignore_index = beta, ignore_index
 
     def forward(self, log_q: Tensor, log_p: Tensor, shift_labels: Tensor | None = None) -> Tensor:
-        loss = flce.jsd(log_q, log_p, shift_labels, beta=self.beta, ignore_index=self.ignore_index)
-        return loss.to(log_q.dtype)
+        return liger_jsd(log_q, log_p, shift_labels, self.beta, self.ignore_index)
 
 
 class LigerFusedLinearJSD(nn.Module):
@@ -172,8 +130,7 @@ class LigerFusedLinearJSD(nn.Module):
         teacher_weight: Tensor,
         shift_labels: Tensor | None,
     ) -> Tensor:
-        return flce.linear_jsd(
+        return liger_fused_linear_jsd(
             student_input, student_weight, teacher_input, teacher_weight, shift_labels,
-            beta=self.jsd_beta, temperature=self.temperature, ignore_index=self.ignore_index,
-            accum_dtype=self.accum_dtype,
+            self.jsd_beta, self.ignore_index, self.temperature, self.accum_dtype,
         )  # fmt: skip

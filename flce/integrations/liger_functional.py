@@ -1,0 +1,165 @@
+"""Liger's loss functions on flce's: the same arguments, call order and results."""
+
+from dataclasses import dataclass
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+import flce
+from flce.integers import ceil_div, next_power_of_two
+from flce.options import Reduction
+
+
+@dataclass
+class CrossEntropyOutput:
+    """What a cross-entropy returns once any of its `return_` options is set."""
+
+    loss: Tensor
+    z_loss: Tensor | None = None
+    token_accuracy: Tensor | None = None
+    predicted_tokens: Tensor | None = None
+
+
+def liger_fused_linear_cross_entropy(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ce_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    lse_square_scale: float = 0.0,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+    softcap: float | None = None,
+    return_z_loss: bool = False,
+    accum_dtype: torch.dtype | None = None,
+    use_token_scaling: bool = False,
+    return_token_accuracy: bool = False,
+    return_predicted_tokens: bool = False,
+    chunk_mem_const: int = 1,
+) -> Tensor | CrossEntropyOutput:
+    chunk_size = _chunk_size(chunk_mem_const, target, weight)
+    probabilities = None
+    if use_token_scaling:
+        with torch.no_grad():
+            probabilities = flce.linear_logprobs(
+                input, weight, target, linear_bias=bias, ignore_index=ignore_index, softcap=softcap,
+                chunk_size=chunk_size,
+            ).logprobs.exp()  # fmt: skip
+    if ce_weight is not None and lse_square_scale and reduction == "mean":
+        ce_weight = _averaging_one(ce_weight, target, ignore_index)
+    returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
+    result = flce.linear_cross_entropy(
+        input, weight, target, linear_bias=bias, weight=ce_weight, reduction=reduction,
+        ignore_index=ignore_index, label_smoothing=label_smoothing, softcap=softcap,
+        z_loss=lse_square_scale, token_weights=probabilities, return_stats=any(returns),
+        chunk_size=chunk_size, accum_dtype=accum_dtype,
+    )  # fmt: skip
+    return _output(result, target, ignore_index, reduction, returns, None, input.dtype)
+
+
+def liger_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: None = None,
+    ignore_index: int = -100,
+    reduce: None = None,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    lse_square_scale: float = 0.0,
+    softcap: float | None = None,
+    return_z_loss: bool = False,
+    return_token_accuracy: bool = False,
+    return_predicted_tokens: bool = False,
+    loss_dtype: torch.dtype | None = None,
+    in_place: bool = False,
+) -> Tensor | CrossEntropyOutput:
+    if size_average is not None or reduce is not None:
+        raise ValueError("size_average and reduce must be None: Liger ignores them. Use reduction")
+    check_loss_dtype(loss_dtype)
+    if weight is not None and lse_square_scale and reduction == "mean":
+        weight = _averaging_one(weight, target, ignore_index)
+    returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
+    result = flce.cross_entropy(
+        input, target, weight=weight, reduction=reduction, ignore_index=ignore_index,
+        label_smoothing=label_smoothing, softcap=softcap, z_loss=lse_square_scale,
+        return_stats=any(returns), inplace_backward=in_place,
+    )  # fmt: skip
+    dtype = loss_dtype or input.dtype
+    return _output(result, target, ignore_index, reduction, returns, dtype, dtype)
+
+
+def liger_jsd(
+    input: Tensor,
+    target: Tensor,
+    shift_labels: Tensor | None = None,
+    beta: float = 0.5,
+    ignore_index: int = -100,
+) -> Tensor:
+    loss = flce.jsd(input, target, shift_labels, beta=beta, ignore_index=ignore_index)
+    return loss.to(input.dtype)
+
+
+def liger_fused_linear_jsd(
+    student_input: Tensor,
+    student_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    shift_labels: Tensor | None = None,
+    jsd_beta: float = 0.5,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    accum_dtype: torch.dtype | None = None,
+) -> Tensor:
+    return flce.linear_jsd(
+        student_input, student_weight, teacher_input, teacher_weight, shift_labels, beta=jsd_beta,
+        temperature=temperature, ignore_index=ignore_index, accum_dtype=accum_dtype,
+    )  # fmt: skip
+
+
+def check_loss_dtype(loss_dtype: torch.dtype | None) -> None:
+    if loss_dtype not in (None, torch.float32):
+        raise ValueError(f"loss_dtype must be None or torch.float32, got {loss_dtype}")
+
+
+def _chunk_size(multiple: int, target: Tensor, head: Tensor) -> int | None:
+    """Return Liger's chunk, whose logits take about `multiple` times the input's memory."""
+    if not isinstance(multiple, Integral) or multiple < 1:
+        raise ValueError(f"chunk_mem_const must be a positive integer, got {multiple!r}")
+    if multiple == 1:  # the caller made no choice
+        return None
+    chunks = ceil_div(len(head), multiple * head.shape[-1])
+    return next_power_of_two(ceil_div(max(target.numel(), 1), chunks))
+
+
+def _averaging_one(weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    """Liger's mean divides the z-loss by the number of tokens, and the rest by their weights."""
+    counted, weight = target != ignore_index, weight.float()
+    total = weight[target.clamp(0, len(weight) - 1)].where(counted, 0).sum()
+    return weight * (counted.sum() / total).where(counted.any(), 1)
+
+
+def _output(
+    result: Tensor | flce.LossStats,
+    target: Tensor,
+    ignore_index: int,
+    reduction: Reduction,
+    returns: tuple[bool, bool, bool],
+    loss_dtype: torch.dtype | None,
+    z_loss_dtype: torch.dtype,
+) -> Tensor | CrossEntropyOutput:
+    if isinstance(result, Tensor):
+        return result.to(loss_dtype)
+    output = CrossEntropyOutput(result.loss.to(loss_dtype))
+    with_z_loss, with_accuracy, with_predictions = returns
+    if with_z_loss:
+        output.z_loss = result.z_loss.to(z_loss_dtype)
+    if with_accuracy:
+        hits = ((result.argmax == target) & (target != ignore_index)).float()
+        mean = hits.sum() / result.counted_tokens.clamp_min(1)
+        output.token_accuracy = hits if reduction == "none" else mean
+    if with_predictions:
+        output.predicted_tokens = result.argmax
+    return output
