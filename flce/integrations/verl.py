@@ -15,11 +15,14 @@ def linear_cross_entropy(
     temperature: float = 1.0,
     reduction: str = "none",
     dist_process_group: "dist.ProcessGroup | None" = None,
+    *,
+    whole_gradient: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return the labels' log-probabilities, reduced, and each token's entropy. Tokens are flat.
 
-    With a group, `weight` is this rank's rows, and the gradient of `hidden` is this rank's share:
-    verl's callers add it up over the group.
+    With a group, `weight` is this rank's rows. As from verl's kernel, the gradient of `hidden` is
+    then a share, which the caller adds up over the group. A caller that does not passes
+    `whole_gradient=True`.
     """
     if not isinstance(reduction, str) or reduction.lower() not in _REDUCTIONS:
         raise ValueError(f"reduction must be one of {_REDUCTIONS}, got {reduction!r}")
@@ -28,7 +31,8 @@ def linear_cross_entropy(
         scores = flce.linear_logprobs(hidden, weight, labels, temperature=temperature, entropy=True)
     else:
         ranks = dist_process_group.size()
-        if hidden.requires_grad:  # the hook sits on the reshaped view, not on the caller's tensor
+        if hidden.requires_grad and not whole_gradient:
+            # The hook sits on the reshaped view, not on the caller's tensor.
             hidden.register_hook(lambda gradient: gradient / ranks)
         scores = flce.vocab_parallel_linear_logprobs(
             hidden, weight, labels, group=dist_process_group, shard_sizes=[len(weight)] * ranks,

@@ -1,8 +1,10 @@
-"""verl's call shape, against the reference. `test_vocab_parallel.py` covers its process group."""
+"""verl's call, as each of its callers makes it, against the reference."""
 
 import pytest
 import torch
+import torch.distributed as dist
 from harness import assert_near, make_batch
+from ranks import WORLD
 
 from flce import reference
 from flce.integrations.verl import linear_cross_entropy
@@ -30,3 +32,38 @@ def test_an_unknown_reduction_is_named():
     batch = make_batch(torch.float32, ignored=0)
     with pytest.raises(ValueError, match=r"reduction must be one of .*, got 'max'"):
         linear_cross_entropy(batch.input, batch.head, batch.target, 1.0, "max")
+
+
+def summed_over_ranks(tensor):
+    total = tensor.clone()
+    dist.all_reduce(total)
+    return total
+
+
+def check_caller(caller):
+    batch = make_batch(torch.float32, tokens=4 * WORLD, vocab=50 * WORLD, ignored=0)
+    rank = dist.get_rank()
+    input, head, _ = batch.leaves(torch.float64)
+    logprobs, _, entropy, _ = reference.linear_logprobs(input, head, batch.target, temperature=0.8)
+    (logprobs + entropy.square()).sum().backward()
+
+    own = slice(4 * rank, 4 * rank + 4) if caller == "sequence parallel" else slice(None)
+    leaf = batch.input[own].clone().requires_grad_()
+    rows = batch.head.chunk(WORLD)[rank].clone().requires_grad_()
+    hidden = batch.input.clone()
+    hidden[own] = leaf  # with the sum below, an all-gather whose backward is a reduce-scatter
+    if caller != "no sum":
+        hidden.register_hook(summed_over_ranks)
+    arguments = (hidden, rows, batch.target, 0.8, "none", dist.group.WORLD)
+    scores = linear_cross_entropy(*arguments, whole_gradient=caller == "no sum")
+    (scores[0] + scores[1].square()).sum().backward()
+    assert_near(leaf.grad, input.grad[own], 1e-5)
+    assert_near(rows.grad, head.grad.chunk(WORLD)[rank], 1e-5)
+    for no_gradients in (torch.no_grad, torch.inference_mode):
+        with no_gradients():
+            assert_near(linear_cross_entropy(*arguments)[0], logprobs.detach(), 1e-5)
+
+
+@pytest.mark.parametrize("caller", ["sequence parallel", "replicated", "no sum"])
+def test_each_caller_with_a_group_gets_the_gradients_of_one_process(ranks, caller):
+    ranks.run(check_caller, caller)
