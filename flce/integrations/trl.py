@@ -1,81 +1,83 @@
-"""flce behind the chunked head of TRL's trainers, which never reach a patched model's loss."""
+"""Put flce behind the private losses of TRL's trainers, which never reach a patched model's."""
 
+import inspect
 import warnings
-from collections.abc import Sequence
-from importlib import import_module, metadata
+from collections.abc import Callable
+from importlib import import_module, metadata, util
+from types import SimpleNamespace
 from typing import Any
 
-import torch
-from torch import Tensor
+from flce.integrations import trl_bypass
+from flce.integrations.trl_distillation import divergence_loss
+from flce.integrations.trl_head import score_tokens
 
-import flce
-
-_SUPPORTED = ["1", "20"]  # the entry is private, so any other release may have changed it
-_OUTPUTS = {"log_probs", "entropy", "is_top1"}
+_RELEASES = "flce's TRL hook knows the private entries of trl 1.17 to 1.20"
+_INHERITED = object()
+_replaced: list[tuple[Any, str, Any]] = []  # owner, name, and what the owner had there
 
 
 def patch_trl() -> None:
-    """Make every TRL trainer in this process score its tokens with `flce.linear_logprobs`."""
-    utils = _trainer_utils()
-    if not isinstance(utils._ChunkedLogProbFunction, _Head):
-        utils._ChunkedLogProbFunction = _Head(utils._ChunkedLogProbFunction)
+    """Make TRL's trainers in this process take their head's loss from flce."""
+    if _replaced:
+        return
+    for owner, name, replacement in _replacements():
+        _replaced.append((owner, name, vars(owner).get(name, _INHERITED)))
+        setattr(owner, name, replacement)
 
 
 def unpatch_trl() -> None:
     """Undo `patch_trl`."""
-    utils = _trainer_utils()
-    if isinstance(utils._ChunkedLogProbFunction, _Head):
-        utils._ChunkedLogProbFunction = utils._ChunkedLogProbFunction.original
+    while _replaced:
+        owner, name, own = _replaced.pop()
+        if own is _INHERITED:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)
 
 
-def _trainer_utils() -> Any:
+def _replacements() -> list[tuple[Any, str, Any]]:
+    """Check every entry first, so that a refused release stays whole."""
     try:
-        version = metadata.version("trl")
+        metadata.version("trl")
     except metadata.PackageNotFoundError:
-        raise ImportError("flce's TRL hook needs trl 1.20, which is not installed") from None
-    if version.split(".")[:2] != _SUPPORTED:
-        raise ImportError(f"flce's TRL hook needs trl 1.20, got {version}")
-    return import_module("trl.trainer.utils")
+        raise ImportError(f"{_RELEASES}, but trl is not installed") from None
+    utils, head = _find("utils", "_ChunkedLogProbFunction")
+    _check_signature("_ChunkedLogProbFunction", head.forward, score_tokens)
+    distillation, loss = _find("distillation_trainer", "_chunked_divergence_loss")
+    _check_signature("_chunked_divergence_loss", loss, divergence_loss)
+    _, trainer = _find("base_trainer", "_BaseTrainer")
 
-
-class _Head:
-    """Stands in for TRL's autograd function, which is only ever asked to `apply`."""
-
-    def __init__(self, original: Any) -> None:
-        self.original = original
-
-    def apply(
-        self,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        temperature: float,
-        chunk_size: int,  # of TRL's tiles; flce plans its own
-        softcap: float | None = None,
-        logit_scale: float = 1.0,
-        outputs: Sequence[str] = (*_OUTPUTS, "log_sum_sq_probs", "mean_logits"),
-        support_ids: Tensor | None = None,
-        score_ids: Tensor | None = None,
-    ) -> tuple[Tensor | None, ...]:
-        lacking = {
-            **dict.fromkeys(set(outputs) - _OUTPUTS, True),
-            "support_ids": support_ids is not None,
-            "score_ids": score_ids is not None,
-            "a head that ZeRO-3 partitions": hasattr(weight, "ds_id"),  # TRL gathers it in backward
-        }
-        if reasons := sorted(reason for reason, applies in lacking.items() if applies):
-            message = f"flce leaves this call to TRL's own head, for {', '.join(reasons)}"
+    def apply(*args: Any) -> Any:
+        if any(ids is not None for ids in args[9:]):
+            message = "flce leaves this call to TRL's own head, for support_ids or score_ids"
             warnings.warn(message, stacklevel=2)
-            return self.original.apply(
-                hidden, weight, bias, targets, temperature, chunk_size, softcap, logit_scale,
-                outputs, support_ids, score_ids,
-            )  # fmt: skip
-        if not torch.is_autocast_enabled(hidden.device.type):  # TRL multiplies in hidden's dtype
-            weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
-        scores = flce.linear_logprobs(
-            hidden, weight, targets, linear_bias=bias, logit_scale=logit_scale, softcap=softcap,
-            temperature=temperature, entropy="entropy" in outputs,
-        )  # fmt: skip
-        is_top1 = scores.argmax == targets if "is_top1" in outputs else None
-        return scores.logprobs, scores.entropy, None, None, is_top1, None
+            return head.apply(*args)
+        return score_tokens(*args)
+
+    return [
+        (utils, "_ChunkedLogProbFunction", SimpleNamespace(apply=trl_bypass.noted(apply))),
+        (distillation, "_chunked_divergence_loss", trl_bypass.noted(divergence_loss)),
+        (trainer, "train", trl_bypass.watched(trainer.train)),
+    ]
+
+
+def _find(module_name: str, name: str) -> tuple[Any, Any]:
+    path = f"trl.trainer.{module_name}"
+    if util.find_spec(path) is None or not hasattr(module := import_module(path), name):
+        raise _refusal(f"has no {path}.{name}")
+    return module, getattr(module, name)
+
+
+def _check_signature(name: str, theirs: Callable[..., Any], ours: Callable[..., Any]) -> None:
+    found, expected = _parameters(theirs), _parameters(ours)
+    if found != expected:
+        raise _refusal(f"has {name}({found}) where flce expects ({expected})")
+
+
+def _parameters(function: Callable[..., Any]) -> str:
+    parameters = inspect.signature(function).parameters.values()
+    return ", ".join(str(x.replace(annotation=x.empty)) for x in parameters if x.name != "ctx")
+
+
+def _refusal(reason: str) -> ImportError:
+    return ImportError(f"{_RELEASES}, but trl {metadata.version('trl')} {reason}")

@@ -47,5 +47,8 @@ def ranks(tmp_path_factory):
 def trl_utils(monkeypatch):
     """TRL's module that the hook patches, restored afterwards."""
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    yield pytest.importorskip("trl.trainer.utils")
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    utils = pytest.importorskip("trl.trainer.utils")
+    monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda **_: None)
+    yield utils
     unpatch_trl()

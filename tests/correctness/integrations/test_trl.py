@@ -1,103 +1,158 @@
-"""The TRL hook, against TRL's own head."""
+"""The TRL hook's entries, against TRL's own."""
 
-import copy
+import importlib
 from unittest import mock
 
 import pytest
 import torch
-from harness import DEVICE, assert_near, make_batch
+from harness import DEVICE, GRADIENT_BOUND, assert_near, make_batch
 
 import flce
 from flce.integrations import trl as hook
 
-
-@pytest.fixture
-def calls(monkeypatch):
-    spy = mock.Mock(wraps=flce.linear_logprobs)
-    monkeypatch.setattr(flce, "linear_logprobs", spy)
-    return spy
+OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
 
-def train(model, folder):
-    import datasets
-    import tokenizers
-    import transformers
-    import trl
-
-    words = tokenizers.models.WordLevel({str(word): word for word in range(97)}, "0")
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", bos_token="1", eos_token="2"
-    )
-    rows = torch.randint(3, 97, (12, 9), generator=torch.Generator().manual_seed(0)).tolist()
-    data = datasets.Dataset.from_dict({"input_ids": [r[at % 4 :] for at, r in enumerate(rows)]})
-    arguments = trl.SFTConfig(
-        folder, per_device_train_batch_size=2, gradient_accumulation_steps=2, num_train_epochs=1,
-        learning_rate=1e-2, logging_steps=1, save_strategy="no", report_to=[], use_cpu=True,
-        bf16=False, disable_tqdm=True,
-    )  # fmt: skip
-    trainer = trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer)
-    trainer.train()
-    names = ("loss", "grad_norm", "entropy", "mean_token_accuracy")
-    return [entry[name] for entry in trainer.state.log_history if "loss" in entry for name in names]
+def with_gradients(results, leaves):
+    """Add the gradients of a random mix of the results that have one."""
+    mix = sum((x * torch.randn_like(x)).sum() for x in results if x is not None and x.requires_grad)
+    return [*results, *torch.autograd.grad(mix, [leaf for leaf in leaves if leaf is not None])]
 
 
-def test_sft_trainer_calls_flce_and_logs_the_same(trl_utils, calls, tmp_path):
-    from tiny_models import make_model
-
-    model = make_model("gemma2")
-    with mock.patch("trl.trainer.base_trainer.send_telemetry"):
-        stock = train(copy.deepcopy(model), tmp_path)
-        hook.patch_trl()
-        assert train(model, tmp_path) == pytest.approx(stock, rel=1e-4)
-    assert calls.call_count == 6
-
-
-def score(trl_utils, outputs, **ids):
+def assert_same_when_patched(run, bound=1e-5):
     torch.manual_seed(0)
-    batch = make_batch(torch.float32, bias=True, ignored=0)
-    input, head, bias = leaves = batch.leaves()
-    batch.target[:10] = (input @ head.T + bias).argmax(1)[:10]
-    scores = trl_utils._ChunkedLogProbFunction.apply(
-        input, head, bias, batch.target, 0.7, 128, 9.0, 1.3, outputs, None, ids.get("score_ids")
-    )
-    objective = scores[0] @ torch.randn(70, device=DEVICE) + scores[1].sum()
-    return [*scores, *torch.autograd.grad(objective, leaves)]
-
-
-def assert_same(found, expected):
-    for ours, theirs in zip(found, expected, strict=True):
+    expected = run()
+    hook.patch_trl()
+    torch.manual_seed(0)
+    for at, (ours, theirs) in enumerate(zip(run(), expected, strict=True)):
         assert (ours is None) == (theirs is None)
         if ours is not None:
-            assert_near(ours.detach(), theirs.detach(), 1e-5)
+            assert (ours.dtype, ours.requires_grad) == (theirs.dtype, theirs.requires_grad)
+            assert_near(ours.detach(), theirs.detach(), bound, what=f"result {at}")
 
 
-def test_the_same_scores_and_gradients(trl_utils, calls):
-    expected = score(trl_utils, ("log_probs", "entropy", "is_top1"))
+def score(trl_utils, outputs=OUTPUTS, softcap=None, bias=True, tokens=70, dtype=None):
+    batch = make_batch(torch.float32, tokens, bias=bias, ignored=0)
+    input, head, bias = batch.leaves()
+    batch.target[:10] = torch.nn.functional.linear(input, head, bias).argmax(1)[:10]
+    scores = trl_utils._ChunkedLogProbFunction.apply(
+        input.to(dtype), head, bias, batch.target, 0.7, 128, softcap, 1.3, outputs, None, None
+    )
+    return with_gradients(scores, [input, head, bias])
+
+
+@pytest.mark.parametrize("softcap", [None, 9.0])
+@pytest.mark.parametrize("bias", [False, True])
+def test_every_output_and_its_gradient(trl_utils, softcap, bias):
+    assert_same_when_patched(lambda: score(trl_utils, softcap=softcap, bias=bias))
+
+
+@pytest.mark.parametrize("output", ["log_probs", *OUTPUTS])
+def test_each_output_alone(trl_utils, output):
+    assert_same_when_patched(lambda: score(trl_utils, (output,)))
+
+
+@pytest.mark.parametrize("softcap", [None, 9.0])
+def test_a_batch_without_tokens(trl_utils, softcap):
+    assert_same_when_patched(lambda: score(trl_utils, softcap=softcap, tokens=0))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_float32_head_multiplies_in_bfloat16(trl_utils, autocast):
+    def run(narrow):
+        torch.manual_seed(0)
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=narrow and autocast):
+            dtype = torch.bfloat16 if narrow and not autocast else None
+            return score(trl_utils, OUTPUTS[:3], dtype=dtype)
+
+    exact, theirs = run(False), run(True)
     hook.patch_trl()
-    assert_same(score(trl_utils, ("log_probs", "entropy", "is_top1")), expected)
-    assert calls.call_count == 1
+    for ours, wanted, eager in zip(run(True), exact, theirs, strict=True):
+        if wanted is not None:
+            assert ours.dtype == eager.dtype
+            assert_near(
+                ours.detach(), wanted.detach(), GRADIENT_BOUND[torch.bfloat16], eager.detach()
+            )
 
 
-@pytest.mark.parametrize("lacking", ["mean_logits", "score_ids"])
-def test_what_flce_lacks_goes_back_to_trl_with_a_warning(trl_utils, calls, lacking):
-    outputs = ("entropy", "mean_logits") if lacking == "mean_logits" else ("entropy",)
-    ids = {"score_ids": torch.ones(70, 2, device=DEVICE).long()} if lacking == "score_ids" else {}
-    expected = score(trl_utils, outputs, **ids)
+def test_the_mean_logit_takes_no_pass_over_the_logits(trl_utils):
     hook.patch_trl()
-    with pytest.warns(UserWarning, match=f"TRL's own head, for {lacking}"):
-        assert_same(score(trl_utils, outputs, **ids), expected)
-    assert not calls.called
+    with mock.patch("flce.integrations.trl_head.flce", wraps=flce) as spy:
+        score(trl_utils, ("entropy", "mean_logits", "is_top1"))
+    assert [name for name, *_ in spy.method_calls] == ["linear_logprobs"]
+
+
+def distil(beta, count, counted=0.7):
+    student, teacher = (make_batch(torch.float32, (3, 7), width, bias=True) for width in (48, 24))
+    input, head, bias = leaves = student.leaves()
+    mask = (torch.rand(3, 7, device=DEVICE) < counted).int()
+    results = importlib.import_module("trl.trainer.distillation_trainer")._chunked_divergence_loss(
+        input, teacher.input, head, teacher.head.requires_grad_(), mask, beta, count, bias,
+        teacher.bias, 1.3, 0.8, 9.0, 5.0, 0.7,
+    )  # fmt: skip
+    return with_gradients(results, leaves)
+
+
+@pytest.mark.parametrize(("beta", "count"), [(0.0, None), (0.3, 40), (1.0, torch.tensor(12.5))])
+def test_the_distillation_loss_and_its_gradients(trl_utils, beta, count):
+    assert_same_when_patched(lambda: distil(beta, count))
+
+
+def test_distilling_no_tokens(trl_utils):
+    assert_same_when_patched(lambda: distil(0.5, None, counted=0))
+
+
+def entries():
+    import trl.trainer.base_trainer as base
+    import trl.trainer.distillation_trainer as distillation
+    import trl.trainer.sft_trainer as sft
+    import trl.trainer.utils as utils
+
+    return [dict(vars(x)) for x in (utils, distillation, base._BaseTrainer, sft.SFTTrainer)]
 
 
 def test_patching_repeats_and_reverses(trl_utils):
-    original = trl_utils._ChunkedLogProbFunction
+    before = entries()
     hook.patch_trl()
     hook.patch_trl()
+    assert entries() != before
     hook.unpatch_trl()
-    assert trl_utils._ChunkedLogProbFunction is original
+    assert entries() == before
 
 
-def test_another_release_of_trl_is_refused(monkeypatch):
-    monkeypatch.setattr(hook.metadata, "version", lambda _: "1.21.0")
-    with pytest.raises(ImportError, match=r"needs trl 1\.20, got 1\.21\.0"):
+def test_the_release_number_does_not_matter(trl_utils, monkeypatch):
+    own = trl_utils._ChunkedLogProbFunction
+    monkeypatch.setattr(hook, "metadata", mock.Mock(version=lambda _: "9.0.0"))
+    hook.patch_trl()
+    assert trl_utils._ChunkedLogProbFunction is not own
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("utils._ChunkedLogProbFunction.forward", r"has _ChunkedLogProbFunction\(hidden, new=1\)"),
+        ("distillation_trainer._chunked_divergence_loss", r"_loss\(hidden, new=1\) where flce"),
+    ],
+)
+def test_another_signature_is_refused_and_nothing_changes(trl_utils, entry, message):
+    def changed(hidden, new=1): ...
+
+    with mock.patch(f"trl.trainer.{entry}", changed):
+        before = entries()
+        with pytest.raises(ImportError, match=message):
+            hook.patch_trl()
+        assert entries() == before
+
+
+def test_a_missing_entry_is_named(trl_utils, monkeypatch):
+    monkeypatch.delattr(trl_utils, "_ChunkedLogProbFunction")
+    with pytest.raises(ImportError, match=r"has no trl\.trainer\.utils\._ChunkedLogProbFunction"):
+        hook.patch_trl()
+
+
+def test_a_missing_trl_is_named(monkeypatch):
+    monkeypatch.setattr(
+        hook.metadata, "version", mock.Mock(side_effect=hook.metadata.PackageNotFoundError)
+    )
+    with pytest.raises(ImportError, match="trl is not installed"):
         hook.patch_trl()

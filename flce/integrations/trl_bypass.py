@@ -1,0 +1,52 @@
+"""Warn about a TRL trainer that trains without reaching flce.
+
+It is observed, not looked up: a subclass, or one option, can take a served trainer off the hook.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+
+_reached = False
+
+
+def noted(entry: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(entry)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        global _reached
+        if torch.is_grad_enabled():  # some trainers take only their metrics from the hook
+            _reached = True
+        return entry(*args, **kwargs)
+
+    return call
+
+
+def watched(train: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(train)
+    def watched_train(self: Any, *args: Any, **kwargs: Any) -> Any:
+        global _reached
+        _reached, callback = False, import_module("transformers").TrainerCallback()
+        callback.on_step_end = lambda *_, **__: _warn_once(type(self).__name__)
+        self.add_callback(callback)
+        try:
+            return train(self, *args, **kwargs)
+        finally:
+            self.remove_callback(callback)
+
+    return watched_train
+
+
+def _warn_once(trainer: str) -> None:
+    global _reached
+    if not _reached:
+        _reached = True
+        warnings.warn(
+            f"patch_trl does not serve this {trainer}: its training step took the loss from "
+            "neither TRL's chunked head nor its distillation loss. flce's docs/integrations.md "
+            "lists the trainers and options that are served.",
+            stacklevel=2,
+        )

@@ -1,0 +1,129 @@
+"""TRL's trainers from end to end, with the hook and without."""
+
+import contextlib
+import importlib
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from harness import assert_near
+
+from flce.integrations.trl import patch_trl
+
+ROWS = torch.randint(3, 97, (8, 9), generator=torch.Generator().manual_seed(0)).tolist()
+TEXT = [
+    [" ".join(map(str, part)) for part in (r[: 2 + at % 3], r[4:], r[:5])]
+    for at, r in enumerate(ROWS)
+]
+PROMPTS = [{"prompt": prompt} for prompt, *_ in TEXT]
+COMPLETIONS = [{"prompt": prompt, "completion": f" {good}"} for prompt, good, _ in TEXT]
+PAIRS = [{"prompt": p, "chosen": f" {good}", "rejected": f" {bad}"} for p, good, bad in TEXT]
+VOTES = [{**row, "label": at % 3 > 0} for at, row in enumerate(COMPLETIONS)]
+DATA = {"SFT": COMPLETIONS, "DPO": PAIRS, "ORPO": PAIRS, "KTO": VOTES}
+SAMPLING = {"max_completion_length": 4, "temperature": 0.8}
+
+
+def reward(completion_ids, **_):
+    return [sum(ids) / 100 for ids in completion_ids]
+
+
+def make_trainer(name, folder, architecture="llama", **settings):
+    import datasets
+    import tokenizers
+    import transformers
+    from tiny_models import VOCAB, make_model
+
+    words = {str(word): word for word in range(3, VOCAB)} | {"<pad>": 0, "<s>": 1, "</s>": 2}
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<pad>"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=splitter, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+    )
+    torch.manual_seed(0)
+    model, other = make_model(architecture), make_model(architecture)
+    given = {
+        "DPO": {"ref_model": other},
+        "KTO": {"ref_model": other},
+        "GRPO": {"reward_funcs": reward},
+        "RLOO": {"reward_funcs": reward},
+        "Distillation": {"teacher_model": other},
+    }
+    package = importlib.import_module("trl.experimental.orpo" if name == "ORPO" else "trl")
+    # SGD, because Adam would blow the rounding of a gradient near 0 up into a whole step.
+    arguments = getattr(package, f"{name}Config")(
+        str(folder), per_device_train_batch_size=2, gradient_accumulation_steps=2, max_steps=2,
+        optim="sgd", learning_rate=0.1, logging_steps=1, save_strategy="no", report_to=[],
+        use_cpu=True, disable_tqdm=True, **{"bf16": False, **settings},
+    )  # fmt: skip
+    data = datasets.Dataset.from_list(DATA.get(name, PROMPTS))
+    return getattr(package, f"{name}Trainer")(
+        model=model, args=arguments, train_dataset=data, eval_dataset=data,
+        processing_class=tokenizer, **given.get(name, {}),
+    )  # fmt: skip
+
+
+def train(trainer):
+    """Return all that it logs but times, and how far each parameter has moved."""
+    before = [parameter.detach().clone() for parameter in trainer.model.parameters()]
+    trainer.train()
+    trainer.evaluate()
+    logged = {
+        (at, name): value
+        for at, entry in enumerate(trainer.state.log_history)
+        for name, value in entry.items()
+        if "time" not in name and "second" not in name
+    }
+    moves = [
+        new.detach() - old for new, old in zip(trainer.model.parameters(), before, strict=True)
+    ]
+    return logged, torch.cat([move.flatten() for move in moves])
+
+
+def without_trls_own_losses():
+    import trl.kernels.chunked_divergence as divergence
+    import trl.kernels.chunked_logprob as logprob
+
+    stack = contextlib.ExitStack()
+    for function in (logprob.ChunkedLogProbFunction, divergence.ChunkedDivergenceFunction):
+        stack.enter_context(mock.patch.object(function, "apply", side_effect=AssertionError))
+    return stack
+
+
+@pytest.mark.filterwarnings("error:patch_trl")
+@pytest.mark.parametrize(
+    ("name", "architecture", "settings"),
+    [
+        ("SFT", "gemma2", {}),
+        ("SFT", "phi", {"loss_type": "dft"}),
+        ("DPO", "gemma2", {}),
+        ("DPO", "phi", {"use_weighting": True}),
+        ("KTO", "granite", {}),
+        ("GRPO", "llama", {**SAMPLING, "num_generations": 2}),
+        ("GRPO", "qwen3", {**SAMPLING, "num_generations": 2, "entropy_coef": 0.1}),
+        ("RLOO", "cohere", {**SAMPLING, "num_generations": 2, "beta": 0.0}),
+        ("Distillation", "gemma2", {**SAMPLING, "beta": 0.5}),
+    ],
+)
+def test_it_logs_and_learns_the_same(trl_utils, tmp_path, name, architecture, settings):
+    logged, moves = train(make_trainer(name, tmp_path, architecture, **settings))
+    patch_trl()
+    with without_trls_own_losses():
+        ours = train(make_trainer(name, tmp_path, architecture, **settings))
+    assert moves.any()
+    assert ours[0] == pytest.approx(logged, rel=1e-4, abs=1e-6, nan_ok=True)
+    assert_near(ours[1], moves, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("ORPO", {}), ("SFT", {"label_smoothing_factor": 0.1})]
+)
+def test_a_trainer_that_bypasses_the_hook_warns_once(trl_utils, tmp_path, name, settings):
+    trainer = make_trainer(name, tmp_path, **settings)
+    callbacks = list(trainer.callback_handler.callbacks)
+    patch_trl()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.train()
+    assert sum(f"does not serve this {name}Trainer" in str(x.message) for x in caught) == 1
+    assert trainer.callback_handler.callbacks == callbacks
