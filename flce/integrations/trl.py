@@ -1,13 +1,12 @@
 """Put flce behind the private losses of TRL's trainers, which never reach a patched model's."""
 
 import inspect
-import warnings
 from collections.abc import Callable
 from importlib import import_module, metadata, util
 from types import SimpleNamespace
 from typing import Any
 
-from flce.integrations import trl_bypass
+from flce.integrations import trl_bypass, trl_sft
 from flce.integrations.trl_distillation import divergence_loss
 from flce.integrations.trl_head import score_tokens
 
@@ -46,18 +45,15 @@ def _replacements() -> list[tuple[Any, str, Any]]:
     distillation, loss = _find("distillation_trainer", "_chunked_divergence_loss")
     _check_signature("_chunked_divergence_loss", loss, divergence_loss)
     _, trainer = _find("base_trainer", "_BaseTrainer")
-
-    def apply(*args: Any) -> Any:
-        if any(ids is not None for ids in args[9:]):
-            message = "flce leaves this call to TRL's own head, for support_ids or score_ids"
-            warnings.warn(message, stacklevel=2)
-            return head.apply(*args)
-        return score_tokens(*args)
-
+    _, sft = _find("sft_trainer", "SFTTrainer")
+    _find("utils", "_use_triton")
     return [
-        (utils, "_ChunkedLogProbFunction", SimpleNamespace(apply=trl_bypass.noted(apply))),
+        (utils, "_ChunkedLogProbFunction", SimpleNamespace(apply=trl_bypass.noted(score_tokens))),
         (distillation, "_chunked_divergence_loss", trl_bypass.noted(divergence_loss)),
         (trainer, "train", trl_bypass.watched(trainer.train)),
+        (sft, "compute_loss", trl_sft.announced(sft.compute_loss)),
+        # Here it only decides whether masked tokens are left out, as SFT's three products need.
+        (utils, "_use_triton", lambda device: True),
     ]
 
 

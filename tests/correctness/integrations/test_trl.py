@@ -5,9 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import DEVICE, GRADIENT_BOUND, assert_near, make_batch
+from harness import DEVICE, GRADIENT_BOUND, Products, assert_near, loss_and_gradients, make_batch
 
-import flce
 from flce.integrations import trl as hook
 
 OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -31,12 +30,23 @@ def assert_same_when_patched(run, bound=1e-5):
             assert_near(ours.detach(), theirs.detach(), bound, what=f"result {at}")
 
 
-def score(trl_utils, outputs=OUTPUTS, softcap=None, bias=True, tokens=70, dtype=None):
+def awkward_ids(targets, width):
+    """Rows with padding, with repeats, and of their target alone."""
+    ids = torch.randint(300, (len(targets), width), device=DEVICE)
+    ids[:, 2] = targets
+    ids[::2, -2:], ids[::3, 0] = -1, ids[::3, 1]
+    ids[6:7] = ids[6:7].where(ids[6:7] == targets[6:7, None], -1)
+    return ids
+
+
+def score(trl_utils, outputs=OUTPUTS, softcap=None, bias=True, tokens=70, dtype=None, ids=()):
     batch = make_batch(torch.float32, tokens, bias=bias, ignored=0)
     input, head, bias = batch.leaves()
     batch.target[:10] = torch.nn.functional.linear(input, head, bias).argmax(1)[:10]
+    support = awkward_ids(batch.target, 7) if ids else None
+    given = (support if "support" in ids else None, support[:, 1:] if "score" in ids else None)
     scores = trl_utils._ChunkedLogProbFunction.apply(
-        input.to(dtype), head, bias, batch.target, 0.7, 128, softcap, 1.3, outputs, None, None
+        input.to(dtype), head, bias, batch.target, 0.7, 128, softcap, 1.3, outputs, *given
     )
     return with_gradients(scores, [input, head, bias])
 
@@ -52,9 +62,46 @@ def test_each_output_alone(trl_utils, output):
     assert_same_when_patched(lambda: score(trl_utils, (output,)))
 
 
-@pytest.mark.parametrize("softcap", [None, 9.0])
-def test_a_batch_without_tokens(trl_utils, softcap):
-    assert_same_when_patched(lambda: score(trl_utils, softcap=softcap, tokens=0))
+@pytest.mark.parametrize("ids", [["support"], ["score"], ["support", "score"]], ids="-".join)
+def test_further_ids_and_their_gradients(trl_utils, ids):
+    assert_same_when_patched(lambda: score(trl_utils, softcap=9.0, ids=ids))
+
+
+def test_a_target_outside_its_support_joins_it(trl_utils):
+    """TRL's value, with that value's gradient. TRL's own gradient is another here."""
+    batch = make_batch(torch.float32, ignored=0)
+    ids = (batch.target[:, None] + torch.arange(4, device=DEVICE)) % 300
+
+    def run(dtype, logprobs_of):
+        input, head, _ = leaves = batch.leaves(dtype)
+        return loss_and_gradients(logprobs_of(input, head), leaves)
+
+    def of_trl(input, head):
+        return trl_utils._ChunkedLogProbFunction.apply(
+            input, head, None, batch.target, 1.0, 128, None, 1.0, (), ids[:, 1:]
+        )[0]
+
+    exact = run(torch.float64, lambda x, w: (x @ w.T).gather(1, ids).log_softmax(1)[:, 0])
+    assert_near(run(torch.float32, of_trl)[0], exact[0], 1e-5)
+    hook.patch_trl()
+    for found, wanted in zip(run(torch.float32, of_trl), exact, strict=True):
+        assert_near(found, wanted, 1e-5)
+
+
+def test_an_empty_support_leaves_the_target_certain(trl_utils):
+    batch = make_batch(torch.float32, ignored=0)
+    input, head, _ = batch.leaves()
+    padding = torch.full((70, 3), -1, device=DEVICE)
+    hook.patch_trl()
+    logprobs, *_, scored = trl_utils._ChunkedLogProbFunction.apply(
+        input, head, None, batch.target, 1.0, 128, None, 1.0, (), padding, padding
+    )
+    assert not any(x.any() for x in with_gradients([logprobs, scored], [input, head]))
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 9.0, "ids": ["support", "score"]}])
+def test_a_batch_without_tokens(trl_utils, options):
+    assert_same_when_patched(lambda: score(trl_utils, tokens=0, **options))
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -76,10 +123,13 @@ def test_a_float32_head_multiplies_in_bfloat16(trl_utils, autocast):
 
 
 def test_the_mean_logit_takes_no_pass_over_the_logits(trl_utils):
+    def passes(*outputs):
+        with Products() as products:
+            score(trl_utils, outputs)
+        return len(products.passes)
+
     hook.patch_trl()
-    with mock.patch("flce.integrations.trl_head.flce", wraps=flce) as spy:
-        score(trl_utils, ("entropy", "mean_logits", "is_top1"))
-    assert [name for name, *_ in spy.method_calls] == ["linear_logprobs"]
+    assert passes("mean_logits") == passes() == passes("log_sum_sq_probs") - 1
 
 
 def distil(beta, count, counted=0.7):

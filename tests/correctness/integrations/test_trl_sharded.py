@@ -11,6 +11,7 @@ import torch.distributed as dist
 from harness import assert_near
 from ranks import WORLD
 
+from flce.integrations import trl_sft
 from flce.integrations.trl import patch_trl, unpatch_trl
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("trl"), reason="needs trl")
@@ -36,8 +37,14 @@ class Student(torch.nn.Module):
                 hidden, input, weight, self.teacher.weight, targets % 4, 0.5, 7, bias,
                 self.teacher.bias,
             )[0]  # fmt: skip
-        with utils.maybe_gather_lm_head_ctx(weight, bias):
-            scores = utils._ChunkedLogProbFunction.apply(hidden, weight, bias, targets, 0.7, 16)
+
+        def score(_):
+            with utils.maybe_gather_lm_head_ctx(weight, bias):
+                return utils._ChunkedLogProbFunction.apply(hidden, weight, bias, targets, 0.7, 16)
+
+        if loss == "sft":
+            return trl_sft.announced(score)(mock.Mock(args=mock.Mock(loss_type="nll")))[0].sum() / 7
+        scores = score(None)
         return scores[0].square().sum() + (scores[1] * scores[3]).sum()
 
 
@@ -99,7 +106,7 @@ def check_zero(loss):
 
 
 @needs_deepspeed
-@pytest.mark.parametrize("loss", ["scores", "distillation"])
+@pytest.mark.parametrize("loss", ["scores", "sft", "distillation"])
 def test_zero_3(ranks, loss):
     ranks.run(check_zero, loss)
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from harness import assert_near
 
+import flce
 from flce.integrations.trl import patch_trl
 
 ROWS = torch.randint(3, 97, (8, 9), generator=torch.Generator().manual_seed(0)).tolist()
@@ -90,7 +91,7 @@ def without_trls_own_losses():
     return stack
 
 
-@pytest.mark.filterwarnings("error:patch_trl")
+@pytest.mark.filterwarnings("error:patch_trl", "error:.*gradients a second time")
 @pytest.mark.parametrize(
     ("name", "architecture", "settings"),
     [
@@ -127,3 +128,38 @@ def test_a_trainer_that_bypasses_the_hook_warns_once(trl_utils, tmp_path, name, 
         trainer.train()
     assert sum(f"does not serve this {name}Trainer" in str(x.message) for x in caught) == 1
     assert trainer.callback_handler.callbacks == callbacks
+
+
+@pytest.mark.filterwarnings("error:.*gradients a second time")
+@pytest.mark.parametrize("settings", [{}, {"loss_type": "dft"}, {"bf16": True}], ids=str)
+def test_sft_makes_its_gradients_in_forward(trl_utils, tmp_path, settings):
+    patch_trl()
+    with (
+        mock.patch.object(flce, "linear_objective", wraps=flce.linear_objective) as objective,
+        mock.patch.object(flce, "linear_logprobs", side_effect=AssertionError),
+    ):
+        make_trainer("SFT", tmp_path, **settings).train()
+    assert objective.call_count == 4
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda output: output.log_probs * torch.arange(output.log_probs.shape[1]),
+        lambda output: output.log_probs + 0.5 * output.entropy,
+        lambda output: output.entropy,
+    ],
+    ids=["reweighted", "entropy bonus", "entropy alone"],
+)
+def test_sft_with_another_loss_warns_and_learns_the_same(trl_utils, tmp_path, change):
+    def moves():
+        trainer = make_trainer("SFT", tmp_path, "phi")
+        trainer.model.register_forward_hook(
+            lambda _, __, output: setattr(output, "log_probs", change(output))
+        )
+        return train(trainer)[1]
+
+    expected = moves()
+    patch_trl()
+    with pytest.warns(UserWarning, match="not the one that its loss_type names"):
+        assert_near(moves(), expected, 1e-4)
