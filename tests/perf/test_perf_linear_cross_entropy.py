@@ -51,12 +51,26 @@ def test_label_smoothing(gate):
 
 
 def test_frozen_head(gate):
+    """It takes the vocabulary in slices."""
     input, head, target = make_inputs(Workload(*SHAPES[1]), CUDA)
     gate(*beside_the_floor((input, head.detach(), target)))
 
 
 def test_recompute(gate):
     gate(*beside_the_floor(make_inputs(Workload(*SHAPES[0]), CUDA), recompute=True))
+
+
+def test_in_place(gate):
+    gate(*beside_the_floor(make_inputs(Workload(2048, *LLAMA_HEAD), CUDA)))
+
+
+def test_two_passes(gate):
+    gate(*beside_the_floor(make_inputs(Workload(8192, 2048, 128256), CUDA), max_scratch="least"))
+
+
+def test_softmax_kept_until_backward(gate):
+    inputs = make_inputs(Workload(2048, *LLAMA_HEAD), CUDA)
+    gate(*beside_the_floor(inputs, reduction="none", max_scratch=2**30))
 
 
 def test_softcap_with_bias(gate):
