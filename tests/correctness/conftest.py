@@ -19,6 +19,13 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _leave_the_memory_to_other_workers():
+    yield
+    if DEVICE == "cuda" and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=FAST_ROUTES, ids=str)
 def route(request):
     """Each way to compute the loss. Choose others with `harness.on_routes`."""

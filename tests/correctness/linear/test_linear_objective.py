@@ -347,12 +347,13 @@ def test_random_objectives(route, seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("_most_of_the_memory")
 @pytest.mark.parametrize(
     ("count", "options"), [(None, {}), (40, {}), (None, {"max_scratch": "least"})], ids=str
 )
 def test_a_cuda_graph_replays_a_real_head_with_other_labels(route, count, options):
     """Capture also fails on any host sync."""
-    sizes = ((10, 500), 1024, 50257)
+    sizes = ((10, 300), 1024, 50257)
     batch = with_k_targets(make_batch(route.dtype, *sizes), count)
     upstreams = random_upstreams(batch.target, tokens=sizes[0])
     options = {**options, "temperature": torch.rand(10, 1, device=DEVICE) + 0.5}

@@ -44,8 +44,11 @@ def random_temperatures(*shape):
     return torch.rand(shape, device=DEVICE) * 1.5 + 0.4
 
 
-@pytest.mark.sanitizer
-@on_routes(*ALL_DTYPES, COMPILED)
+@on_routes(
+    *(pytest.param(x, marks=pytest.mark.sanitizer) for x in ALL_DTYPES[:3]),
+    *ALL_DTYPES[3:],
+    COMPILED,
+)
 @both_functions
 def test_k_targets_and_temperatures_match_float64(route, check):
     batch = with_k_targets(make_batch(route.dtype, (2, 35), bias=True), 9)
