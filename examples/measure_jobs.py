@@ -6,9 +6,9 @@ products in bfloat16, and its peak memory is above the inputs. It needs a GPU wi
 
 import argparse
 import functools
-import pkgutil
 import statistics
 from collections.abc import Callable, Iterator
+from importlib import import_module
 
 import torch
 import torch.nn.functional as F
@@ -91,7 +91,7 @@ def grpo(workload: Workload, inputs: Inputs, bonus: float = 0.0) -> Calls:
     labels = inputs[2].view(-1, _ROW)
     old = torch.randn(labels.shape, device="cuda") * 0.1
     old += flce.linear_logprobs(*(x.detach() for x in inputs)).logprobs.view_as(old)
-    advantages, mask = torch.randn_like(old[:, :1]), torch.ones_like(old)
+    advantages = torch.randn_like(old[:, :1])
 
     def clipped(scores: flce.TokenScores, advantages: Tensor, old: Tensor) -> Tensor:
         ratio = (scores.logprobs.view_as(old) - old).exp()
@@ -107,22 +107,27 @@ def grpo(workload: Workload, inputs: Inputs, bonus: float = 0.0) -> Calls:
         return clipped(flce.linear_logprobs(*arguments, entropy=True), advantages, old)
 
     def trl(input: Tensor, head: Tensor, target: Tensor) -> Tensor:
-        function = pkgutil.resolve_name("trl.kernels:ChunkedLogProbFunction")
+        function = import_module("trl.kernels").ChunkedLogProbFunction
         logprobs, entropy, *_ = function.apply(
             input, head, None, target, 1.0, _TRL_CLASSES, None, 1.0, ("entropy",), None, None
         )
         return clipped(flce.TokenScores(logprobs, logprobs, entropy, target), advantages, old)
 
-    def liger(input: Tensor, head: Tensor, _: Tensor) -> Tensor:
-        """It computes no entropy."""
-        module = pkgutil.resolve_name("liger_kernel.chunked_loss:LigerFusedLinearGRPOLoss")
-        return module(beta=0.0, use_ref_model=False)(
-            input.view(*labels.shape, -1), head, labels, mask, advantages[:, 0],
-            old_per_token_logps=old,
-        )[0]  # fmt: skip
+    def liger(input: Tensor, head: Tensor, target: Tensor) -> Tensor:
+        """On Hopper it needs the CuTe DSL."""
+        module = import_module("liger_kernel.ops.fused_linear_scaled_cross_entropy")
+        nll, entropy = module.LigerFusedLinearScaledCrossEntropyFunction.apply(
+            input, head, target, return_entropy=True
+        )
+        return clipped(flce.TokenScores(-nll, nll, entropy, target), advantages, old)
 
-    losses: dict[str, LossFunction] = {"objective": objective, "logprobs": logprobs, "trl": trl}
-    return with_losses(inputs, losses if bonus else {**losses, "liger": liger})
+    losses: dict[str, LossFunction] = {
+        "objective": objective,
+        "logprobs": logprobs,
+        "trl": trl,
+        "liger": liger,
+    }
+    return with_losses(inputs, losses)
 
 
 def distillation(workload: Workload, inputs: Inputs) -> Calls:
@@ -180,7 +185,10 @@ def main() -> None:
         calls, shape = JOBS[job]
         workload = Workload(*shape, weights="linear")
         inputs = make_inputs(workload, meter.device)
-        floor = seconds_of(softmax_floor(inputs, "full"))
+        bare = softmax_floor(inputs, "full")
+        meter.window([bare], arguments.seconds)  # a card that has idled is quicker at first
+        floor = seconds_of(bare)
+        del bare
         print(f"{job} {shape} on {meter.name}: the floor takes {floor * 1e3:.2f} ms")
         for name, make_step in calls(workload, inputs):
             try:

@@ -13,8 +13,8 @@ from flce.plan.search import Search, Stages, clipped
 from flce.plan.spec import Layout, Spec
 
 MIB = 2**20
-# What "least" may take beside the copies of operands. Below this, each MiB saved costs a large
-# head much time, so a few numbers a token may shrink the stages' share only so far.
+# What "least" may take beside the copies of operands: in all, and for its stages in any case.
+# Below this, each MiB saved costs a large head much time.
 _LEAST_BYTES, _LEAST_STAGE_BYTES = 32 * MIB, 29 * MIB
 _LEAST_SHARE_OF_LOGITS = 8
 
@@ -117,8 +117,10 @@ class HeadPlanner(abc.ABC):
         fixed = footprint.scratch_bytes(bare, before_stages=True)
         fixed += 0 if self.options.shards else footprint.bytes_of(later)
         logits = tokens * vocab * self.options.compute_dtype.itemsize
-        numbers = fixed - sum(bare.buffers[name].nbytes for name in bare.copies)
-        for_stages = max(_LEAST_BYTES - numbers, _LEAST_STAGE_BYTES)
+        for_stages = _LEAST_STAGE_BYTES
+        if bare.route == "fused":  # whose last few MiB fill whole waves of tiles
+            numbers = fixed - sum(bare.buffers[name].nbytes for name in bare.copies)
+            for_stages = max(_LEAST_BYTES - numbers, for_stages)
         return fixed + min(for_stages, logits // _LEAST_SHARE_OF_LOGITS)
 
     def _fitting(self, budget: int, quick: bool) -> Choice | None:

@@ -232,3 +232,12 @@ def test_a_log_probability_has_the_same_bits_in_any_batch(route, kind):
         (everything, {"trained": "input head", "objective": [lambda x: x.logprobs.sum()]}),
     ]:
         assert torch.equal(logprobs(rows, **arguments), expected[rows]), arguments
+
+
+@pytest.mark.parametrize("tokens", [(), (0,), (2, 0)], ids=str)
+def test_one_token_or_none(route, tokens):
+    batch = with_k_targets(make_batch(route.dtype, tokens, ignored=0), 3)
+    upstreams = {"logprobs": torch.ones(batch.target.shape, device=DEVICE)}
+    results = run_scores(batch, route.backend, upstreams, temperature=random_temperatures(*tokens))
+    assert [x.shape for x in results[:4]] == [(*tokens, 3), tokens, tokens, tokens]
+    assert bool(results[-1].any()) == (tokens == ())
