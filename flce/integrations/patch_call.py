@@ -19,6 +19,7 @@ from flce.integrations.patch_output import finished, holds_logits
 # The model's attribute that holds `patch`'s arguments: a plain dict, which pickles keep.
 SETTINGS = "_flce_settings"
 _CHANGE_THE_OUTPUT = ("label_smoothing", "z_loss", "return_stats")
+_FOR_TRL = "TRL's trainers take flce through flce.integrations.trl.patch_trl."
 
 
 def call_patched(
@@ -36,7 +37,7 @@ def call_patched(
             _warn(
                 "a training call without labels computes the full logits. Trainer withholds them "
                 "under compute_loss_func, and under label_smoothing_factor, for which flce.patch "
-                "has label_smoothing."
+                f"has label_smoothing. {_FOR_TRL}"
             )
         return forward(*args, **kwargs)
 
@@ -83,8 +84,7 @@ def _finish(capture: Capture, forward: Callable[..., Any], output: Any, with_log
             refuse(f"{name} makes its logits without calling its LM head")
         _warn(
             f"the forward from {_author(forward)} never calls the LM head, so its own loss runs, "
-            "without the options of flce.patch. TRL's trainers take flce through "
-            "flce.integrations.trl.patch_trl."
+            f"without the options of flce.patch. {_FOR_TRL}"
         )
         return output
     if not recording.losses:

@@ -44,7 +44,7 @@ def test_a_run_with_accumulation_matches_the_unpatched_one(tmp_path):
 
 
 def test_the_trainers_label_smoothing_does_not_turn_fusion_off_silently(tmp_path):
-    with pytest.warns(UserWarning, match="label_smoothing_factor.*has label_smoothing"):
+    with pytest.warns(UserWarning, match="label_smoothing_factor.*has label_smoothing.*patch_trl"):
         train(flce.patch(make_model()), tmp_path, label_smoothing_factor=0.1, max_steps=1)
 
 
