@@ -52,6 +52,7 @@ def mark_rows_dynamic(tensor: Tensor) -> None:
 
 assert_on_device = torch._assert_async
 has_storage = torch._C._has_storage
+CK_BLAS = torch._C._BlasBackend.Ck
 
 
 def current_stream(device: int) -> int:
@@ -135,6 +136,15 @@ def a_profiler_listens() -> bool:
     """Return whether something has hooked Triton's launches, as Proton does."""
     hook = sys.modules["triton"].knobs.runtime.launch_enter_hook
     return bool(getattr(hook, "calls", hook))
+
+
+def compiler_option(name: str, _semantic: Any = None) -> Any:
+    """In a kernel: an option that it is being compiled with, or None if its target has no such."""
+    triton = sys.modules["triton"]
+    return triton.language.constexpr(getattr(_semantic.builder.options, name.value, None))  # type: ignore[attr-defined]
+
+
+vars(compiler_option)["__triton_builtin__"] = True
 
 
 def build_launcher(kernel: Any) -> None:

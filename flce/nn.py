@@ -9,7 +9,7 @@ from flce.ops.cross_entropy import cross_entropy
 from flce.ops.jsd import jsd, linear_jsd
 from flce.ops.linear_cross_entropy import linear_cross_entropy
 from flce.ops.reduction import LossStats
-from flce.options import Backend, ChunkSize, MaxScratch, Reduction
+from flce.options import Backend, ChunkSize, MaxCounted, MaxScratch, Reduction
 
 
 class _Loss(torch.nn.Module):
@@ -44,7 +44,7 @@ class _Loss(torch.nn.Module):
 class LinearCrossEntropyLoss(_Loss):
     """`linear_cross_entropy` with fixed options. The head stays in your model: pass it in."""
 
-    _later_options: ClassVar = {"max_scratch": None}
+    _later_options: ClassVar = {"max_scratch": None, "max_counted": None}
     weight: Tensor | None
 
     def __init__(
@@ -59,6 +59,7 @@ class LinearCrossEntropyLoss(_Loss):
         z_loss: float = 0.0,
         return_stats: bool = False,
         max_scratch: MaxScratch = None,
+        max_counted: MaxCounted = None,
         chunk_size: ChunkSize = None,
         accum_dtype: torch.dtype | None = None,
         recompute: bool = False,
@@ -142,7 +143,11 @@ class JSDLoss(_Loss):
 class LinearJSDLoss(_Loss):
     """`linear_jsd` with fixed options. The heads stay in your models: pass them in."""
 
-    _later_options: ClassVar = {"max_scratch": None, "cross_entropy_weight": 0.0}
+    _later_options: ClassVar = {
+        "max_scratch": None,
+        "max_counted": None,
+        "cross_entropy_weight": 0.0,
+    }
 
     def __init__(
         self,
@@ -157,6 +162,7 @@ class LinearJSDLoss(_Loss):
         teacher_logit_scale: float = 1.0,
         teacher_softcap: float | None = None,
         max_scratch: MaxScratch = None,
+        max_counted: MaxCounted = None,
         chunk_size: ChunkSize = None,
         accum_dtype: torch.dtype | None = None,
         backend: Backend = "auto",

@@ -60,6 +60,7 @@ class Results(NamedTuple):
     scale: Tensor | None = None  # one over the mean's divisor, or 1
     unit: Tensor | None = None  # in float16, what the stored gradients are multiples of
     kept: Any = None  # where forward keeps E: from a grad_output to the head's gradients
+    most_counted: Any = None  # the number that max_counted="count" has read
     grad_input: Tensor | None = None
     grad_weight: Tensor | None = None
     grad_bias: Tensor | None = None
@@ -142,6 +143,11 @@ class Criterion(NamedTuple):
             float(options.z_loss) or None,
             parts.get("score_factors"),
         )
+
+    def of_classes(self, classes: range) -> "Criterion":
+        if self.smoothing_weight is None:
+            return self
+        return self._replace(smoothing_weight=self.smoothing_weight[classes.start : classes.stop])
 
 
 class Mean(NamedTuple):

@@ -9,6 +9,7 @@ Reduction = Literal["mean", "sum", "none"]
 Backend = Literal["auto", "triton", "cublas", "torch", "compile"]
 ChunkSize = int | Literal["auto"] | None
 MaxScratch = int | Literal["least"] | None
+MaxCounted = int | Literal["count"] | None
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class BaseOptions:
     autocast: bool = False  # which rounds a bias too
     max_scratch: int | None = None
     least_scratch: bool = False  # max_scratch="least"
+    counting: str = ""  # max_counted is "promised" as a number, or is to be "read"
+    max_counted: int | None = None  # the number, once it is known. No plan sees it
     traced: bool = False  # the call runs as a custom operator
     has_picks: bool = False  # there are K targets a token
     objective: bool = False  # one runs inside the pass

@@ -1,18 +1,18 @@
-"""Operations that Triton's CPU interpreter gets wrong or lacks. On a GPU each is the plain one."""
+"""Operations that Triton's CPU interpreter or some GPU gets wrong or lacks."""
 
 import triton
 import triton.language as tl
 from triton.language.extra import cuda, libdevice
 
-from flce import _compat
+from flce._compat import compiler_option, triton_interprets
 
-INTERPRETED = tl.constexpr(_compat.triton_interprets())
+INTERPRETED = tl.constexpr(triton_interprets())
 
 
 @triton.jit
 def await_predecessor() -> None:
-    """The first statement of a kernel that is launched with `launch.OVERLAPPED`."""
-    if not INTERPRETED:
+    """The first statement of a kernel that may be launched with `launch.OVERLAPPED`."""
+    if not INTERPRETED and compiler_option("launch_pdl"):
         cuda.gdc_wait()
 
 
@@ -37,7 +37,7 @@ def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def fast_log(values: tl.tensor) -> tl.tensor:
     """The hardware's logarithm: near 1 its error is 1e-7 absolute, not relative."""
-    if INTERPRETED:
+    if INTERPRETED or compiler_option("backend_name") != "cuda":
         return tl.log(values)
     else:
         return libdevice.fast_logf(values)
@@ -46,7 +46,7 @@ def fast_log(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def fast_reciprocal(values: tl.tensor) -> tl.tensor:
     """The hardware's reciprocal, right to one rounding. It flushes subnormal numbers to 0."""
-    if INTERPRETED:
+    if INTERPRETED or compiler_option("backend_name") != "cuda":
         return 1.0 / values
     else:
         return tl.inline_asm_elementwise(

@@ -79,7 +79,14 @@ class Launch:
     def compile(self) -> Any:
         names = (parameter.name for parameter in self.kernel.params)
         stand_ins = map(_stand_in, self.arguments, names)
-        return self.kernel.run(*stand_ins, grid=self.grid, warmup=True, **self.constants)
+        constants = dict(self.constants)
+        if triton.runtime.driver.active.get_current_target().backend != "cuda":
+            constants.pop("maxnreg", None)
+        return self.kernel.run(*stand_ins, grid=self.grid, warmup=True, **constants)
+
+    def stop_overlapping(self) -> None:
+        for name in OVERLAPPED:
+            self.constants.pop(name, None)
 
 
 def _is_aligned(array: Array, name: str) -> bool:
@@ -159,13 +166,32 @@ def _first_tensor(values: tuple[Any, ...]) -> Tensor:
     return value if isinstance(value, Tensor) else _first_tensor(value)
 
 
+def strides_of(matrix: Array) -> tuple[int, int]:
+    return matrix.stride(0), matrix.stride(1)
+
+
 def token_stride(grad_output: Array | None) -> int:
     """Return the step between tokens in a grad_output, which may be one scalar."""
     return grad_output.stride(0) if grad_output is not None and grad_output.ndim else 0
 
 
 class Call(NamedTuple):
-    """A step of a `Program` that is no kernel, such as a collective. It gets tensors."""
+    """A step of a `Program` that runs on the host, such as a collective. It gets tensors.
 
-    function: Callable[..., Any] | str  # or its name in the memory of a run
+    A string, for the function or among its arguments, names something in the memory of a run.
+    """
+
+    function: Callable[..., Any] | str
     arguments: tuple[Any, ...]
+    launch: Launch | None = None  # the function gets it first, as a `Relaunch`
+
+
+# Runs a launch on so many programs, with other values for its first arguments. Those must be
+# integers that the kernel is not specialized for.
+Relaunch = Callable[..., None]
+Steps = list[Launch | Call]
+
+
+def launches_of(steps: Iterable[Launch | Call]) -> list[Launch]:
+    launches = (step.launch if isinstance(step, Call) else step for step in steps)
+    return [launch for launch in launches if launch is not None]

@@ -1,12 +1,13 @@
 """The launches of a pass, recorded once for its plan and then run with almost no Python."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from flce import _compat
-from flce.kernels.launch import Call, Launch, Tiled, load_kernels
+from flce.kernels.launch import Call, Launch, Tiled, launches_of, load_kernels
 from flce.memory import Memory, view
 from flce.plan.buffers import Buffer
 
@@ -24,7 +25,7 @@ class Program:
         also_compile: Callable[[], Iterable[Launch]] = tuple,  # what another N or backward needs
     ) -> None:
         self.steps, self.also_compile = list(steps), also_compile
-        self.launches = [step for step in self.steps if isinstance(step, Launch)]
+        self.launches = launches_of(self.steps)
         found: dict[str, None] = {}
         for launch in self.launches:
             _find_owners(launch.arguments, found)
@@ -35,7 +36,7 @@ class Program:
     def run(self, memory: Memory) -> None:
         if _compat.triton_interprets():
             for step in self.steps:
-                _run_on_tensors(step, memory)
+                _interpret(step, memory)
             return
         owners = self.owners
         device = memory[owners[0]].get_device()
@@ -46,7 +47,7 @@ class Program:
         key = (*place, *[memory[owner].data_ptr() for owner in owners])
         for run, arguments in self._bindings.get(key) or self._bind(key):
             if run is None:
-                _run_on_tensors(arguments, memory)
+                _call(memory, *arguments)
             else:
                 run(*arguments)
 
@@ -59,36 +60,58 @@ class Program:
         if device not in self._kernels:
             self._kernels[device] = load_kernels(self.launches, device, self.also_compile)
         bases, known = dict(zip(self.owners, addresses, strict=True)), dict[int, Any]()
-        ready = (
-            kernel.ready(
-                each.grid, stream, with_addresses(each.arguments, bases, known) + each.padding()
-            )
-            for kernel, each in zip(self._kernels[device], self.launches, strict=True)
-        )
-        binding = []
+        kernels, binding = iter(self._kernels[device]), list[Any]()
         for step in self.steps:
-            binding.append((None, step) if isinstance(step, Call) else next(ready))
+            launch = step.launch if isinstance(step, Call) else step
+            if launch is None:
+                binding.append((None, (step,)))
+            else:
+                values = with_addresses(launch.arguments, bases, known) + launch.padding()
+                if launch is step:
+                    binding.append(next(kernels).ready(launch.grid, stream, values))
+                else:
+                    again = functools.partial(_relaunch, next(kernels), stream, values)
+                    binding.append((None, (step, again)))
             yield binding[-1]
         newest = list(self._bindings.items())[1 - _KEPT_BINDINGS :]
         self._bindings = dict([*newest, (key, binding)])  # whole, for other threads
 
 
+def _relaunch(
+    kernel: _compat.LoadedKernel, stream: int, values: tuple[Any, ...], programs: int, *first: int
+) -> None:
+    run, arguments = kernel.ready((programs, 1, 1), stream, first + values[len(first) :])
+    run(*arguments)
+
+
 def _with_tensors(value: Any, memory: Memory) -> Any:
-    if isinstance(value, Buffer):
+    if type(value) is Buffer:
         return view(value, memory)
-    if isinstance(value, Tiled):
+    if type(value) is str:
+        return memory[value]
+    if type(value) is Tiled:
         return value.descriptor(view(value.matrix, memory))
     return (
         value._make(_with_tensors(x, memory) for x in value) if hasattr(value, "_make") else value
     )
 
 
-def _run_on_tensors(step: Launch | Call, memory: Memory) -> None:
-    arguments = [_with_tensors(value, memory) for value in step.arguments]
-    if isinstance(step, Call):
-        (memory[step.function] if isinstance(step.function, str) else step.function)(*arguments)
+def _call(memory: Memory, call: Call, *first: Any) -> None:
+    function = memory[call.function] if isinstance(call.function, str) else call.function
+    function(*first, *[_with_tensors(value, memory) for value in call.arguments])
+
+
+def _interpret(step: Launch | Call, memory: Memory) -> None:
+    def run(launch: Launch, grid: tuple[int, ...], *first: int) -> None:
+        rest = [_with_tensors(value, memory) for value in launch.arguments[len(first) :]]
+        launch.kernel[grid](*first, *rest, **launch.constants)
+
+    if isinstance(step, Launch):
+        run(step, step.grid)
+    elif (launch := step.launch) is None:
+        _call(memory, step)
     else:
-        step.kernel[step.grid](*arguments, **step.constants)
+        _call(memory, step, lambda programs, *first: run(launch, (programs,), *first))
 
 
 class _Address(int):

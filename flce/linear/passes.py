@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from flce.linear import shards
+from flce.linear.counting import BOUND, Bound, bound_of, counted_tokens
 from flce.linear.engines import unfused
 from flce.memory import Memory, carry_out
 from flce.operands import OBJECTIVE, Exchange, Operands, Results, Wanted
@@ -22,41 +23,44 @@ def _check_tokens(operands: Operands, options: Options) -> None:
     assert operands.linear_weight is not None
     check_labels_on_cpu(ids, options.vocab or len(operands.linear_weight), options.ignore_index)
     if operands.temperatures is not None and ids.is_cpu:
-        counted = ids.long() != options.ignore_index
-        check_temperatures_on_cpu(
-            operands.temperatures, counted.any(-1) if options.has_picks else counted
-        )
+        counted = counted_tokens(operands, options)
+        assert counted is not None
+        check_temperatures_on_cpu(operands.temperatures, counted)
     if options.shards:
         shards.check_same_batch(ids, options)
 
 
 def run_objective(
-    step: Pass, operands: Operands, objective: Callable[[range, Exchange], None]
+    step: Pass, operands: Operands, options: Options, objective: Callable[[range, Exchange], None]
 ) -> Results:
-    _check_tokens(operands, step.options)
-    return carry_out(step, operands, _run_pass, **{OBJECTIVE: objective})
+    _check_tokens(operands, options)
+    bound = bound_of(step, operands, options)
+    results = carry_out(step, operands, _run_pass, **{BOUND: bound, OBJECTIVE: objective})
+    return bound.noted_in(results, step)
 
 
 def run(operands: Operands, wanted: Wanted, options: Options) -> Results:
     if operands.grad_output is None:
         _check_tokens(operands, options)
     (step,) = plan_linear(Spec.of(operands, wanted, options))
-    results = carry_out(step, operands, _run_pass)
+    bound = bound_of(step, operands, options)
+    results = bound.noted_in(carry_out(step, operands, _run_pass, **{BOUND: bound}), step)
     if step.later is None:
         return results
-    return results._replace(kept=functools.partial(_from_kept, step.later, results.kept))
+    return results._replace(kept=functools.partial(_from_kept, step.later, results.kept, bound))
 
 
-def _from_kept(step: Pass, kept: Tensor, grad_output: Tensor) -> Results:
+def _from_kept(step: Pass, kept: Tensor, bound: Bound, grad_output: Tensor) -> Results:
     """Make the head's gradients. It uses `kept` up."""
-    return carry_out(step, Operands(kept, grad_output=grad_output), _run_pass, kept=kept)
+    operands = Operands(kept, grad_output=grad_output)
+    return carry_out(step, operands, _run_pass, **{BOUND: bound, "kept": kept})
 
 
 def _run_pass(step: Pass, memory: Memory) -> None:
-    if step.route == "fused":
-        from flce.linear.engines import fused_program  # it imports Triton
+    if step.is_tiled:
+        from flce.linear.engines import tiled_program  # it imports Triton
 
-        fused_program.program(step).run(memory)
+        tiled_program.program(step).run(memory)
     else:
         unfused.run(step, memory)
     if step.options.shards and "grad_input" in step.outputs:

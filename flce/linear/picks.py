@@ -1,4 +1,4 @@
-"""K targets a token, on a block of logits. `kernels.gemm.picks` has the fused route's steps.
+"""K targets a token, on a block of logits. `kernels.gemm.picks` has the same steps in kernels.
 
 A token's first counted id, its lead, is the target of every other step. The rest only read the
 softmax, and mend K elements of its gradient.

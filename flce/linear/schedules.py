@@ -1,5 +1,6 @@
 """The order of the work in each kind of stage, for every engine."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 from flce.plan.stages import Cut, Stage, cut
@@ -54,9 +55,9 @@ def run_weights(engine: KeptEngine) -> None:
         engine.kept_product(part)
 
 
-def run_chunks(engine: Engine, tokens: int) -> None:
+def run_chunks(engine: Engine, chunks: Iterable[range]) -> None:
     stage = engine.stage
-    for chunk in cut(range(tokens), stage.tokens):
+    for chunk in chunks:
         engine.load(chunk)
         (_softmax if stage.kind == "softmax" else _sweep)(engine, stage)
     if stage.sums is not None:

@@ -4,6 +4,7 @@ Each takes the three tensors that can get a gradient, and then `(operands, wante
 returns the first `RETURNED` members of `Results`.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -68,6 +69,8 @@ def save(
     ctx.save_for_backward(*operands[:_SOFTMAX], results.softmax, results.scale, *more)
     ctx.mark_non_differentiable(*[x for x in results[differentiable:] if isinstance(x, Tensor)])
     ctx.options, ctx.stored = options, None
+    if results.most_counted is not None:
+        ctx.options = dataclasses.replace(options, max_counted=results.most_counted)
     # An exported graph stores the gradients that the inputs needed when it was traced.
     for gradient, needed in zip(results[-3:], ctx.needs_input_grad, strict=False):
         if needed and gradient is None and results.kept is None:

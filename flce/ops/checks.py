@@ -19,7 +19,7 @@ from flce.options import (
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 OptionsT = TypeVar("OptionsT", Options, DivergenceOptions)
-_MOST_BYTES = 2**62  # an operator's integers have 64 bits
+_LARGEST_INTEGER = 2**62  # an operator's integers have 64 bits
 _REDUCTIONS, _BACKENDS = get_args(Reduction), get_args(Backend)
 
 
@@ -200,6 +200,7 @@ def _build_options(kind: Any, compute_dtype: torch.dtype, **given: Any) -> Any:
     if isinstance(values.get("chunk_size"), str) and values["chunk_size"] == "auto":
         values.update(chunk_size=None, least_memory=True)
     values.update(_budget(values.pop("max_scratch", None)))
+    values.update(_counting(values.pop("max_counted", None)))
     options = kind(compute_dtype, **values)
     _check_base_options(options)
     if isinstance(options, DivergenceOptions):
@@ -324,7 +325,18 @@ def _budget(max_scratch: Any) -> dict[str, Any]:
     if not (is_number and 0 <= max_scratch < math.inf):
         error = ValueError if is_number or isinstance(max_scratch, str) else TypeError
         raise error(f"max_scratch must be a number of bytes, 'least' or None, got {max_scratch!r}")
-    return {"max_scratch": min(int(max_scratch), _MOST_BYTES)}
+    return {"max_scratch": min(int(max_scratch), _LARGEST_INTEGER)}
+
+
+def _counting(max_counted: Any) -> dict[str, Any]:
+    if max_counted is None or (isinstance(max_counted, str) and max_counted == "count"):
+        return {"counting": "" if max_counted is None else "read"}
+    if not (_is_integer(max_counted) and 0 <= max_counted <= _LARGEST_INTEGER):
+        error = (
+            ValueError if _is_integer(max_counted) or isinstance(max_counted, str) else TypeError
+        )
+        raise error(f"max_counted must be a number of tokens, 'count' or None, got {max_counted!r}")
+    return {"counting": "promised", "max_counted": max_counted}
 
 
 def _check_accum_dtype(accum_dtype: Any, compute_dtype: torch.dtype) -> None:

@@ -10,7 +10,7 @@ from flce.operands import Operands, Results, Wanted
 from flce.ops import autograd, checks
 from flce.ops.autograd import Call
 from flce.ops.operators import Operator
-from flce.options import Backend, ChunkSize, DivergenceOptions, MaxScratch, Reduction
+from flce.options import Backend, ChunkSize, DivergenceOptions, MaxCounted, MaxScratch, Reduction
 from flce.rowwise import passes
 
 
@@ -78,6 +78,7 @@ def linear_jsd(
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
     max_scratch: MaxScratch = None,
+    max_counted: MaxCounted = None,
     chunk_size: ChunkSize = None,
     accum_dtype: torch.dtype | None = None,
     backend: Backend = "auto",
@@ -102,7 +103,7 @@ def linear_jsd(
         reduction=reduction, student_logit_scale=student_logit_scale,
         student_softcap=student_softcap, teacher_logit_scale=teacher_logit_scale,
         teacher_softcap=teacher_softcap, chunk_size=chunk_size, accum_dtype=accum_dtype,
-        backend=backend, max_scratch=max_scratch,
+        backend=backend, max_scratch=max_scratch, max_counted=max_counted,
     )  # fmt: skip
     return autograd.apply("linear_jsd", OPERATOR, call).loss
 

@@ -11,7 +11,7 @@ from flce.ops import autograd, checks
 from flce.ops.autograd import Call
 from flce.ops.operators import Operator
 from flce.ops.reduction import LossStats, loss_or_stats
-from flce.options import Backend, ChunkSize, MaxScratch, Options, Reduction
+from flce.options import Backend, ChunkSize, MaxCounted, MaxScratch, Options, Reduction
 
 
 @overload
@@ -21,7 +21,7 @@ def linear_cross_entropy(
     label_smoothing: float = ..., logit_scale: float = ..., softcap: float | None = ...,
     z_loss: float = ..., token_weights: Tensor | None = ..., divisor: float | Tensor | None = ...,
     return_stats: Literal[False] = ...,
-    max_scratch: MaxScratch = ..., chunk_size: ChunkSize = ...,
+    max_scratch: MaxScratch = ..., max_counted: MaxCounted = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
     options: None = ...,
 ) -> Tensor: ...  # fmt: skip
@@ -32,7 +32,7 @@ def linear_cross_entropy(
     label_smoothing: float = ..., logit_scale: float = ..., softcap: float | None = ...,
     z_loss: float = ..., token_weights: Tensor | None = ..., divisor: float | Tensor | None = ...,
     return_stats: Literal[True],
-    max_scratch: MaxScratch = ..., chunk_size: ChunkSize = ...,
+    max_scratch: MaxScratch = ..., max_counted: MaxCounted = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
     options: None = ...,
 ) -> LossStats: ...  # fmt: skip
@@ -43,7 +43,7 @@ def linear_cross_entropy(
     label_smoothing: float = ..., logit_scale: float = ..., softcap: float | None = ...,
     z_loss: float = ..., token_weights: Tensor | None = ..., divisor: float | Tensor | None = ...,
     return_stats: bool,
-    max_scratch: MaxScratch = ...,
+    max_scratch: MaxScratch = ..., max_counted: MaxCounted = ...,
     chunk_size: ChunkSize = ..., accum_dtype: torch.dtype | None = ...,
     recompute: bool = ..., backend: Backend = ..., options: None = ...,
 ) -> Tensor | LossStats: ...  # fmt: skip
@@ -64,6 +64,7 @@ def linear_cross_entropy(
     divisor: float | Tensor | None = None,
     return_stats: bool = False,
     max_scratch: MaxScratch = None,
+    max_counted: MaxCounted = None,
     chunk_size: ChunkSize = None,
     accum_dtype: torch.dtype | None = None,
     recompute: bool = False,
@@ -88,6 +89,8 @@ def linear_cross_entropy(
         divisor: Replaces the mean's divisor, for gradient accumulation.
         return_stats: Return a `LossStats` instead of the loss alone.
         max_scratch: Bytes that the call may take beside its results and gradients, or `"least"`.
+        max_counted: The most tokens that count, or `"count"` to read that from the device. Routes
+            other than the fused one then multiply only so many.
         chunk_size: Tokens a chunk. None is tuned for speed; `"auto"` takes about X's memory.
         accum_dtype: The dtype in which the chunks of the weight gradient are added up.
         recompute: Make the logits again in backward: slower, with no gradient held until then.
@@ -102,7 +105,7 @@ def linear_cross_entropy(
         reduction=reduction, ignore_index=ignore_index, label_smoothing=label_smoothing,
         logit_scale=logit_scale, softcap=softcap, z_loss=z_loss, return_stats=return_stats,
         chunk_size=chunk_size, accum_dtype=accum_dtype, recompute=recompute, backend=backend,
-        max_scratch=max_scratch,
+        max_scratch=max_scratch, max_counted=max_counted,
     )  # fmt: skip
     return loss_or_stats(autograd.apply("linear_cross_entropy", OPERATOR, call))
 

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from flce.linear import passes
-from flce.operands import Operands
 from flce.ops import autograd, linear_logprobs, tracing
 from flce.ops.autograd import Call
 from flce.ops.linear_logprobs import LinearLogprobs, TokenScores
 from flce.ops.objective import ChunkedObjective, Objective, PerRow, check_objective, evaluate
 from flce.ops.stored import StoredGradients
-from flce.options import Backend, ChunkSize, MaxScratch
+from flce.options import Backend, ChunkSize, MaxCounted, MaxScratch
 from flce.plan.objective import plan_objective
 from flce.plan.passes import Pass
 from flce.plan.spec import Spec
@@ -32,6 +31,7 @@ def linear_objective(
     temperature: float | Tensor = 1.0,
     entropy: bool = False,
     max_scratch: MaxScratch = None,
+    max_counted: MaxCounted = None,
     chunk_size: ChunkSize = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, TokenScores]:
@@ -51,7 +51,8 @@ def linear_objective(
     call = check(
         input, linear_weight, target, linear_bias, objective, per_row, ignore_index=ignore_index,
         logit_scale=logit_scale, softcap=softcap, temperature=temperature, entropy=entropy,
-        max_scratch=max_scratch, chunk_size=chunk_size, backend=backend,
+        max_scratch=max_scratch, max_counted=max_counted,
+        chunk_size=chunk_size, backend=backend,
     )  # fmt: skip
     return apply("linear_objective", call, objective, per_row)
 
@@ -78,7 +79,7 @@ def apply(
     if not tracing.is_traced((*operands, *per_row)):
         spec = Spec.of(operands, autograd.wanted_gradients(operands), options)
         if (step := plan_objective(spec).step) is not None:
-            arguments = (*operands[:3], operands, step, objective, *per_row)
+            arguments = (*operands[:3], call, step, objective, *per_row)
             loss, *scores = LinearObjective.apply(*arguments)
             return loss, TokenScores(*scores)
     whole = TokenScores(*autograd.apply(name, linear_logprobs.OPERATOR, call)[:4])
@@ -92,11 +93,11 @@ class LinearObjective(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None,
-        operands: Operands, step: Pass, objective: Objective, *per_row: Tensor | None,
+        call: Call, step: Pass, objective: Objective, *per_row: Tensor | None,
     ) -> tuple[Tensor | None, ...]:  # fmt: skip
-        options = dataclasses.replace(step.options, objective=False)
+        operands, options, _ = call
         chunked = ChunkedObjective(objective, per_row, input, options.ignore_index)
-        results = passes.run_objective(step, operands, chunked)
+        results = passes.run_objective(step, operands, options, chunked)
         LinearLogprobs.save(ctx, operands, results, options)
         ctx.mark_non_differentiable(*[x for x in results[:4] if x is not None])
         summed = dataclasses.replace(options, reduction="sum")

@@ -24,6 +24,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     float: "float",
     float | None: "float?",
 }
+_FREE = {"max_counted": "SymInt?"}  # a new value compiles no new graph
 _ABSENT = torch.uint8  # an operator cannot return None, so it returns an empty tensor of this dtype
 _OPERANDS = len(Operands._fields)
 
@@ -44,11 +45,11 @@ class Operator:
         self.is_float = tuple(field.type in (float, float | None) for field in fields)
         tensors = ["Tensor(a!) input" if overwrites_input else "Tensor input"]
         tensors += [f"Tensor? {operand}" for operand in Operands._fields[1:]]
-        options = [f"{_SCHEMA_TYPES[field.type]} {field.name}" for field in fields]
+        options = [f"{_FREE.get(x.name) or _SCHEMA_TYPES[x.type]} {x.name}" for x in fields]
         returns = [] if overwrites_input else ["Tensor"] * len(Results._fields)
         schema = f"({', '.join([*tensors, 'bool[] wanted', *options])}) -> ({', '.join(returns)})"
         self.op = self._define(name, schema, [])
-        # A CUDA graph would replay the floats that it was captured with.
+        # A CUDA graph would replay the floats that it was captured with, and cannot read a count.
         self.scheduled_op = self._define(f"{name}_scheduled", schema, [torch.Tag.cudagraph_unsafe])
 
     def __call__(self, operands: Operands, wanted: Wanted, options: Any) -> Results:
@@ -56,7 +57,8 @@ class Operator:
         if operands.floats is None:
             values, floats = scheduled.take_floats(values, self.is_float)
             operands = operands._replace(floats=floats)
-        op = self.op if operands.floats is None else self.scheduled_op
+        is_fixed = operands.floats is None and options.counting != "read"
+        op = self.op if is_fixed else self.scheduled_op
         return _results(op(*operands, list(wanted), *values) or ())
 
     def _define(self, name: str, schema: str, tags: list[torch.Tag]) -> Any:

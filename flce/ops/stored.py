@@ -26,7 +26,8 @@ class StoredGradients:
         if options.reduction != "none" and not tracing.is_traced(operands):
             pairs = zip(self.gradients, self.dtypes, strict=True)
             kinds = tuple([None if x is None else (x.numel(), x.dtype, to) for x, to in pairs])
-            self.program = _program(kinds, self.unit is not None, operands.input.device, options)
+            place = (operands.input.device, options.compute_dtype, options.backend)
+            self.program = _program(kinds, self.unit is not None, *place)
             self.memory = dict(zip(GRADIENTS, self.gradients, strict=True))
 
     def times(self, grad_output: Tensor) -> Any:
@@ -83,8 +84,10 @@ def _room_for(gradient: Any, dtype: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=CACHED_PLANS)
-def _program(kinds: Any, has_unit: bool, device: torch.device, options: BaseOptions) -> Any:
-    described = describe(device, options.backend)
+def _program(
+    kinds: Any, has_unit: bool, device: torch.device, dtype: torch.dtype, backend: str
+) -> Any:
+    described, options = describe(device, backend), BaseOptions(dtype, backend=backend)
     if choose_row_route(described, options)[0] != "fused" or not any(kinds):
         return None
     from flce.kernels.program import Program

@@ -14,7 +14,7 @@ from flce.ops.linear_logprobs import TokenScores
 from flce.ops.objective import Objective
 from flce.ops.reduction import LossStats, loss_or_stats
 from flce.ops.shard_layout import check_known_layout, local_operands
-from flce.options import Backend, ChunkSize, MaxScratch, Reduction
+from flce.options import Backend, ChunkSize, MaxCounted, MaxScratch, Reduction
 
 
 @overload
@@ -25,7 +25,7 @@ def vocab_parallel_linear_cross_entropy(
     ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
     softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
     divisor: float | Tensor | None = ..., return_stats: Literal[False] = ...,
-    max_scratch: MaxScratch = ...,
+    max_scratch: MaxScratch = ..., max_counted: MaxCounted = ...,
     chunk_size: ChunkSize = ..., accum_dtype: torch.dtype | None = ..., recompute: bool = ...,
     backend: Backend = ...,
 ) -> Tensor: ...  # fmt: skip
@@ -37,7 +37,7 @@ def vocab_parallel_linear_cross_entropy(
     ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
     softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
     divisor: float | Tensor | None = ..., return_stats: Literal[True],
-    max_scratch: MaxScratch = ..., chunk_size: ChunkSize = ...,
+    max_scratch: MaxScratch = ..., max_counted: MaxCounted = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
 ) -> LossStats: ...  # fmt: skip
 @overload
@@ -48,7 +48,7 @@ def vocab_parallel_linear_cross_entropy(
     ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
     softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
     divisor: float | Tensor | None = ..., return_stats: bool,
-    max_scratch: MaxScratch = ..., chunk_size: ChunkSize = ...,
+    max_scratch: MaxScratch = ..., max_counted: MaxCounted = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
 ) -> Tensor | LossStats: ...  # fmt: skip
 def vocab_parallel_linear_cross_entropy(
@@ -70,6 +70,7 @@ def vocab_parallel_linear_cross_entropy(
     divisor: float | Tensor | None = None,
     return_stats: bool = False,
     max_scratch: MaxScratch = None,
+    max_counted: MaxCounted = None,
     chunk_size: ChunkSize = None,
     accum_dtype: torch.dtype | None = None,
     recompute: bool = False,
@@ -97,7 +98,7 @@ def vocab_parallel_linear_cross_entropy(
         ignore_index=ignore_index, label_smoothing=label_smoothing, logit_scale=logit_scale,
         softcap=softcap, z_loss=z_loss, return_stats=return_stats, chunk_size=chunk_size,
         accum_dtype=accum_dtype, recompute=recompute, backend=backend,
-        max_scratch=max_scratch,
+        max_scratch=max_scratch, max_counted=max_counted,
     )  # fmt: skip
     name = "vocab_parallel_linear_cross_entropy"
     return loss_or_stats(autograd.apply(name, linear_cross_entropy.OPERATOR, call))
@@ -117,6 +118,7 @@ def vocab_parallel_linear_logprobs(
     temperature: float | Tensor = 1.0,
     entropy: bool = False,
     max_scratch: MaxScratch = None,
+    max_counted: MaxCounted = None,
     chunk_size: ChunkSize = None,
     backend: Backend = "auto",
 ) -> TokenScores:
@@ -125,7 +127,7 @@ def vocab_parallel_linear_logprobs(
         linear_logprobs.check, input, linear_weight, target, linear_bias, group, shard_sizes,
         temperature=temperature, ignore_index=ignore_index, logit_scale=logit_scale,
         softcap=softcap, entropy=entropy, chunk_size=chunk_size, backend=backend,
-        max_scratch=max_scratch,
+        max_scratch=max_scratch, max_counted=max_counted,
     )  # fmt: skip
     name = "vocab_parallel_linear_logprobs"
     return TokenScores(*autograd.apply(name, linear_logprobs.OPERATOR, call)[:4])
@@ -146,6 +148,7 @@ def vocab_parallel_linear_objective(
     temperature: float | Tensor = 1.0,
     entropy: bool = False,
     max_scratch: MaxScratch = None,
+    max_counted: MaxCounted = None,
     chunk_size: ChunkSize = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, TokenScores]:
@@ -157,7 +160,7 @@ def vocab_parallel_linear_objective(
         linear_objective.check, input, linear_weight, target, linear_bias, group, shard_sizes,
         objective=objective, per_row=per_row, temperature=temperature, ignore_index=ignore_index,
         logit_scale=logit_scale, softcap=softcap, entropy=entropy, chunk_size=chunk_size,
-        backend=backend, max_scratch=max_scratch,
+        backend=backend, max_scratch=max_scratch, max_counted=max_counted,
     )  # fmt: skip
     return linear_objective.apply("vocab_parallel_linear_objective", call, objective, per_row)
 

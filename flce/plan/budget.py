@@ -118,7 +118,7 @@ class HeadPlanner(abc.ABC):
         fixed += 0 if self.options.shards else footprint.bytes_of(later)
         logits = tokens * vocab * self.options.compute_dtype.itemsize
         for_stages = _LEAST_STAGE_BYTES
-        if bare.route == "fused":  # whose last few MiB fill whole waves of tiles
+        if bare.is_tiled:  # whose last few MiB fill whole waves of tiles
             numbers = fixed - sum(bare.buffers[name].nbytes for name in bare.copies)
             for_stages = max(_LEAST_BYTES - numbers, for_stages)
         return fixed + min(for_stages, logits // _LEAST_SHARE_OF_LOGITS)

@@ -65,6 +65,10 @@ class Buffer:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
+    @property
+    def T(self) -> "Buffer":
+        return self.recast(self.dtype, self.shape[::-1], self.strides[::-1])
+
     def stride(self, dimension: int) -> int:
         return self.strides[dimension]
 

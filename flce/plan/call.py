@@ -58,7 +58,7 @@ def plan_call(planner: Planner, spec: Spec) -> Plan:
     if gradients:
         launches += _launches_around_backward(forward, is_stored)
     products = round(sum(step.products for step in passes), 3)
-    reason = f"{forward.reason}; {_why_this_schedule(forward, backward)}"
+    reason = f"{forward.reason}; {_why_this_schedule(forward, backward)}{_of_ignored(forward)}"
     reason = (
         f"{reason[0].upper()}{reason[1:]}." if not reason.startswith("backend") else f"{reason}."
     )
@@ -106,6 +106,19 @@ def _why_this_schedule(forward: Pass, backward: Pass | None) -> str:
     elif isinstance(options, Options) and options.recompute:
         cause = "recompute=True"
     return f"{cause}, so backward makes the logits again, {_how(backward)}"
+
+
+def _of_ignored(step: Pass) -> str:
+    if "linear_weight" not in step.layouts or not {"target", "picks"} & set(step.layouts):
+        return ""
+    counting = step.options.counting
+    if step.route == "fused":
+        return "; it reads the count on the device, so nothing waits" if counting == "read" else ""
+    if counting == "read":
+        return "; it waits once for the count, and multiplies only the counted tokens"
+    if counting:
+        return "; it multiplies at most max_counted tokens"
+    return '; it multiplies ignored tokens too, so max_counted="count" pays if a tenth or more are'
 
 
 def _how(step: Pass) -> str:

@@ -100,5 +100,7 @@ class _DistillationPlanner(HeadPlanner):
             saved = SAVED_OF_A_DIVERGENCE
             saved += SAVED_OF_A_CROSS_ENTROPY if self.options.cross_entropy_weight else 0
             step.scratch("softmaxes", self.options.loss_dtype, step.tokens, saved)
+        if step.compacts:
+            step.scratch("order", torch.int64, step.tokens)
         allow_for_pytorch(step)
         return place(step, self.costs(step), choice.stages) if choice.stages else step

@@ -1,65 +1,21 @@
-"""The buffers, the launches and the time of a stage on the fused route."""
+"""What is particular to the fused route in the costs of a stage: its split-K, and its time."""
 
-import math
 from collections.abc import Iterable
 
 import torch
 
 from flce.integers import ceil_div, round_up
-from flce.plan.costs import BYTES_A_SECOND, FLOPS, Costs
-from flce.plan.passes import Pass
 from flce.plan.results import Shapes
 from flce.plan.stages import Stage
-from flce.plan.tiles import (
-    MOST_SPLITS,
-    SUMMED_ROWS,
-    TILE_COLUMNS,
-    TILE_DEPTH,
-    TILE_ROWS,
-    split_k_rows,
-)
+from flce.plan.tiled import WRITE_STEPS_A_BYTE, TiledCosts
+from flce.plan.tiles import MOST_SPLITS, TILE_COLUMNS, TILE_ROWS, split_k_rows
 
-FACTORS_A_ROW = 6
-_FLOAT, _BFLOAT = torch.float32, torch.bfloat16
-_LAUNCH_SECONDS = 6e-6
-_TILE_STEP_FLOPS = 2 * TILE_ROWS * TILE_COLUMNS * TILE_DEPTH
-# What a tile's epilogue costs, in steps of its loop.
-_EXP_STEPS, _WRITE_STEPS_A_BYTE = 3.5, 1.5
+_EXP_STEPS = 3.5  # what the epilogue of product 1 costs, in steps of its loop
 
 
-def tile_statistics(step: Pass, stage: Stage) -> list[str]:
-    """Return the members of the kernels' `TileStatistics` that a "softmax" stage keeps."""
-    wanted = {
-        "peak": True,
-        "exp_sum": True,
-        "logit_sum": bool(step.options.label_smoothing),
-        "argmax": "argmax" in step.buffers,
-        "moment": "entropy" in step.buffers,
-        "capped_sum": stage.with_input
-        and bool(step.options.softcap)
-        and not step.options.objective,
-    }
-    return [name for name, is_wanted in wanted.items() if is_wanted]
-
-
-def shard_statistics(step: Pass, stage: Stage) -> list[str]:
-    """Return those that each rank sends the others."""
-    return [*(name for name in tile_statistics(step, stage) if name != "capped_sum"), "shift"]
-
-
-def exps_shape(classes: int, rows: int) -> tuple[int, int, int]:
-    """E lies tile by tile, so that the E of some classes is one run of memory."""
-    return ceil_div(classes, TILE_COLUMNS), round_up(rows, TILE_ROWS), TILE_COLUMNS
-
-
-class FusedCosts(Costs):
-    granule, least_tokens, token_multiple = TILE_COLUMNS, TILE_ROWS, TILE_COLUMNS
+class FusedCosts(TiledCosts):
+    token_multiple = TILE_COLUMNS
     host_seconds = 6e-6
-
-    def __init__(self, step: Pass) -> None:
-        super().__init__(step)
-        self.sms, self.smooths = step.spec.device.sms, bool(step.options.label_smoothing)
-        self.hidden_tiles = ceil_div(self.sizes.hidden, TILE_ROWS)
 
     def good_chunks(self) -> Iterable[int]:
         """Those whose product 2 is whole waves."""
@@ -75,123 +31,9 @@ class FusedCosts(Costs):
         choices = dict.fromkeys([best, min(best, one_wave), rows])
         return [stage._replace(partial_rows=partial_rows) for partial_rows in choices]
 
-    def widths_near(self, width: int) -> Iterable[int]:
-        tiles = ceil_div(width, TILE_COLUMNS)
-        whole_waves = self.sms // math.gcd(self.sms, 4)
-        fewer = {*range(tiles - 4, tiles), tiles - tiles % whole_waves}
-        fewer.add(tiles * self.hidden_tiles // self.sms * self.sms // self.hidden_tiles)
-        return [width, *(TILE_COLUMNS * each for each in sorted(fewer) if 0 < each < tiles)]
-
-    def kept(self, stage: Stage) -> Shapes:
-        rows = round_up(self.sizes.tokens, TILE_ROWS)
-        kept: Shapes = {
-            "kept_exps": (exps_shape(len(stage.trained), rows), _BFLOAT),
-            "kept_row_scale": ((rows,), _FLOAT),
-        }
-        if self.smooths:
-            kept["kept_uniform"] = ((rows,), _FLOAT)
-        if stage.kept_at is None:
-            kept["kept_rows"] = ((rows, self.sizes.hidden), _BFLOAT)
-        return kept
-
     def buffers(self, stage: Stage) -> Shapes:
-        rows, hidden = round_up(stage.tokens, TILE_ROWS), self.sizes.hidden
-        floats: dict[str, tuple[int, ...]] = {}
-        others: Shapes = self.weight_sums(stage)
-        if not stage.keeps or stage.kept_at is not None:
-            others["rows"] = ((rows, hidden), _BFLOAT)
-        if stage.kind != "weights":
-            others["row_labels"], floats["target_logit"] = ((rows,), torch.int32), (rows,)
-            if "temperatures" in self.step.buffers:
-                floats["row_temperatures"] = (rows,)
-        if stage.kind == "softmax" and self.options.objective:
-            others |= {"chunk_order": ((rows,), torch.int64), "chunk_counted": ((), torch.int32)}
-        if stage.makes_gradients and stage.width and not stage.keeps:
-            others["exps"] = (exps_shape(stage.width, rows), _BFLOAT)
-        if stage.with_input:
-            others["splits"] = ((), torch.int32)
-        plan = {"softmax": self._softmax, "sweep": self._sweep, "weights": self._weights}
-        floats |= plan[stage.kind](stage, rows)
-        return others | {name: (shape, _FLOAT) for name, shape in floats.items()}
-
-    def _softmax(self, stage: Stage, rows: int) -> dict[str, tuple[int, ...]]:
-        step, (_, hidden, classes) = self.step, self.sizes
-        floats: dict[str, tuple[int, ...]] = {}
-        if self.options.shards:
-            floats["own_statistics"] = (len(shard_statistics(step, stage)), rows)
-            floats["all_statistics"] = (self.options.shards, *floats["own_statistics"])
-        if stage.makes_gradients and not stage.keeps:
-            floats["row_scale"] = (rows,)
-            if self.smooths:
-                floats["uniform"] = (rows,)
-        sums = 0
-        if stage.trained and not stage.keeps:
-            groups = ceil_div(rows, SUMMED_ROWS)
-            sums = groups * len(stage.trained) * self.trains_bias
-            if self.smooths and self.trains_weight:
-                floats |= {"input_sum": (hidden,), "input_sum_groups": (groups, hidden)}
-        if stage.with_input:
-            floats["rounding"] = (1, rows)
-            if self.smooths:
-                floats["weight_sum"] = (hidden,)
-                sums = max(sums, ceil_div(classes, SUMMED_ROWS) * hidden)
-        # One region serves in turn: the tiles' statistics, product 2, and the column sums.
-        statistics = len(tile_statistics(step, stage)) * ceil_div(classes, TILE_COLUMNS) * rows
-        if stage.with_input and stage.is_sliced:  # then the first two are alive together
-            floats |= {"statistics": (statistics,), "carried": (rows, 2)}
-            statistics = 0
-        return floats | {"shared": (max(statistics, stage.partial_rows * hidden, sums),)}
-
-    def _sweep(self, stage: Stage, rows: int) -> dict[str, tuple[int, ...]]:
-        floats: dict[str, tuple[int, ...]] = {"row_factors": (rows, FACTORS_A_ROW)}
-        if stage.with_input:
-            floats["rounding"] = (ceil_div(stage.width, TILE_COLUMNS), rows)
-            floats["shared"] = (stage.partial_rows * self.sizes.hidden,)
-        if self.trains_bias and stage.trained:
-            floats["live"] = (rows,)
-            floats["column_sums"] = (ceil_div(rows, SUMMED_ROWS) * stage.width,)
-        return floats
-
-    def _weights(self, stage: Stage, rows: int) -> dict[str, tuple[int, ...]]:
-        floats: dict[str, tuple[int, ...]] = {"row_scale": (rows,)}
-        if self.smooths:
-            floats |= {"uniform": (rows,), "input_sum": (self.sizes.hidden,)}
-        if width := max(len(stage.trained) * self.trains_bias, self.sizes.hidden * self.smooths):
-            floats["column_sums"] = (ceil_div(rows, SUMMED_ROWS), width)
-        return floats
-
-    def launches(self, stage: Stage) -> int:
-        """A test holds these to the launches that the engine lists."""
-        weight, bias, picks = self.trains_weight, self.trains_bias, self.options.has_picks
-        if stage.kind == "weights":
-            moves = sum(each.moved for each in stage.cuts)
-            return 1 + 3 * self.smooths + 2 * bias + len(stage.cuts) + moves
-        slices, once = ceil_div(len(stage.classes), stage.width), int(stage.sums is not None)
-        if stage.kind == "sweep":
-            a_chunk = 2 + slices * (1 + picks) + stage.with_input * (slices + 1)
-            a_chunk += ceil_div(len(stage.trained), stage.width) * (weight + 2 * bias)
-            return once + self.chunks(stage) * a_chunk
-        trains = bool(stage.trained) and not stage.keeps
-        a_chunk = 2 + bool(self.options.shards) + slices + stage.with_input * (2 * slices - 1)
-        a_chunk += self.options.objective * (2 + 2 * picks)
-        a_chunk += stage.with_input or (trains and weight)
-        a_chunk += trains * (weight + 2 * bias + 2 * (weight and self.smooths))
-        return once + 2 * (stage.with_input and self.smooths) + self.chunks(stage) * a_chunk
-
-    def gpu_seconds(self, stage: Stage) -> float:
-        total = self.launches(stage) * _LAUNCH_SECONDS
-        if stage.kind == "weights":
-            moved = sum(len(each.classes) for each in stage.cuts if each.moved)
-            total += 2 * moved * stage.tokens / BYTES_A_SECOND  # the copy stays in L2
-            return total + sum(self._product_3(stage, len(each.classes)) for each in stage.cuts)
-        whole, rest = divmod(len(stage.classes), stage.width)
-        a_chunk = whole * self._products_1_2(stage, stage.width) + self._products_1_2(stage, rest)
-        if self.trains_weight and not stage.keeps:
-            whole, rest = divmod(len(stage.trained), stage.width)
-            a_chunk += whole * self._product_3(stage, stage.width) + self._product_3(stage, rest)
-        row_bytes = 4 * stage.tokens + 4 * stage.partial_rows
-        a_chunk += row_bytes * self.sizes.hidden / BYTES_A_SECOND
-        return total + a_chunk * self.chunks(stage)
+        splits: Shapes = {"splits": ((), torch.int32)} if stage.with_input else {}
+        return super().buffers(stage) | splits
 
     def _products_1_2(self, stage: Stage, classes: int) -> float:
         hidden, tokens = self.sizes.hidden, stage.tokens
@@ -202,20 +44,5 @@ class FusedCosts(Costs):
             token_tiles = ceil_div(tokens, TILE_COLUMNS)
             splits = min(MOST_SPLITS, stage.partial_rows // (token_tiles * TILE_COLUMNS))
             tiles = self.hidden_tiles * token_tiles * splits
-            total += self._gemm(tiles, ceil_div(classes, splits), 4 * _WRITE_STEPS_A_BYTE, moved)
+            total += self._gemm(tiles, ceil_div(classes, splits), 4 * WRITE_STEPS_A_BYTE, moved)
         return total
-
-    def _product_3(self, stage: Stage, classes: int) -> float:
-        hidden, itemsize = self.sizes.hidden, self.summed_dtype(stage).itemsize
-        tiles = self.hidden_tiles * ceil_div(classes, TILE_COLUMNS)
-        passes = 1 if stage.tokens >= self.sizes.tokens else 2
-        moved = classes * (2 * stage.tokens + passes * itemsize * hidden)
-        return self._gemm(tiles, stage.tokens, itemsize * _WRITE_STEPS_A_BYTE, moved)
-
-    def _gemm(self, tiles: int, depth: int, epilogue_steps: float, moved_bytes: int) -> float:
-        # At the power cap, idle SMs give some of their time back, and traffic takes some.
-        waves = 0.7 * ceil_div(tiles, self.sms) + 0.3 * tiles / self.sms
-        steps = ceil_div(depth, TILE_DEPTH) + epilogue_steps
-        computing = waves * self.sms * steps * _TILE_STEP_FLOPS / FLOPS
-        moving = moved_bytes / BYTES_A_SECOND
-        return max(computing, moving) + 0.05 * moving

@@ -11,6 +11,7 @@ from flce.plan import chunks, footprint
 from flce.plan.budget import MIB, Choice, HeadPlanner, Timing
 from flce.plan.buffers import Buffer
 from flce.plan.costs import Costs
+from flce.plan.cublas import CublasCosts
 from flce.plan.fused import FusedCosts
 from flce.plan.in_place import in_place
 from flce.plan.passes import CACHED_PLANS, Pass
@@ -19,8 +20,9 @@ from flce.plan.results import Shapes, gradient_shapes, result_shapes
 from flce.plan.routes import choose_route
 from flce.plan.rowwise import plan_criterion
 from flce.plan.search import Search, Stages
-from flce.plan.spec import Spec
+from flce.plan.spec import ALIGNMENT, Spec
 from flce.plan.stages import Cut, Stage
+from flce.plan.tiled import MOST_ROUNDED_SMOOTHING
 from flce.plan.unfused import UnfusedCosts
 
 # By default, E is kept where it is a quarter of dW or less, or no larger than a sweep's block.
@@ -32,7 +34,7 @@ _IN_PLACE_AS_QUICK, _SLICES_AS_QUICK = 1.01, 1.05
 MANY_TOKENS = 2**18
 # Bounds on what PyTorch allocates around a pass: scalars, and a few numbers a token.
 _SCALAR_BYTES, _BYTES_A_TOKEN = 4096, 32
-_NUMBERS_A_PICK, _NUMBERS_OF_AN_OBJECTIVE = 6, 16
+_NUMBERS_A_PICK, _NUMBERS_OF_AN_OBJECTIVE, _NUMBERS_TO_COMPACT = 6, 16, 32
 
 
 @functools.lru_cache(maxsize=CACHED_PLANS)
@@ -48,7 +50,9 @@ class LinearPlanner(HeadPlanner):
         step.read_weight("linear_weight", options.compute_dtype, realign=bool(options.shards))
         weight = step.buffers["linear_weight"]
         step.route, step.reason = choose_route(self.spec.device, weight, options)
-        step.read_rows("input", step.layouts["input"].dtype, realign=step.route == "fused")
+        dtype = step.layouts["input"].dtype
+        can_align = weight.shape[1] * dtype.itemsize % ALIGNMENT == 0
+        step.read_rows("input", dtype, realign=step.is_tiled and can_align)
         step.read_vector("linear_bias", options.compute_dtype if options.autocast else None)
         plan_criterion(step, options.vocab or len(weight))
         step.read_vector("temperatures", options.loss_dtype)
@@ -59,7 +63,9 @@ class LinearPlanner(HeadPlanner):
         return step
 
     def costs(self, step: Pass) -> Costs:
-        return FusedCosts(step) if step.route == "fused" else UnfusedCosts(step)
+        if not step.is_tiled:
+            return UnfusedCosts(step)
+        return FusedCosts(step) if step.route == "fused" else CublasCosts(step)
 
     @property
     def _is_set(self) -> bool:
@@ -108,7 +114,7 @@ class LinearPlanner(HeadPlanner):
             trained, with_input = range(0), False
         block = chunks.forward_block(
             costs.sizes, step.route, self.spec.device.kind == "cpu",
-            step.route != "fused" or with_input,
+            not step.is_tiled or with_input,
             self._stored_dtype() if timing == "stored" and with_weight else None, self.options,
         )  # fmt: skip
         stage = Stage("softmax", *block, classes, trained, with_input, keeps=timing == "kept")
@@ -178,13 +184,18 @@ class LinearPlanner(HeadPlanner):
             step.scratch("score_factors", options.loss_dtype, step.tokens, 2)
             if options.has_picks:
                 step.scratch("pick_gradient", options.loss_dtype, step.tokens, step.picks_a_token)
-        elif timing == "stored":  # for its sweeps
-            step.buffers["grad_output"] = Buffer("scale", options.loss_dtype, (step.tokens,), (0,))
+        elif timing in ("stored", "kept"):
+            scalar = step.buffers["scale"]
+            if "unit" in shapes:
+                scalar = step.scratch("lifted", options.loss_dtype)
+                step.launches += 1
+            step.buffers["grad_output"] = scalar.recast(scalar.dtype, (step.tokens,), (0,))
         made = GRADIENTS[:1] if timing == "kept" else GRADIENTS
         plan_gradients(step, {name: shapes[name] for name in made if name in shapes}, choice)
-        if step.route == "fused":
-            lay_out = step.keep if timing == "kept" else step.scratch
+        lay_out = step.keep if timing == "kept" else step.scratch
+        if step.is_tiled or step.compacts:
             lay_out("order", torch.int64, step.tokens)
+        if step.is_tiled:
             lay_out("counted_tokens", torch.int32)
             step.launches += 1
             if timing == "kept" and (weights := step.buffers.get("smoothing_weight")) is not None:
@@ -213,7 +224,7 @@ class LinearPlanner(HeadPlanner):
 
 def sweeps_in_forward(step: Pass) -> bool:
     """The fused forward rounds p, then subtracts the smoothing. Too much would cancel p."""
-    return step.route == "fused" and step.options.label_smoothing > 0.5
+    return step.route == "fused" and step.options.label_smoothing > MOST_ROUNDED_SMOOTHING
 
 
 def plan_gradients(step: Pass, gradients: Shapes, choice: Choice) -> None:
@@ -238,10 +249,13 @@ def allow_for_pytorch(step: Pass) -> None:
         or step.spec.device.kind == "cpu"
         or "unit" in step.outputs
         or options.shards > 0
+        or step.compacts
         or (options.reduction == "none" and any(step.spec.wanted))
     )
     step.temporary_bytes = _SCALAR_BYTES + has_vectors * _BYTES_A_TOKEN * step.tokens
     numbers = step.picks_a_token * _NUMBERS_A_PICK + options.objective * _NUMBERS_OF_AN_OBJECTIVE
+    if step.compacts and not step.is_tiled:
+        numbers += _NUMBERS_TO_COMPACT + step.picks_a_token * _NUMBERS_A_PICK
     step.temporary_bytes += numbers * options.loss_dtype.itemsize * step.tokens
     if is_portable and (weights := step.buffers.get("smoothing_weight")) is not None:
         step.temporary_bytes += 3 * weights.nbytes

@@ -39,6 +39,8 @@ def plan_objective(spec: Spec) -> ObjectivePlan:
     row = planner.first.row_tokens
     if row > (chunks.given_tokens(stand_in.costs(stand_in.first).sizes, options) or row):
         return ObjectivePlan(None, f"a row of {row} tokens outgrows chunk_size")
+    if spec.is_sparse and planner.first.compacts and planner.first.tokens > stand_in.usual_tokens:
+        return ObjectivePlan(None, "a number for max_counted says nothing of each chunk")
     if not options.has_budget:
         if row > _MOST_CHUNKS_A_ROW * stand_in.usual_tokens:
             return ObjectivePlan(None, f"a row of {row} tokens outgrows the default's memory")

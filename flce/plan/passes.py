@@ -46,6 +46,18 @@ class Pass:
         self.launches = 0
 
     @property
+    def is_tiled(self) -> bool:
+        """Whether it is a pass over a head that runs as a program, with E in tiles."""
+        is_head = "linear_weight" in self.layouts and "teacher_weight" not in self.layouts
+        return is_head and self.route in ("fused", "cublas")
+
+    @property
+    def compacts(self) -> bool:
+        """Whether the host leaves ignored tokens out of its products, by `max_counted`."""
+        has_labels = "target" in self.layouts or "picks" in self.layouts
+        return bool(self.options.counting) and has_labels and self.route != "fused"
+
+    @property
     def chunks(self) -> int:
         return ceil_div(self.tokens, self.block.tokens)
 

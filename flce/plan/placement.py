@@ -37,7 +37,7 @@ def fullest_packing(sizes: dict[str, int], limit: int) -> tuple[int, list[str]]:
 
 
 def place(step: Pass, costs: Costs, stages: Sequence[Stage]) -> Pass:
-    """It must come last: the fused route's stages share the end of the workspace."""
+    """It must come last: a program's stages share the end of the workspace."""
     for stage in stages:
         if stage.keeps:
             _place_kept(step, costs, stage)
@@ -69,7 +69,7 @@ def _place_stage(step: Pass, costs: Costs, stage: Stage, workspace_start: int) -
         allocated = {own[name].owner: shape for name, shape in shapes.items()}
         return Placed(stage, step.buffers | own, allocated, temporary_bytes)
     # A program takes all its addresses at once. Elsewhere a stage's scratch ends with the stage.
-    scratch = WORKSPACE if step.route == "fused" else "scratch of a stage"
+    scratch = WORKSPACE if step.is_tiled else "scratch of a stage"
     ends = {ROOM: stage.room.start, scratch: workspace_start if scratch == WORKSPACE else 0}
     sizes, buffers = padded_sizes(shapes), dict(step.buffers)
     _, in_room = fullest_packing(sizes, len(stage.room)) if stage.room else (0, [])

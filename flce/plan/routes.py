@@ -6,7 +6,7 @@ import torch
 
 from flce.options import BaseOptions, Options
 from flce.plan.buffers import Buffer
-from flce.plan.devices import Device
+from flce.plan.devices import GPU_MODELS, Device
 from flce.plan.spec import ALIGNMENT
 
 Route = Literal["fused", "cublas", "torch", "compile"]
@@ -42,7 +42,9 @@ def choose_route(device: Device, weight: Buffer, options: Options) -> tuple[Rout
     if options.backend == "cublas":
         return "cublas", "backend='cublas' was asked for"
     if not device.has_fused_kernels:
-        return "cublas", "the fused products need a Hopper GPU"
+        if device.architecture not in GPU_MODELS:
+            return "cublas", f"this GPU, {device.architecture}, is unknown to flce and untested"
+        return "cublas", f"the fused products need a Hopper GPU, not {device.architecture}"
     if weight.dtype != torch.bfloat16:
         return "cublas", f"the fused products need bfloat16, not {weight.dtype}"
     if not _tma_reads(weight):

@@ -1,5 +1,6 @@
 """All that a plan depends on. It holds no tensor, so it can be the key of a cache."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -53,6 +54,7 @@ class Spec(NamedTuple):
     layouts: tuple[Any, ...]  # of `Operands`, each the fields of a `Layout`, or None
     wanted: Wanted
     options: Any
+    is_sparse: bool = False  # by a promise, four products would be less work than three of all
 
     @classmethod
     def of(cls, operands: Operands, wanted: Wanted, options: Any) -> "Spec":
@@ -60,7 +62,11 @@ class Spec(NamedTuple):
             None if x is None else (x.dtype, x.shape, x.stride(), not x.data_ptr() % ALIGNMENT)
             for x in operands
         ]
-        return cls(describe(operands.input.device, options.backend), (*layouts,), wanted, options)
+        device, is_sparse = describe(operands.input.device, options.backend), False
+        if (most := options.max_counted) is not None:  # which may be new in every call
+            is_sparse = 4 * most < 3 * operands.input.shape[:-1].numel()
+            options = dataclasses.replace(options, max_counted=None)
+        return cls(device, (*layouts,), wanted, options, is_sparse)
 
     def by_name(self) -> dict[str, Layout]:
         pairs = zip(Operands._fields, self.layouts, strict=True)

@@ -36,7 +36,8 @@ class Stage(NamedTuple):
     keeps: bool = False  # it leaves product 3 to a "weights" stage
     sums: torch.dtype | None = None  # its dW adds up in a buffer of this dtype
     room: range = NO_ROOM  # the bytes of dW that are free for its buffers
-    partial_rows: int = 0  # of the fused product 2
+    partial_rows: int = 0  # of a tiled product 2
+    piece: int = 0  # the most classes whose float32 logits cuBLAS stores at once
     kept_at: int | None = None  # where E lies in dW, if it does
     cuts: tuple[Cut, ...] = ()
 

@@ -1,10 +1,11 @@
-"""The buffers, the launches and the time of a stage between PyTorch's matrix products."""
+"""The buffers, the launches and the time of a stage on the portable routes, or of a divergence."""
 
 import torch
 
 from flce.integers import ceil_div, round_up
 from flce.plan.chunks import Block
 from flce.plan.costs import BYTES_A_SECOND, FLOPS, Costs
+from flce.plan.matmul import ALIGNED_CLASSES, product_classes, widened_bytes
 from flce.plan.passes import Pass
 from flce.plan.results import Shapes
 from flce.plan.rowwise import portable_bytes, step_launches
@@ -12,32 +13,24 @@ from flce.plan.stages import Stage
 from flce.plan.tiles import SUMMED_ROWS
 
 SAMPLED_ROWS = 15  # of W, for its typical row
-_WIDENED_CLASSES = 4096  # rows of W that a 16-bit product off CUDA holds in float32 at once
-_ALIGNMENT = 64  # classes; cuBLAS is several times slower on an odd size or stride
 _PART_LAUNCHES, _JOIN_LAUNCHES = 20, 60  # about
 # Bounds on PyTorch's small temporaries: a few numbers for each row, class or part of a softmax.
 _BYTES_A_ROW, _BYTES_A_KERNELS_ROW, _BYTES_A_CLASS, _BYTES_A_PART = 256, 24, 32, 192
 _BYTES_A_PICK, _PICK_LAUNCHES = 160, 40
 
 
-def product_classes(width: int, on_cuda: bool) -> int:
-    """Return how many classes of a block one call of PyTorch's matrix product takes."""
-    return (width - width % _ALIGNMENT or width) if on_cuda else _WIDENED_CLASSES
-
-
 def block_shape(stage: Stage) -> tuple[int, int]:
-    return stage.tokens, round_up(stage.width, _ALIGNMENT)
+    return stage.tokens, round_up(stage.width, ALIGNED_CLASSES)
 
 
 class UnfusedCosts(Costs):
-    granule, least_tokens, token_multiple = _ALIGNMENT, 8, 8
+    granule, least_tokens, token_multiple = ALIGNED_CLASSES, 8, 8
     host_seconds = 12e-6
 
     def __init__(self, step: Pass) -> None:
         super().__init__(step)
-        self.on_cuda, self.is_portable = step.spec.device.kind == "cuda", step.route != "cublas"
+        self.device, self.is_portable = step.spec.device, step.route != "cublas"
         self.dtype, self.wide = step.options.compute_dtype, step.options.loss_dtype
-        self.logit_dtype = self.wide if self.is_portable else self.dtype
 
     def can_slice(self, with_input: bool) -> bool:
         return super().can_slice(with_input) and not (with_input and self.options.label_smoothing)
@@ -45,9 +38,9 @@ class UnfusedCosts(Costs):
     def kept(self, stage: Stage) -> Shapes:
         (tokens, hidden, _), classes = self.sizes, len(stage.trained)
         if stage.kept_at is not None:  # class by class
-            return {"kept_exps": ((classes, round_up(tokens, _ALIGNMENT)), self.dtype)}
+            return {"kept_exps": ((classes, round_up(tokens, ALIGNED_CLASSES)), self.dtype)}
         return {
-            "kept_exps": ((tokens, round_up(classes, _ALIGNMENT)), self.dtype),
+            "kept_exps": ((tokens, round_up(classes, ALIGNED_CLASSES)), self.dtype),
             "kept_rows": ((tokens, hidden), self.dtype),
         }
 
@@ -57,7 +50,10 @@ class UnfusedCosts(Costs):
             shapes["rows"] = ((stage.tokens, self.sizes.hidden), self.dtype)
         if stage.kind == "weights":
             if stage.width:
-                shapes["exps"] = ((stage.width, round_up(stage.tokens, _ALIGNMENT)), self.dtype)
+                shapes["exps"] = (
+                    (stage.width, round_up(stage.tokens, ALIGNED_CLASSES)),
+                    self.dtype,
+                )
             return shapes
         if stage.with_input:
             shapes["input_sums"] = ((stage.tokens, self.sizes.hidden), self.wide)
@@ -69,8 +65,8 @@ class UnfusedCosts(Costs):
     def blocks(self, stage: Stage) -> Shapes:
         """Without "logits" of their own, the logits lie where their gradient will."""
         shapes: Shapes = {}
-        if self.logit_dtype != self.dtype:
-            shapes["logits"] = (block_shape(stage), self.logit_dtype)
+        if self.wide != self.dtype:
+            shapes["logits"] = (block_shape(stage), self.wide)
         is_kept = stage.keeps and stage.kept_at is None
         if (stage.makes_gradients or not shapes) and not is_kept:
             shapes["exps"] = (block_shape(stage), self.dtype)
@@ -80,17 +76,17 @@ class UnfusedCosts(Costs):
         rows, hidden = stage.tokens, self.sizes.hidden
         classes = len(stage.trained) if stage.kind == "weights" else stage.width
         joins = stage.kind == "softmax" and stage.is_sliced
-        in_pytorch = self.is_portable or joins or self.options.shards
-        largest, small = 0, rows * (_BYTES_A_ROW if in_pytorch else _BYTES_A_KERNELS_ROW)
+        largest, small = 0, rows * (_BYTES_A_ROW if self.is_portable else _BYTES_A_KERNELS_ROW)
         if stage.kind != "weights":
             schedule = "stored" if stage.makes_gradients else "loss"
             schedule = "sweep" if stage.kind == "sweep" else schedule
             largest = portable_bytes(self.step, Block(rows, classes), schedule)
             small += self.is_portable * classes * _BYTES_A_CLASS
-        if self.dtype != self.wide and not self.on_cuda:
-            widened = min(classes, _WIDENED_CLASSES)
-            floats = (rows + widened) * hidden + rows * widened
-            largest = max(largest, 4 * floats + 8 * max(rows, widened) * hidden)
+        if self.device.widens(self.dtype):
+            largest = max(largest, widened_bytes(rows, hidden, classes))
+        if self.step.compacts:  # rows on their way from or to their tokens' places
+            inputs = [x for name, x in self.step.layouts.items() if name.endswith("input")]
+            largest = max(largest, *(rows * x.shape[-1] * x.dtype.itemsize for x in inputs))
         if stage.kind != "weights":
             small += rows * self.step.picks_a_token * _BYTES_A_PICK
         if stage.kind == "weights" and self.trains_bias:
@@ -106,14 +102,14 @@ class UnfusedCosts(Costs):
 
     @property
     def gives_rounding_back(self) -> bool:
-        return self.logit_dtype != self.dtype
+        return self.wide != self.dtype
 
     def launches(self, stage: Stage) -> int:
         """An estimate: PyTorch's operations launch what they like."""
         if stage.kind == "weights":
             return 4 + len(stage.cuts) + sum(each.moved for each in stage.cuts)
         slices = ceil_div(len(stage.classes), stage.width)
-        calls = ceil_div(stage.width, product_classes(stage.width, self.on_cuda))
+        calls = ceil_div(stage.width, product_classes(stage.width, self.device.widens(self.dtype)))
         steps = 1 + (stage.kind == "softmax" and stage.makes_gradients)
         a_slice = calls * (self.logit_products + stage.with_input) + steps * step_launches(
             self.step
@@ -140,7 +136,7 @@ class UnfusedCosts(Costs):
         )
         if stage.kind != "weights":
             passes = 20 if self.step.route == "torch" else 3
-            moved += passes * tokens * len(stage.classes) * self.logit_dtype.itemsize
+            moved += passes * tokens * len(stage.classes) * self.wide.itemsize
         if stage.kept_at is not None:
             moved += 3 * tokens * len(stage.trained) * itemsize
         return computing + moved / BYTES_A_SECOND + self.launches(stage) * 3e-6
@@ -150,10 +146,6 @@ class DistillationCosts(UnfusedCosts):
     """Of `linear_jsd`, which needs both softmaxes of whole rows before any term."""
 
     logit_products = 2
-
-    def __init__(self, step: Pass) -> None:
-        super().__init__(step)
-        self.logit_dtype = self.wide
 
     def can_slice(self, with_input: bool) -> bool:
         return False
@@ -173,9 +165,6 @@ class DistillationCosts(UnfusedCosts):
         return shapes
 
     def temporary_bytes(self, stage: Stage) -> int:
-        widened = 0
-        if self.options.teacher_dtype != self.wide and not self.on_cuda:
-            classes = min(stage.width, _WIDENED_CLASSES)
-            hidden = self.step.buffers["teacher_weight"].shape[1]
-            widened = 4 * ((stage.tokens + classes) * hidden + stage.tokens * classes)
-        return super().temporary_bytes(stage) + widened
+        own, hidden = super().temporary_bytes(stage), self.step.buffers["teacher_weight"].shape[1]
+        widens = self.device.widens(self.options.teacher_dtype)
+        return own + widens * widened_bytes(stage.tokens, hidden, stage.width)

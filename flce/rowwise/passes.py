@@ -112,7 +112,7 @@ def grad_output_of(step: Pass, parts: Parts) -> Any:
     """Return what multiplies each token's gradient, or None if the pass makes none."""
     if step.schedule == "loss":
         return None
-    return parts["scale" if step.schedule in ("stored", "kept") else "grad_output"]
+    return parts["scale" if step.schedule == "stored" else "grad_output"]
 
 
 def _jsd(step: Pass, parts: Parts, steps: RowSteps) -> Iterator[Any]:

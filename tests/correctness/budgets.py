@@ -13,7 +13,7 @@ from flce.plan.call import plan_call
 from flce.plan.devices import Device
 from flce.plan.linear import plan_linear
 
-H100 = Device("cuda", has_triton=True, capability=90, sms=132)
+H100 = Device("cuda", has_triton=True, architecture="sm_90", sms=132)
 
 
 def meta_call(tokens=16384, hidden=4096, vocab=128256, dtype=torch.bfloat16, frozen=False):

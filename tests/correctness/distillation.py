@@ -2,9 +2,9 @@
 
 import torch
 from harness import (
+    CUBLAS_BF16,
     GRADIENT_BOUND,
     PORTABLE,
-    Route,
     assert_near,
     loss_and_gradients,
     make_batch,
@@ -15,7 +15,6 @@ from harness import (
 import flce
 from flce import reference
 
-CUBLAS_BF16 = Route("cublas", torch.bfloat16)
 both_backends = on_routes(CUBLAS_BF16, PORTABLE)
 STUDENT = ("student_input", "student_weight", "student_bias")
 OPTIONS = {

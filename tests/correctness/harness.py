@@ -24,6 +24,7 @@ GRADIENT_BOUND = {
 }
 EXECUTION_OPTIONS = (
     "max_scratch",
+    "max_counted",
     "chunk_size",
     "accum_dtype",
     "recompute",
@@ -51,6 +52,7 @@ class Route(NamedTuple):
 
 FUSED = Route("fused", torch.bfloat16)
 CUBLAS = Route("cublas", torch.float32)
+CUBLAS_BF16 = Route("cublas", torch.bfloat16)
 CUBLAS_HALF = Route("cublas", torch.float16)
 PORTABLE = Route("torch", torch.float32)
 PORTABLE_BF16 = Route("torch", torch.bfloat16)
@@ -60,7 +62,7 @@ FAST_ROUTES = [FUSED, CUBLAS, PORTABLE]
 ALL_DTYPES = [
     *FAST_ROUTES,
     CUBLAS_HALF,
-    Route("cublas", torch.bfloat16),
+    CUBLAS_BF16,
     *(Route("torch", dtype) for dtype in (torch.bfloat16, torch.float16, torch.float64)),
 ]
 UNFUSED_DTYPES = ALL_DTYPES[1:]
@@ -190,18 +192,13 @@ def assert_near(actual, expected, bound, eager=None, what="result"):
 
 
 def assert_results(results, batch, route, upstream=None, **options):
-    """Compare a loss and its gradients with float64, judging 16-bit logits by eager's error."""
+    """Compare a loss and its gradients with float64."""
     dtype = route.dtype
     exact = run_reference(batch, torch.float64, upstream, **options)
     eager = run_reference(batch, dtype, upstream, **options)
-    rare_pair = options.get("softcap") and options.get("label_smoothing")
-    rounds_logits = route.name == "cublas" or (route.name == "fused" and rare_pair)
     loss_dtype = torch.promote_types(dtype, torch.float32)
     assert results[0].dtype == loss_dtype
-    if rounds_logits:
-        assert_near(results[0], exact[0], GRADIENT_BOUND[dtype], eager[0], "loss")
-    else:
-        assert_near(results[0], exact[0], GRADIENT_BOUND[loss_dtype], what="loss")
+    assert_near(results[0], exact[0], GRADIENT_BOUND[loss_dtype], what="loss")
     names = ("dX", "dW", "dbias")
     for name, ours, expected, theirs in zip(names, results[1:], exact[1:], eager[1:], strict=False):
         assert_near(ours, expected, GRADIENT_BOUND[dtype], theirs, name)

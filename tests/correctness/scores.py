@@ -65,12 +65,11 @@ def assert_scores(results, batch, route, upstreams, **options):
         _reference(batch, dtype, upstreams, options) for dtype in (torch.float64, route.dtype)
     )
     wide = torch.promote_types(route.dtype, torch.float32)
-    rounds_logits = route.name == "cublas" and route.dtype != wide
     names = (*SCORES, "argmax", "dX", "dW", "dbias")
     for name, ours, expected, theirs in zip(names, results, exact, eager, strict=False):
         if name == "argmax":
-            _assert_argmax(ours, expected, batch, route.dtype if rounds_logits else wide, options)
-        elif name in SCORES and not rounds_logits:
+            _assert_argmax(ours, expected, batch, wide, options)
+        elif name in SCORES:
             assert ours.dtype == wide
             assert_near(ours, expected, GRADIENT_BOUND[wide], what=name)
         else:

@@ -1,6 +1,7 @@
 """The LM head and its cross-entropy."""
 
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,6 +36,11 @@ _LARGE_CHUNK = 4096
 _MOST_FLOOR_LOGITS = 2**33
 _QUACK_DEFAULT_CHUNK = 4096
 _CHUNK_COUNTS = (4, 8, 16, 32, 64)
+_CUBLAS: dict[str, dict[str, Any]] = {
+    "flce-cublas": {},
+    "flce-cublas-count": {"max_counted": "count"},
+    "flce-cublas-least": {"max_scratch": "least"},
+}
 _LIGER = "liger_kernel.transformers.functional:liger_fused_linear_cross_entropy"
 
 
@@ -141,6 +147,10 @@ def _liger_large_chunks(workload: Workload) -> LossFunction:
     return peer(_LIGER, chunk_mem_const=budget)(workload)
 
 
+def _over_cublas(_: Workload, **options: Any) -> LossFunction:
+    return functools.partial(flce.linear_cross_entropy, backend="cublas", **options)
+
+
 def _torch_chunked(_: Workload) -> LossFunction:
     if not hasattr(F, "linear_cross_entropy"):
         raise ImportError("F.linear_cross_entropy needs PyTorch 2.13")
@@ -168,6 +178,7 @@ LINEAR_CROSS_ENTROPY = Operation(
         **budget_providers(flce.linear_cross_entropy),
         "flce-recompute": lambda _: functools.partial(flce.linear_cross_entropy, recompute=True),
         "flce-chunk-8192": lambda _: functools.partial(flce.linear_cross_entropy, chunk_size=8192),
+        **{name: functools.partial(_over_cublas, **options) for name, options in _CUBLAS.items()},
         "eager": lambda _: eager,
         "compile": lambda _: compiled(eager),
         **{f"auto-chunker-{n}": functools.partial(_auto_chunker, n) for n in _CHUNK_COUNTS},
@@ -180,6 +191,7 @@ LINEAR_CROSS_ENTROPY = Operation(
     },
     opt_in=FLCE_BACKENDS
     | FLCE_BUDGETS
+    | set(_CUBLAS)
     | {"flce-chunk-8192", "quack-chunk-8192"}
     | {f"auto-chunker-{n}" for n in _CHUNK_COUNTS if n != 8},
     floor=floor,

@@ -1,1 +1,1 @@
-"""Kernels of the fused route, whose matrix products run on Hopper's TMA and tensor cores."""
+"""Kernels of a head's tiles: the fused products, and what runs around them or around cuBLAS's."""

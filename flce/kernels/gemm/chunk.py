@@ -37,8 +37,9 @@ def live_rows(order: TokenOrder, start: tl.tensor, size: tl.tensor) -> tl.tensor
     return tl.minimum(tl.maximum(tl.load(order.counted) - start, 0), size)
 
 
-@triton.jit(do_not_specialize=["first_token", "token_count"])
+@triton.jit(do_not_specialize=["most_counted", "first_token", "token_count"])
 def _order_tokens(
+    most_counted: tl.tensor,
     criterion: Criterion,
     temperatures: "tl.tensor | None",
     order: TokenOrder,
@@ -65,6 +66,7 @@ def _order_tokens(
         places = tl.where(counted == 1, counted_before, from_the_end)
         tl.store(order.tokens + places, tokens, mask=present)
         total += tl.sum(counted, 0)
+    tl.device_assert(total <= most_counted, "flce: more tokens count than max_counted allows")
     tl.store(order.counted, total)
     if SCALED:
         write_scale(mean, token_count, vocab, MEAN)
@@ -81,7 +83,7 @@ def order_tokens(
 ) -> Launch:
     """Also write the mean's scale, which spares a small call one launch."""
     return Launch(
-        _order_tokens, (1,), criterion, temperatures, order, tokens.start, len(tokens), vocab, mean,
-        SCALED=mean is not None, MEAN=mean is not None and is_mean, BLOCK=_BLOCK, num_warps=16,
-        **WITH_ASSERTS,
+        _order_tokens, (1,), len(tokens), criterion, temperatures, order, tokens.start, len(tokens),
+        vocab, mean, SCALED=mean is not None, MEAN=mean is not None and is_mean, BLOCK=_BLOCK,
+        num_warps=16, **WITH_ASSERTS,
     )  # fmt: skip

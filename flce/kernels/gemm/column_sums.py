@@ -27,6 +27,7 @@ class UniformTerm(NamedTuple):
 def _column_sums(
     matrix: tl.tensor,
     row_stride: tl.tensor,
+    column_step: tl.tensor,
     block_stride: tl.tensor,
     weights: "tl.tensor | None",
     out: tl.tensor,
@@ -36,7 +37,8 @@ def _column_sums(
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    matrix += tl.program_id(0).to(tl.int64) * block_stride + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    matrix += tl.program_id(0).to(tl.int64) * block_stride
+    matrix += tl.arange(0, BLOCK_COLUMNS)[None, :] * column_step
     group = tl.program_id(1).to(tl.int64)
     total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
     for first in range(0, tl.minimum(_GROUP_ROWS, row_count - group * _GROUP_ROWS), BLOCK_ROWS):
@@ -94,8 +96,8 @@ def column_sums(
         columns, block_stride = matrix.shape[2], matrix.stride(0)
     by_group = Launch(
         _column_sums, (ceil_div(width, columns), group_count), matrix, matrix.stride(-2),
-        block_stride, weights, groups, row_count, width, BLOCK_ROWS=_BLOCK_ELEMENTS // columns,
-        BLOCK_COLUMNS=columns, num_warps=8,
+        matrix.stride(-1), block_stride, weights, groups, row_count, width,
+        BLOCK_ROWS=_BLOCK_ELEMENTS // columns, BLOCK_COLUMNS=columns, num_warps=8,
     )  # fmt: skip
     grid = (ceil_div(width, _JOINED_COLUMNS.value),)
     return by_group, Launch(_join_groups, grid, groups, out, term, row_count, width, int(add))

@@ -83,6 +83,45 @@ def _fetch_tile(
 
 
 @triton.jit
+def exponentiate(
+    logits: tl.tensor,  # of the j-th tile of classes, transformed
+    j: tl.tensor,
+    at: tl.tensor,  # the rows' places in `statistics`
+    target_logit: tl.tensor,
+    labels: tl.tensor,
+    statistics: TileStatistics,
+    first_class: tl.tensor,
+    vocab: tl.tensor,
+    criterion: Criterion,
+    RAGGED: tl.constexpr,
+) -> tl.tuple:
+    """Store the statistics that options ask for. Return the peak, the shift, E and its sum."""
+    columns = tl.arange(0, COLUMNS)
+    valid = (columns < vocab - j * COLUMNS)[None, :] if RAGGED else True
+    if statistics.logit_sum is not None:
+        if criterion.smoothing_weight is not None:  # 0 past the last class and for a masked one
+            weights = smoothing_weights(j * COLUMNS + columns, criterion, vocab)[None, :]
+            weighted = tl.where(weights != 0.0, logits, 0.0) * weights
+        else:
+            weighted = tl.where(valid, logits, 0.0)
+        tl.store(statistics.logit_sum + at, tl.sum(weighted, 1))
+    if RAGGED:
+        logits = tl.where(valid, logits, -INFINITY)
+    peak = tl.max(logits, 1)
+    if statistics.argmax is not None:
+        first = tl.min(tl.where(logits == peak[:, None], columns[None, :], COLUMNS), 1)
+        tl.store(statistics.argmax + at, first_class + j * COLUMNS + first)
+    shift = tile_shift(peak, target_logit)[:, None]
+    shifted = logits - shift
+    is_target = columns[None, :] == (labels - (first_class + j * COLUMNS))[:, None]
+    terms = tl.where(is_target, 0.0, exp(shifted))
+    exp_sum = tl.sum(terms, 1)
+    if statistics.moment is not None:
+        tl.store(statistics.moment + at, tl.sum(terms * finite_exponent(shifted), 1))
+    return peak, shift, terms, exp_sum
+
+
+@triton.jit
 def _finish_tile(
     logits: tl.tensor,
     i: tl.tensor,
@@ -102,29 +141,11 @@ def _finish_tile(
 ) -> None:
     rows, columns = i * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     classes, at = j * COLUMNS + columns, tl.cast(j, tl.int64) * statistics_stride + rows
-    valid = (columns < vocab - j * COLUMNS)[None, :] if RAGGED else True
     logits = transform_logits(logits, classes, classes < vocab, transform)
     logits = tempered(logits, transform, rows, True)
-    if statistics.logit_sum is not None:
-        if criterion.smoothing_weight is not None:  # 0 past the last class and for a masked one
-            weights = smoothing_weights(classes, criterion, vocab)[None, :]
-            weighted = tl.where(weights != 0.0, logits, 0.0) * weights
-        else:
-            weighted = tl.where(valid, logits, 0.0)
-        tl.store(statistics.logit_sum + at, tl.sum(weighted, 1))
-    if RAGGED:
-        logits = tl.where(valid, logits, -INFINITY)
-    peak = tl.max(logits, 1)
-    if statistics.argmax is not None:
-        first = tl.min(tl.where(logits == peak[:, None], columns[None, :], COLUMNS), 1)
-        tl.store(statistics.argmax + at, first_class + j * COLUMNS + first)
-    shift = tile_shift(peak, target_logit)[:, None]
-    shifted = logits - shift
-    is_target = columns[None, :] == (labels - (first_class + j * COLUMNS))[:, None]
-    terms = tl.where(is_target, 0.0, exp(shifted))
-    exp_sum = tl.sum(terms, 1)
-    if statistics.moment is not None:
-        tl.store(statistics.moment + at, tl.sum(terms * finite_exponent(shifted), 1))
+    peak, shift, terms, exp_sum = exponentiate(
+        logits, j, at, target_logit, labels, statistics, first_class, vocab, criterion, RAGGED
+    )
     if out is not None:
         if SLOPED:  # keeping the logits until here would spill registers
             logits = untempered(shift + finite_exponent(fast_log(terms)), transform, rows, True)
@@ -197,11 +218,9 @@ def exp_product(
     sloped: bool,  # E is multiplied by the slope of any softcap
     sms: int,
 ) -> Launch:
-    own = slice(classes.start, classes.stop)
-    weight, statistics = head_weight[own], statistics.of_classes(classes)
+    weight, statistics = head_weight[classes.start : classes.stop], statistics.of_classes(classes)
     transform = gathered.transform(transform).of_classes(classes)
-    if criterion.smoothing_weight is not None:
-        criterion = criterion._replace(smoothing_weight=criterion.smoothing_weight[own])
+    criterion = criterion.of_classes(classes)
     return Launch(
         _exp_product, (sms,),
         *chunk, Tiled(gathered.inputs, TILE_ROWS, TILE_DEPTH),

@@ -8,10 +8,10 @@ import triton.language as tl
 from flce.integers import ceil_div
 from flce.kernels.elementwise import load_wide, store_narrow
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
-from flce.kernels.gemm.input_product import SplitK
+from flce.kernels.gemm.input_product import SplitK, split_count
 from flce.kernels.gemm.tiles import COLUMNS
 from flce.kernels.interpreter import INTERPRETED, await_predecessor
-from flce.kernels.launch import OVERLAPPED, Array, Launch
+from flce.kernels.launch import OVERLAPPED, Array, Launch, strides_of
 
 _BLOCK_ROWS = 64 if INTERPRETED else 8
 _BLOCK_COLUMNS = 256
@@ -46,6 +46,7 @@ def _finish_inputs(
     split_k: SplitK,  # None when `out` is
     rounding: Rounding,  # likewise
     weight_stride: tl.tensor,
+    weight_step: tl.tensor,
     classes: tl.tensor,
     amounts_stride: tl.tensor,
     amount_tiles: tl.tensor,
@@ -72,12 +73,16 @@ def _finish_inputs(
             store_narrow(inputs, load_wide(inputs, counted & valid) * row_scale, counted & valid)
     if out is not None:
         total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
-        for split in range(tl.load(split_k.splits)):
+        for split in range(split_count(split_k.splits)):
             split_rows = split * tl.cdiv(live, COLUMNS) * COLUMNS + rows
             total += load_wide(split_k.partials + split_rows * hidden + columns, counted & valid)
         labels = tl.load(rounding.labels + rows, mask=counted, other=0)
         labels = tl.where(labels < 0, rows % classes, labels)  # any row has the shared mean
-        at = rounding.weight + labels * weight_stride + columns
+        at = (
+            rounding.weight
+            + labels.to(tl.int64) * weight_stride
+            + columns.to(tl.int64) * weight_step
+        )
         amount = tl.zeros((BLOCK_ROWS, 1), tl.float32)
         for first in range(0, amount_tiles, _AMOUNT_TILES):
             tiles = first + tl.arange(0, _AMOUNT_TILES)[None, :]
@@ -102,10 +107,10 @@ def finish_inputs(
     out: Array | None,  # dX; the chunk's ignored tokens get zeros
     scales: RowScales | None,
 ) -> Launch:
-    layout = (0, 0, 0, 0)
+    layout = (0, 0, 0, 0, 0)
     if rounding is not None:
         amounts, _, weight = rounding
-        layout = (weight.stride(0), len(weight), amounts.stride(0), len(amounts))
+        layout = (*strides_of(weight), len(weight), amounts.stride(0), len(amounts))
     return Launch(
         _finish_inputs, (ceil_div(chunk.size, _BLOCK_ROWS) * ceil_div(hidden, _BLOCK_COLUMNS),),
         *chunk, split_k, rounding, *layout, out, scales, hidden,

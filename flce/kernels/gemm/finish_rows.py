@@ -15,7 +15,7 @@ from flce.kernels.gemm.exp_product import TileStatistics
 from flce.kernels.gemm.gather import ChunkRows
 from flce.kernels.gemm.join_tiles import BLOCK_ROWS, join_tiles
 from flce.kernels.gemm.settle import BLOCK_SIZES, Block, settle
-from flce.kernels.gemm.tiles import COLUMNS
+from flce.kernels.gemm.tiles import COLUMNS, exps_at
 from flce.kernels.interpreter import await_predecessor
 from flce.kernels.launch import OVERLAPPED, Array, Launch
 from flce.kernels.rows.token_terms import finish_tokens, gradient_scale, gradient_terms
@@ -89,7 +89,7 @@ def _finish_rows(
         capped = untempered(target_logit, transform, tokens, counted)
         at_target = through_softcap(at_target, capped, transform)
         tile = column.to(tl.int64) // COLUMNS
-        at = block.exps + (tile * pitch + rows) * COLUMNS + column % COLUMNS
+        at = exps_at(block.exps, pitch, tile, rows, column % COLUMNS)
         rounding += store_narrow(at, at_target, (column >= 0) & (tile < block_tiles))
         if block.rounding is not None:
             # The term of a target in an earlier slice reaches dX whole, by the same way.

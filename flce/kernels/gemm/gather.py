@@ -10,7 +10,7 @@ from flce.kernels.elementwise import load_wide, tempered, transform_logits
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.tiles import ROWS
 from flce.kernels.interpreter import INTERPRETED, await_predecessor, narrow, widen
-from flce.kernels.launch import OVERLAPPED, Array, Launch
+from flce.kernels.launch import OVERLAPPED, Array, Launch, strides_of
 from flce.operands import Head, Transform
 from flce.plan.spec import ALIGNMENT
 from flce.plan.tiles import TILE_ROWS
@@ -20,7 +20,7 @@ _BLOCK_COLUMNS = 1024
 
 
 class ChunkRows(NamedTuple):
-    """Rows past the counted ones are zero up to the end of their tile, and unwritten after it."""
+    """Rows past the counted ones are zero up to the end of their tile, or all of them are."""
 
     inputs: Array  # (rows, H)
     labels: Array  # (rows,) int32: rows of the weight, or -1 for another shard's class
@@ -40,21 +40,23 @@ def _gather_rows(
     head: Head,
     input_stride: tl.tensor,
     weight_stride: tl.tensor,
+    weight_step: tl.tensor,
     hidden: tl.tensor,
     target: tl.tensor,
     first_class: tl.tensor,
     classes: tl.tensor,
     transform: Transform,
     out: ChunkRows,
+    ALL_ROWS: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     await_predecessor()
     live = live_rows(order, start, size)
-    # Rows are 16-byte aligned. Told so, Triton sums in one order whatever the stride.
+    # Told that rows are aligned, Triton sums in one order whatever the stride.
     input_stride = input_stride // VECTOR * VECTOR
-    if tl.program_id(0) * BLOCK_ROWS < tl.cdiv(live, ROWS) * ROWS:
+    if ALL_ROWS or tl.program_id(0) * BLOCK_ROWS < tl.cdiv(live, ROWS) * ROWS:
         rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
         counted = rows < live
         tokens = tl.load(order.tokens + start + rows, mask=counted, other=0)
@@ -66,7 +68,7 @@ def _gather_rows(
             mask = counted[:, None] & (columns < hidden)
             inputs = tl.load(head.input + tokens[:, None] * input_stride + columns, mask, 0)
             inputs = narrow(widen(inputs), out.inputs.dtype.element_ty)  # autocast's cast
-            at = head.weight + labels[:, None] * weight_stride + columns
+            at = head.weight + labels[:, None] * weight_stride + columns.to(tl.int64) * weight_step
             weights = load_wide(at, mask & held[:, None])
             tl.store(out.inputs + rows[:, None] * hidden + columns, inputs, mask=columns < hidden)
             products += widen(inputs) * weights
@@ -89,11 +91,13 @@ def gather_rows(
     first_class: int,  # the class of the weight's first row
     transform: Transform,
     out: ChunkRows,
+    all_rows: bool,  # for products that cannot read the count
 ) -> Launch:
     classes, hidden = head.weight.shape
+    vector = ALIGNMENT // head.input.itemsize
     return Launch(
         _gather_rows, (round_up(chunk.size, TILE_ROWS) // _BLOCK_ROWS,),
-        *chunk, head, head.input.stride(0), head.weight.stride(0), hidden, target, first_class,
-        classes, transform, out, VECTOR=ALIGNMENT // head.input.itemsize, BLOCK_ROWS=_BLOCK_ROWS,
-        BLOCK_COLUMNS=_BLOCK_COLUMNS, num_warps=4, **OVERLAPPED,
+        *chunk, head, head.input.stride(0), *strides_of(head.weight), hidden, target, first_class,
+        classes, transform, out, ALL_ROWS=all_rows, VECTOR=1 if hidden % vector else vector,
+        BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS, num_warps=4, **OVERLAPPED,
     )  # fmt: skip

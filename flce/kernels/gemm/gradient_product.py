@@ -12,7 +12,7 @@ from flce.kernels.interpreter import await_predecessor, narrow, widen
 from flce.kernels.launch import OVERLAPPED, Array, Launch, Tiled, token_stride
 from flce.kernels.rows.token_terms import gradient_factors, logit_gradient
 from flce.operands import Criterion, Transform
-from flce.plan.fused import FACTORS_A_ROW
+from flce.plan.tiled import FACTORS_A_ROW
 from flce.plan.tiles import (
     GEMM_WARPS,
     LOGIT_STAGES,
@@ -81,6 +81,34 @@ def row_factors(
     )  # fmt: skip
 
 
+@triton.jit
+def load_factors(factors: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    at = factors + rows * _FACTORS
+    return (
+        tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4),
+        tl.load(at + 5),
+    )  # fmt: skip
+
+
+@triton.jit
+def tile_gradient(
+    products: tl.tensor,
+    rows: tl.tensor,
+    classes: tl.tensor,
+    labels: tl.tensor,  # of all the chunk's rows, as are `factors`
+    factors: tl.tensor,
+    vocab: tl.tensor,
+    transform: Transform,
+    criterion: Criterion,
+) -> tl.tensor:
+    logits = transform_logits(products, classes, classes < vocab, transform)
+    logits = tempered(logits, transform, rows, True)
+    of_rows = load_factors(factors, rows)
+    return logit_gradient(
+        logits, rows, True, classes, tl.load(labels + rows), of_rows, criterion, transform, vocab
+    )
+
+
 @triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "pitch", "width"])
 def _gradient_product(
     order: TokenOrder,
@@ -115,23 +143,8 @@ def _gradient_product(
         i, j = tile_at(finished, row_tiles, class_tiles, BAND)
         rows = i * ROWS + tl.arange(0, ROWS)
         classes = first_class + j * COLUMNS + tl.arange(0, COLUMNS)
-        at = factors + rows * _FACTORS
-        logits = transform_logits(logits, classes, classes < vocab, transform)
-        logits = tempered(logits, transform, rows, True)
-        of_rows = (
-            tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4),
-            tl.load(at + 5),
-        )  # fmt: skip
-        gradient = logit_gradient(
-            logits,
-            rows,
-            True,
-            classes,
-            tl.load(labels + rows),
-            of_rows,
-            criterion,
-            transform,
-            vocab,
+        gradient = tile_gradient(
+            logits, rows, classes, labels, factors, vocab, transform, criterion
         )
         if rounding is not None:
             if RAGGED:
@@ -148,11 +161,11 @@ def _gradient_product(
 def gradient_product(
     chunk: Chunk,
     gathered: ChunkRows,
-    factors: Array,
     weight: Array,
     classes: range,
     transform: Transform,
     criterion: Criterion,
+    factors: Array,
     out: Array,  # laid out like E
     rounding: Array | None,  # (class tiles of a slice, rows): gains what rounding takes from `out`
     sms: int,

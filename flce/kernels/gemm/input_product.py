@@ -37,7 +37,12 @@ _STEPS_TO_WRITE_A_TILE = tl.constexpr(STEPS_TO_WRITE_A_TILE)
 
 class SplitK(NamedTuple):
     partials: Array  # (at least splits * rows, H) float32; each split starts on a whole tile
-    splits: Array  # an int32 scalar
+    splits: Array | None  # an int32 scalar; None is one split
+
+
+@triton.jit
+def split_count(splits: "tl.tensor | None") -> tl.tensor:
+    return 1 if splits is None else tl.load(splits)
 
 
 @triton.jit

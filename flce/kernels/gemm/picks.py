@@ -1,4 +1,4 @@
-"""K targets a token, on the fused route. `linear.picks` has the same steps in PyTorch.
+"""K targets a token, in kernels. `linear.picks` has the same steps in PyTorch.
 
 A token's first counted id, its lead, is the target of every other kernel. The rest only read the
 softmax, and mend K elements of its gradient.
@@ -20,9 +20,9 @@ from flce.kernels.elementwise import (
     untempered,
 )
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
-from flce.kernels.gemm.tiles import COLUMNS, tile_pitch
+from flce.kernels.gemm.tiles import COLUMNS, Exps, exps_at, tile_pitch
 from flce.kernels.interpreter import INTERPRETED, await_predecessor, narrow, widen
-from flce.kernels.launch import OVERLAPPED, WITH_ASSERTS, Array, Launch
+from flce.kernels.launch import OVERLAPPED, WITH_ASSERTS, Array, Launch, strides_of
 from flce.kernels.rows.token_terms import check_labels
 from flce.operands import Criterion, Head, Picks, Transform
 
@@ -81,6 +81,7 @@ def _pick_logprobs(
     head: Head,
     input_stride: tl.tensor,
     weight_stride: tl.tensor,
+    weight_step: tl.tensor,
     hidden: tl.tensor,
     first_class: tl.tensor,
     classes: tl.tensor,
@@ -88,6 +89,8 @@ def _pick_logprobs(
     criterion: Criterion,
     softmax: tl.tensor,
 ) -> None:
+    weight: tl.tensor = head.weight
+    DTYPE: tl.constexpr = weight.dtype.element_ty
     groups = tl.cdiv(count, _DOTTED_IDS)
     tokens = (tl.program_id(0) // groups).to(tl.int64) * _DOTTED_TOKENS + first_token
     tokens += tl.arange(0, _DOTTED_TOKENS)
@@ -105,9 +108,10 @@ def _pick_logprobs(
         inputs = load_wide(
             head.input + (tokens[:, None] + 0 * at)[:, :, None] * input_stride + columns, mask
         )
-        inputs = widen(narrow(inputs, tl.bfloat16))  # autocast's cast
+        inputs = widen(narrow(inputs, DTYPE))  # autocast's cast
         products += inputs * load_wide(
-            head.weight + rows[:, :, None] * weight_stride + columns, mask
+            head.weight + rows[:, :, None] * weight_stride + columns.to(tl.int64) * weight_step,
+            mask,
         )
     logits = transform_logits(tl.sum(products, 2), rows, held, transform)
     logits = tempered(logits, transform, tokens, present)
@@ -138,8 +142,8 @@ def pick_logprobs(
     programs = ceil_div(len(tokens), _DOTTED_TOKENS.value) * ceil_div(count, _DOTTED_IDS.value)
     return Launch(
         _pick_logprobs, (programs,),
-        picks, tokens.start, tokens.stop, count, head, head.input.stride(0), head.weight.stride(0),
-        hidden, first_class, classes, transform, criterion, softmax,
+        picks, tokens.start, tokens.stop, count, head, head.input.stride(0),
+        *strides_of(head.weight), hidden, first_class, classes, transform, criterion, softmax,
     )  # fmt: skip
 
 
@@ -176,7 +180,7 @@ def _mend_picks(
     grad_output: tl.tensor,
     transform: Transform,
     criterion: Criterion,
-    exps: tl.tensor,
+    exps: Exps,
     pitch: tl.tensor,
     first_class: tl.tensor,
     width: tl.tensor,
@@ -211,9 +215,7 @@ def _mend_picks(
                 scale *= transform.scale
             logits = untempered(logprobs + lse[:, None], transform, tokens, counted)
             scale = through_softcap(scale, logits, transform)
-            elements = (
-                exps + (columns // COLUMNS * pitch + rows[:, None]) * COLUMNS + columns % COLUMNS
-            )
+            elements = exps_at(exps, pitch, columns // COLUMNS, rows[:, None], columns % COLUMNS)
             # `rounding` holds what the old element lost, and gets the new one's loss instead.
             undone = load_wide(elements, mended) - written * scale
             tl.debug_barrier()  # threads that share an element must all read it first
@@ -236,6 +238,6 @@ def mend_picks(
 ) -> Launch:
     return Launch(
         _mend_picks, (ceil_div(chunk.size, _MENDED_ROWS.value),),
-        *chunk, picks, picks.ids.shape[1], softmax, grad_output, transform, criterion, exps,
-        tile_pitch(exps), classes.start, len(classes), rounding, **OVERLAPPED,
+        *chunk, picks, picks.ids.shape[1], softmax, grad_output, transform, criterion,
+        Exps.of(exps), tile_pitch(exps), classes.start, len(classes), rounding, **OVERLAPPED,
     )  # fmt: skip

@@ -15,8 +15,9 @@ from flce.kernels.elementwise import INFINITY, LOWEST, exp, load_wide, store_nar
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.exp_product import TileStatistics, tile_shift
 from flce.kernels.gemm.gather import ChunkRows
+from flce.kernels.gemm.input_product import split_count
 from flce.kernels.gemm.join_tiles import BLOCK_ROWS, join_tiles
-from flce.kernels.gemm.tiles import COLUMNS, tile_pitch
+from flce.kernels.gemm.tiles import COLUMNS, Exps, exps_at, tile_pitch
 from flce.kernels.interpreter import INTERPRETED, await_predecessor
 from flce.kernels.launch import OVERLAPPED, Array, Launch
 
@@ -30,7 +31,7 @@ BLOCK_SIZES = ["pitch", "block_tiles"]
 class Block(NamedTuple):
     """A chunk's E for some classes."""
 
-    exps: Array  # (class tiles, rows, TILE_COLUMNS)
+    exps: Exps
     peaks: Array  # (class tiles, rows), which say how each tile is shifted
     sums: Array  # likewise: of each tile, before it was rounded
     rounding: Array | None  # (rows,), for dX: what rounding took from the sum of each row
@@ -41,13 +42,14 @@ class Block(NamedTuple):
 
     def sizes(self) -> tuple[int, int, int, int]:
         hidden = 0 if self.partials is None else self.partials.shape[1]
-        return tile_pitch(self.exps), len(self.exps), self.peaks.stride(0), hidden
+        return tile_pitch(self.exps.elements), len(self.peaks), self.peaks.stride(0), hidden
 
 
 @triton.jit
 def _repair(
-    exps: tl.tensor,  # each row's first element
+    exps: Exps,
     pitch: tl.tensor,
+    rows: tl.tensor,
     peaks: tl.tensor,  # each row's first tile peak
     peaks_stride: tl.tensor,
     overflowed: tl.tensor,
@@ -61,8 +63,8 @@ def _repair(
         mask = overflowed[:, None] & (tiles < tile_count)
         peak = load_wide(peaks[:, None] + tiles.to(tl.int64) * peaks_stride, mask)
         factor = exp(tl.minimum(tile_shift(peak, target_logit[:, None]) - shift[:, None], 0.0))
-        at = exps[:, None] + tiles.to(tl.int64) * pitch * COLUMNS
-        at, inside = at[:, :, None] + tl.arange(0, COLUMNS)[None, None, :], mask[:, :, None]
+        columns, inside = tl.arange(0, COLUMNS)[None, None, :], mask[:, :, None]
+        at = exps_at(exps, pitch, tiles[:, :, None], rows[:, None, None], columns)
         store_narrow(at, load_wide(at, inside) * factor[:, :, None], inside)
     tl.debug_barrier()  # other threads read and write these next
 
@@ -70,7 +72,6 @@ def _repair(
 @triton.jit
 def _rounding_of_heavy_tiles(
     block: Block,
-    exps: tl.tensor,  # each row's first element
     pitch: tl.tensor,
     rows: tl.tensor,
     stride: tl.tensor,
@@ -95,8 +96,10 @@ def _rounding_of_heavy_tiles(
         turns = tl.where(heavy, tl.cumsum(heavy.to(tl.int32), 1), 0)
         for turn in range(tl.max(tl.max(turns, 1), 0)):
             tile = tl.max(tl.where(turns == turn + 1, tiles, -1), 1)[:, None]
-            starts = exps[:, None] + tile.to(tl.int64) * pitch * COLUMNS
-            stored += load_wide(starts + tl.arange(0, COLUMNS)[None, :], tile >= 0)
+            elements = exps_at(
+                block.exps, pitch, tile, rows[:, None], tl.arange(0, COLUMNS)[None, :]
+            )
+            stored += load_wide(elements, tile >= 0)
     tl.debug_barrier()  # another thread writes E[target] next
     return exact - tl.sum(stored, 1)
 
@@ -105,7 +108,7 @@ def _rounding_of_heavy_tiles(
 def _scale_partials(
     block: Block, rows: tl.tensor, live: tl.tensor, factor: tl.tensor, hidden: tl.tensor
 ) -> None:
-    for split in range(tl.load(block.splits)):
+    for split in range(split_count(block.splits)):
         starts = block.partials + (split * tl.cdiv(live, COLUMNS) * COLUMNS + rows) * hidden
         for first in range(0, hidden, COLUMNS):
             columns = first + tl.arange(0, COLUMNS)[None, :]
@@ -129,18 +132,28 @@ def settle(
     rest: tl.tensor,
 ) -> tl.tensor:
     """Bring the block and the earlier slices to `shift`. Return what rounding took from them."""
-    counted, exps = rows < live, block.exps + rows * COLUMNS
+    counted = rows < live
     overflowed = counted & (shift > tl.maximum(target_logit, LOWEST))
     if tl.max(overflowed.to(tl.int32), 0) > 0:
         peaks = block.peaks + rows
-        _repair(exps, pitch, peaks, peaks_stride, overflowed, target_logit, shift, block_tiles)
+        _repair(
+            block.exps,
+            pitch,
+            rows,
+            peaks,
+            peaks_stride,
+            overflowed,
+            target_logit,
+            shift,
+            block_tiles,
+        )
     rounding = tl.zeros_like(shift)
     if block.rounding is not None:
         least_peak = shift + tl.log(rest) + _LOG_HEAVY
         least_peak = tl.where(counted & (peak > least_peak), least_peak, INFINITY)
         if tl.min(least_peak, 0) < INFINITY:
             rounding = _rounding_of_heavy_tiles(
-                block, exps, pitch, rows, peaks_stride, least_peak, target_logit, shift, block_tiles
+                block, pitch, rows, peaks_stride, least_peak, target_logit, shift, block_tiles
             )
     if block.carried is not None:
         drop = load_wide(block.carried + 2 * rows, carries) - shift

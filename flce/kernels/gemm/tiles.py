@@ -1,4 +1,6 @@
-"""How the fused products walk, read and write their tiles."""
+"""How the products walk, read and write their tiles."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -31,6 +33,26 @@ def stacked(exps: Array, rows: int, columns: int) -> tuple[Tiled, int]:
 
 def tile_pitch(exps: Array) -> int:
     return exps.stride(0) // TILE_COLUMNS
+
+
+class Exps(NamedTuple):
+    """E in any layout, for `exps_at`. Its `tile_pitch` depends on N, and so travels apart."""
+
+    elements: Array  # (class tiles, rows, TILE_COLUMNS)
+    row_step: int
+    class_step: int
+
+    @classmethod
+    def of(cls, exps: Array) -> "Exps":
+        return cls(exps, exps.stride(1), exps.stride(2))
+
+
+@triton.jit
+def exps_at(
+    exps: Exps, pitch: tl.tensor, tiles: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    start = tl.cast(tiles, tl.int64) * pitch * COLUMNS + tl.cast(rows, tl.int64) * exps.row_step
+    return exps.elements + start + columns * exps.class_step
 
 
 @triton.jit

@@ -20,7 +20,7 @@ from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.exp_product import TileStatistics
 from flce.kernels.gemm.gather import ChunkRows
 from flce.kernels.gemm.join_tiles import join_tiles
-from flce.kernels.gemm.tiles import COLUMNS, tile_pitch
+from flce.kernels.gemm.tiles import COLUMNS, Exps, exps_at, tile_pitch
 from flce.kernels.interpreter import INTERPRETED, await_predecessor, fast_log
 from flce.kernels.launch import OVERLAPPED, Array, Launch
 from flce.kernels.rows.token_terms import gradient_factors, rebase
@@ -39,8 +39,9 @@ def _thread_sums(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rewrite(
-    exps: tl.tensor,  # each row's first element
+    exps: Exps,
     pitch: tl.tensor,
+    rows: tl.tensor,
     tile_count: tl.tensor,
     rewritten: tl.tensor,
     tokens: tl.tensor,
@@ -58,7 +59,7 @@ def _rewrite(
     lost = tl.zeros_like(total)
     for first in range(0, tile_count, _BLOCK_TILES):
         tiles = first + offsets // COLUMNS
-        at = exps[:, None] + tiles.to(tl.int64) * pitch * COLUMNS + offsets % COLUMNS
+        at = exps_at(exps, pitch, tiles, rows[:, None], offsets % COLUMNS)
         inside = rewritten[:, None] & (tiles < tile_count)
         terms = load_wide(at, inside)
         exponents = finite_exponent(fast_log(terms))
@@ -82,7 +83,7 @@ def _weigh_exps(
     grad_output: tl.tensor,
     transform: Transform,
     criterion: Criterion,
-    exps: tl.tensor,
+    exps: Exps,
     pitch: tl.tensor,
     tile_count: tl.tensor,
     rounding: "tl.tensor | None",
@@ -108,9 +109,8 @@ def _weigh_exps(
     if tl.max(rewritten.to(tl.int32), 0) > 0:
         constant, of_log = (of_probability - of_log * log_total) * share, of_log * share
         total, lost = _rewrite(
-            exps + rows * COLUMNS, pitch, tile_count, rewritten, tokens, shift, constant, of_log,
-            transform,
-        )  # fmt: skip
+            exps, pitch, rows, tile_count, rewritten, tokens, shift, constant, of_log, transform
+        )
         if rounding is not None:  # E was rounded once already, but its sums were not
             peak, rest, _logit_sum, _argmax, moment, own_shift = join_tiles(
                 statistics, statistics_stride, tile_count, rows, rewritten, target_logit
@@ -125,7 +125,7 @@ def _weigh_exps(
     at_target = through_softcap(at_target, target_logit, transform)
     at_target = tl.where(scale == 0.0, 0.0, at_target / scale)
     column = tl.load(gathered.labels + rows, mask=counted, other=-1)
-    at = exps + (column.to(tl.int64) // COLUMNS * pitch + rows) * COLUMNS + column % COLUMNS
+    at = exps_at(exps, pitch, column // COLUMNS, rows, column % COLUMNS)
     amount += store_narrow(at, at_target, column >= 0)
     tl.store(row_scale + rows, tl.where(counted, scale, 0.0))
     if rounding is not None:
@@ -148,6 +148,7 @@ def weigh_exps(
     return Launch(
         _weigh_exps, (round_up(chunk.size, TILE_ROWS) // _BLOCK_ROWS,),
         *chunk, gathered, statistics._replace(argmax=None), statistics.peak.stride(0), softmax,
-        grad_output, transform, criterion, exps, tile_pitch(exps), len(exps), rounding, row_scale,
-        REWRITE_ALL=unscaled or transform.softcap is not None, BLOCK_ROWS=_BLOCK_ROWS, **OVERLAPPED,
+        grad_output, transform, criterion, Exps.of(exps), tile_pitch(exps), len(exps), rounding,
+        row_scale, REWRITE_ALL=unscaled or transform.softcap is not None, BLOCK_ROWS=_BLOCK_ROWS,
+        **OVERLAPPED,
     )  # fmt: skip

@@ -1,1 +1,1 @@
-"""How the products of a plan run: in Triton, or in PyTorch around a pair of row steps."""
+"""How the stages of a plan run: as a program of kernels and products, or in PyTorch."""

@@ -1,16 +1,17 @@
-"""A head's three matrix products in PyTorch, for a block of logits."""
+"""What the engines that run in PyTorch share: a chunk's rows, and products 2 and 3."""
 
 import functools
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from flce.integers import ceil_div
-from flce.operands import Criterion, Gradients, Head, Mixture, Parts
+from flce.linear.compaction import Compaction
+from flce.linear.engines import matmul
+from flce.operands import Gradients, Head, Parts
 from flce.plan.passes import Pass
 from flce.plan.stages import Stage, weight_rows
-from flce.plan.unfused import SAMPLED_ROWS, product_classes
+from flce.plan.unfused import SAMPLED_ROWS
 from flce.rowwise.steps import row_steps
 
 
@@ -20,10 +21,15 @@ class Products:
     exps: Tensor | None = None
     rounding: Tensor | None = None  # what it took from the sum of each row of `exps`
 
-    def __init__(self, step: Pass, stage: Stage, parts: Parts, labels: Criterion | Mixture) -> None:
-        self.step, self.stage, self.parts, self.labels = step, stage, parts, labels
+    def __init__(self, step: Pass, stage: Stage, compaction: Compaction) -> None:
+        self.step, self.stage, self.compaction, self.parts = (
+            step,
+            stage,
+            compaction,
+            compaction.parts,
+        )
         self.options, self.steps = step.options, row_steps(step.route)
-        self.head, self.out = Head.of(parts), Gradients.of(parts)
+        self.head, self.out = Head.of(self.parts), Gradients.of(self.parts)
         self.keeps_for_backward = stage.keeps and stage.kept_at is None
 
     def load(self, tokens: range) -> None:
@@ -32,7 +38,7 @@ class Products:
             self.rows = self.parts["kept_rows"][self.tokens]
         else:
             self.rows = self.parts["rows"]
-        self.rows = counted_rows(self.head.input, self.labels, self.tokens, self.rows)
+        self.rows = counted_rows(self.step, self.compaction, "input", self.tokens, self.rows)
         if self.stage.with_input:
             self.input_sums = self.parts["input_sums"][: len(tokens)]
 
@@ -53,22 +59,26 @@ class Products:
 
     def input_product(self, classes: range) -> None:
         assert self.exps is not None
-        for columns, own in _pieces(classes.start, self.exps):
-            weight = self.head.weight[own]
-            _multiply(self.exps[:, columns], weight, self.input_sums, add=not self.is_first_slice)
-            self.is_first_slice = False
+        weight = self.head.weight[classes.start : classes.stop]
+        matmul.multiply_weight(self.exps, weight, self.input_sums, add=not self.is_first_slice)
+        self.is_first_slice = False
         if self.rounding is not None:
             self.input_sums.addr_(self.rounding, self.typical_row)
 
     def finish_inputs(self) -> None:
         if self.stage.with_input:
-            self.parts["grad_input"][self.tokens] = self.input_sums
+            out, tokens = self.parts["grad_input"], self.compaction.tokens_at(self.tokens)
+            out[tokens] = (
+                self.input_sums if tokens is self.tokens else self.input_sums.to(out.dtype)
+            )
 
     def weight_product(self, classes: range) -> None:
         assert self.exps is not None
         exps, add = self.exps[:, : len(classes)], self.tokens.start > 0
         if self.out.weight is not None:
-            multiply_classes(exps, self.rows, weight_rows(self.parts, self.stage, classes), add)
+            matmul.multiply_rows(
+                exps.T, self.rows, weight_rows(self.parts, self.stage, classes), add
+            )
         if self.out.bias is not None:
             own = self.out.bias[classes.start : classes.stop]
             _sum_columns(exps, own, add, self.parts.get("column_sums"))
@@ -78,12 +88,14 @@ class Products:
         self.parts["grad_weight"][trained.start : trained.stop] = self.parts["weight_sums"]
 
 
-def counted_rows(inputs: Tensor, labels: Criterion | Mixture, tokens: slice, out: Tensor) -> Tensor:
+def counted_rows(
+    step: Pass, compaction: Compaction, name: str, places: slice, out: Tensor
+) -> Tensor:
     """Zero the ignored rows: they may hold NaN, which a zero gradient would not keep out of dW."""
-    rows = inputs[tokens]
-    if labels.target is None:
+    rows = compaction.parts[name][compaction.tokens_at(places)]
+    if (target := compaction.parts.get("target")) is None:
         return rows if rows.dtype == out.dtype else out[: len(rows)].copy_(rows)
-    ignored = labels.target[tokens, None] == labels.ignore_index
+    ignored = target[places, None] == step.options.ignore_index
     return out[: len(rows)].copy_(rows).masked_fill_(ignored, 0)
 
 
@@ -98,15 +110,8 @@ def nan_unless_finite(inputs: Tensor) -> Tensor:
     return inputs.sum(1, dtype=torch.promote_types(inputs.dtype, torch.float32)) * 0
 
 
-def project(inputs: Tensor, weight: Tensor, first_class: int, out: Tensor) -> None:
-    for columns, classes in _pieces(first_class, out):
-        _multiply(inputs, weight[classes].T, out[:, columns], add=False)
-
-
-def multiply_classes(exps: Tensor, rows: Tensor, out: Tensor, add: bool) -> None:
-    """out (+)= expsᵀ @ rows."""
-    for columns, _ in _pieces(0, exps):
-        _multiply(exps[:, columns].T, rows, out[columns], add)
+def project(rows: Tensor, weight: Tensor, classes: range, out: Tensor) -> None:
+    matmul.project(rows, weight[classes.start : classes.stop].T, out)
 
 
 def _sum_columns(gradient: Tensor, out: Tensor, add: bool, scratch: Tensor | None) -> None:
@@ -120,25 +125,3 @@ def _sum_columns(gradient: Tensor, out: Tensor, add: bool, scratch: Tensor | Non
 
     for launch in column_sums(gradient, None, scratch, out, add):
         run_now(launch)
-
-
-def _pieces(first_class: int, block: Tensor) -> Iterator[tuple[slice, slice]]:
-    """Cut a block into one product each: its columns, and the classes that they are."""
-    width = block.shape[1]
-    step = product_classes(width, block.is_cuda)
-    for start in range(0, width, step):
-        stop = min(start + step, width)
-        yield slice(start, stop), slice(first_class + start, first_class + stop)
-
-
-def _multiply(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
-    """out (+)= left @ right, summed in float32 or wider and rounded once."""
-    beta = int(add)
-    if left.dtype.itemsize > 2 or (out.is_cuda and out.dtype == left.dtype):
-        out.addmm_(left, right, beta=beta)
-    elif out.is_cuda:
-        torch.addmm(out, left, right, out_dtype=out.dtype, beta=beta, out=out)
-    elif add:
-        out += left.float() @ right.float()
-    else:
-        out.copy_(left.float() @ right.float())

@@ -1,4 +1,4 @@
-"""The cublas and portable routes: PyTorch's matrix products around a pair of row steps."""
+"""The portable routes: PyTorch's matrix products around a pair of row steps."""
 
 from typing import Any
 
@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flce.linear import schedules, shards, softmax_parts
-from flce.linear.engines import products
+from flce.linear import compaction, float16, schedules, shards, softmax_parts
+from flce.linear.compaction import Compaction
+from flce.linear.counting import BOUND, Bound
+from flce.linear.engines import matmul, products
 from flce.linear.picks import ChunkPicks, lead_targets
 from flce.memory import Memory, stage_views, views, without_autocast
 from flce.operands import (
@@ -20,37 +22,37 @@ from flce.operands import (
     TokenResults,
     Transform,
 )
-from flce.options import Options
 from flce.plan.passes import Pass
 from flce.plan.stages import Cut, Stage
 from flce.rowwise import portable
 from flce.rowwise.labels import assert_labels, assert_temperatures
-from flce.rowwise.passes import grad_output_of, scale_step, totals_step
+from flce.rowwise.passes import scale_step, totals_step
 from flce.rowwise.steps import row_steps
 
-_FLOAT16_MAX = torch.finfo(torch.float16).max
 _FLOAT16_LIFT = 2.0**14  # of a passing slice, whose E is at most 1
 
 
 def run(step: Pass, memory: Memory) -> None:
     parts: dict[str, Any] = views(step.buffers, memory) | {OBJECTIVE: memory.get(OBJECTIVE)}
-    grad_output = grad_output_of(step, parts) if step.schedule == "weights" else _begin(step, parts)
+    if step.schedule != "weights":
+        _begin(step, parts)
     with without_autocast(memory["input"]):
         for placed in step.stages:
-            _run_stage(step, placed.stage, stage_views(placed, memory, parts), grad_output)
+            _run_stage(step, placed.stage, stage_views(placed, memory, parts), memory[BOUND])
     if "token_loss" in parts:
         list(totals_step(step, parts, row_steps(step.route), Criterion.of(parts, step.options)))
 
 
-def _run_stage(step: Pass, stage: Stage, parts: Parts, grad_output: Any) -> None:
+def _run_stage(step: Pass, stage: Stage, parts: Parts, bound: Bound) -> None:
+    tokens = Compaction(step, stage, parts, bound)
     if stage.kind == "weights":
-        schedules.run_weights(_Weights(step, stage, parts, grad_output))
+        schedules.run_weights(_Weights(step, stage, tokens))
     else:
-        schedules.run_chunks(_Chunks(step, stage, parts, grad_output), step.tokens)
+        schedules.run_chunks(_Chunks(step, stage, tokens), tokens.chunks)
 
 
-def _begin(step: Pass, parts: Parts) -> Tensor | None:
-    """Work out what needs every token or every class. Return the pass's grad_output."""
+def _begin(step: Pass, parts: Parts) -> None:
+    """Work out what needs every token or every class."""
     options, steps = step.options, row_steps(step.route)
     head, criterion = Head.of(parts), Criterion.of(parts, options)
     if criterion.smoothing_weight is not None:
@@ -64,38 +66,32 @@ def _begin(step: Pass, parts: Parts) -> Tensor | None:
     if temperatures is not None:
         assert_temperatures(temperatures, criterion.target != criterion.ignore_index)
     list(scale_step(step, parts, steps, vocab))
-    if options.objective:
-        return parts["grad_output"]
-    grad_output = grad_output_of(step, parts)
     if "unit" in parts:
-        lifted = _float16_grad_output(criterion, temperatures, options)
-        parts["unit"].copy_(grad_output / lifted)
-        return lifted
-    return grad_output
+        float16.lift(*float16.lift_arguments(parts, options))
+    compaction.begin(step, parts)
 
 
 class _Weights:
-    def __init__(self, step: Pass, stage: Stage, parts: Parts, grad_output: Tensor) -> None:
-        self.step, self.stage, self.parts, self.grad_output = step, stage, parts, grad_output
-        self.exps = products.kept_exps(parts, stage, step.tokens)
+    def __init__(self, step: Pass, stage: Stage, tokens: Compaction) -> None:
+        self.step, self.stage, self.compaction, self.parts = step, stage, tokens, tokens.parts
+        self.exps = products.kept_exps(self.parts, stage, len(tokens.chunks[0]))
 
     def weigh_tokens(self) -> None:
-        parts, tokens = self.parts, self.step.tokens
+        parts, tokens = self.parts, slice(0, len(self.exps))
         if self.stage.kept_at is None:
-            weights = self.grad_output[:, None]
-            self.rows = parts["kept_rows"].mul_(weights)
+            weights = parts["grad_output"][tokens, None]
+            self.rows = parts["kept_rows"][tokens].mul_(weights)
         else:  # E has the grad_output in it
-            criterion = Criterion.of(parts, self.step.options)
             self.rows = products.counted_rows(
-                parts["input"], criterion, slice(0, tokens), parts["rows"]
+                self.step, self.compaction, "input", tokens, parts["rows"]
             )
-            weights = self.rows.new_ones(tokens, 1)
+            weights = self.rows.new_ones(len(self.rows), 1)
         if "grad_bias" in parts:
             # Two 16-bit columns carry a weight's digits.
             high = weights.to(self.rows.dtype)
             both = torch.cat([high, (weights - high).to(high.dtype)], 1)
             sums = parts["grad_bias"].new_empty(len(self.stage.trained), 2)
-            products.multiply_classes(self.exps, both, sums, add=False)
+            matmul.multiply_rows(self.exps.T, both, sums, add=False)
             torch.sum(sums, 1, out=parts["grad_bias"][: len(sums)])
 
     def kept_product(self, part: Cut) -> None:
@@ -103,14 +99,14 @@ class _Weights:
         exps = self.exps[:, classes]
         if part.moved:
             exps = self.parts["exps"].T[: len(exps), : len(part.classes)].copy_(exps)
-        products.multiply_classes(exps, self.rows, self.parts["grad_weight"][classes], add=False)
+        matmul.multiply_rows(exps.T, self.rows, self.parts["grad_weight"][classes], add=False)
 
 
 class _Chunks(products.Products):
-    def __init__(self, step: Pass, stage: Stage, parts: Parts, grad_output: Tensor) -> None:
-        self.criterion, self.grad_output = Criterion.of(parts, step.options), grad_output
-        super().__init__(step, stage, parts, self.criterion)
-        self.transform = Transform.of_head(parts, self.options)
+    def __init__(self, step: Pass, stage: Stage, tokens: Compaction) -> None:
+        super().__init__(step, stage, tokens)
+        self.criterion = Criterion.of(self.parts, self.options)
+        self.transform = Transform.of_head(self.parts, self.options)
         self.vocab = self.options.vocab or len(self.head.weight)
         self.lift = _FLOAT16_LIFT if self.options.compute_dtype == torch.float16 else 1.0
 
@@ -127,7 +123,7 @@ class _Chunks(products.Products):
         logits = (
             self.exps if name == "exps" and self.exps is not None else self.block(name, classes)
         )
-        products.project(self.rows, self.head.weight, classes.start, logits)
+        products.project(self.rows, self.head.weight, classes, logits)
         if self.picks and self.stage.kind == "softmax":
             self.picks.read_logits(logits, self._whole(classes), classes.start)
         return logits
@@ -181,8 +177,11 @@ class _Chunks(products.Products):
             if self.options.shards:
                 shards.add_up(self.picks.logprobs, self.options)
             self.picks.finish(results)
+        self.compaction.return_results(tokens)
         if self.options.objective:
-            self.parts[OBJECTIVE](range(tokens.start, tokens.stop), Exchange.of(self.parts))
+            whole_chunk = range(self.step.tokens)[tokens.start :][: self.stage.tokens]
+            self.parts[OBJECTIVE](whole_chunk, Exchange.of(self.compaction.given))
+            self.compaction.fetch_gradients(tokens)
         if self.shift is not None:
             self._turn_sums_into_gradient(self.shift, len(classes))
         if self.stage.makes_gradients:
@@ -214,7 +213,7 @@ class _Chunks(products.Products):
             labels,
             token_weights,
             softmax,
-            self.grad_output.expand(len(target)),
+            self.parts["grad_output"][self.tokens],
             transform,
             rest,
         )
@@ -233,9 +232,10 @@ class _Chunks(products.Products):
 
     def _true_gradient(self, logits: Tensor, classes: range) -> None:
         corner, softmax = (self.tokens.start, classes), self.parts["softmax"]
-        self._gradient(logits, corner, softmax, self.grad_output, self.transform, self.criterion)
+        grad_output = self.parts["grad_output"]
+        self._gradient(logits, corner, softmax, grad_output, self.transform, self.criterion)
         if self.picks and self.exps is not None:
-            change = self.picks.mend(self.exps, self._whole(classes), softmax, self.grad_output)
+            change = self.picks.mend(self.exps, self._whole(classes), softmax, grad_output)
             self.rounding = None if self.rounding is None else self.rounding + change
 
     def _gradient(
@@ -257,28 +257,3 @@ class _Chunks(products.Products):
             logits, self.exps, (first_token, self._whole(classes).start), self.vocab, softmax,
             grad_output, transform, criterion,
         )  # fmt: skip
-
-
-def _float16_grad_output(
-    criterion: Criterion, temperatures: Tensor | None, options: Options
-) -> Tensor:
-    """Return the value that lifts the logit gradient high in float16's range.
-
-    Made with 1/N instead, most of that gradient would underflow before the loss scale arrives.
-    """
-    target, smoothing = criterion.target, criterion.smoothing or 0.0
-    logit_scale, _ = options.scale_and_cap
-    bounds = torch.ones_like(target, dtype=torch.float32)  # of each token's logit gradient
-    if criterion.class_weight is not None:  # only those of the targets: others may be far larger
-        weights = criterion.class_weight[target.clamp(0, len(criterion.class_weight) - 1)]
-        bounds = weights.abs() * (1 - smoothing)
-    if criterion.smoothing_weight is not None:
-        bounds = bounds + smoothing * criterion.smoothing_weight.abs().mean()
-    if options.z_loss:
-        bounds = bounds + 2 * options.z_loss * _FLOAT16_MAX * max(1.0, logit_scale)
-    if criterion.token_weights is not None:
-        bounds = bounds * criterion.token_weights.abs()
-    if temperatures is not None:
-        bounds = bounds / temperatures
-    bound = bounds.where(target != criterion.ignore_index, 0).max()
-    return _FLOAT16_MAX / 4 / (bound * logit_scale).clamp_min(1e-20)

@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import flce
 from flce import reference
+from flce.plan.devices import describe
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -61,6 +62,7 @@ def test_per_instance_repeatable_and_reversible():
         ("accum_dtype", torch.float16, ValueError),
         ("recompute", "yes", TypeError),
         ("max_scratch", "little", ValueError),
+        ("max_counted", "few", ValueError),
         ("loss_only", 1, TypeError),
         ("label_smoothing", 2.0, ValueError),
         ("z_loss", -1.0, ValueError),
@@ -219,7 +221,7 @@ def test_on_the_fused_route_and_in_a_cuda_graph(adapted):
     with torch.profiler.profile() as profile:
         model(**inputs)
     is_fused = any("_exp_product" in event.name for event in profile.events())
-    assert is_fused == (torch.cuda.get_device_capability()[0] == 9)
+    assert is_fused == describe(torch.device("cuda"), "auto").has_fused_kernels
     assert_fused_like_stock(model, inputs, bounds=(6e-3, 3e-2))
 
 

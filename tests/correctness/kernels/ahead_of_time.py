@@ -1,6 +1,6 @@
 """Compile what small calls would launch, for a GPU that need not be there.
 
-Run as a script, without TRITON_INTERPRET: `ahead_of_time.py CAPABILITY`. It prints one JSON list
+Run as a script, without TRITON_INTERPRET: `ahead_of_time.py sm_90`. It prints one JSON list
 with the resources of each kernel variant, and the call that first needed it.
 """
 
@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "perf"))
 
@@ -68,49 +70,63 @@ def default_losses(tokens):
     yield flce.linear_cross_entropy(input, head, target, reduction="none")
 
 
-def rare_losses(capability):
+def rare_losses():
     options = dict(bias=True, weight=vector(VOCAB), logit_scale=0.5, z_loss=1e-4, return_stats=True)
     yield linear(100, label_smoothing=0.1, **options).loss
-    yield linear(100, softcap=30.0, **options).loss
     yield linear(100, torch.float16, softcap=30.0, label_smoothing=0.1, **options).loss
-    yield linear(100, torch.float32)
+    yield linear(100, torch.float16)
+    yield linear(100, torch.float32, max_counted=50)
+    yield linear(3000, max_scratch="least", softcap=30.0, **options).loss
     logits, head = leaf(100, VOCAB), (leaf(100, HIDDEN), leaf(VOCAB, HIDDEN))
+    yield flce.cross_entropy(logits, labels(100), softcap=30.0)
     yield flce.jsd(logits, logits, beta=1e-3)
-    yield flce.linear_jsd(*head, *head, beta=1e-3)
     yield flce.linear_logprobs(*head, labels(100), entropy=True).logprobs
-    yield flce.linear_logprobs(*head, labels(100), entropy=True).entropy
-    if capability == 90:
-        yield linear(100, softcap=30.0, recompute=True, **options).loss
-        capped = dict(softcap=30.0, temperature=vector(100), entropy=True)
-        yield flce.linear_objective(*head, labels(100), weighted, **capped)[0]
-        yield weighted(flce.linear_logprobs(*head, labels(300).view(100, 3), **capped))
-        yield linear(3000, max_scratch="least", softcap=30.0, **options).loss
     heads = (leaf(600, HIDDEN), head[1]) * 2
-    yield flce.linear_jsd(*heads, max_scratch=2**22)
     mixed = dict(cross_entropy_weight=0.5, student_bias=leaf(VOCAB), student_softcap=30.0)
-    yield flce.linear_jsd(*heads, labels(600), max_scratch=2**22, **mixed)
+    yield flce.linear_jsd(*heads, labels(600), max_scratch="least", beta=1e-3, **mixed)
+    yield shard_loss()
 
 
-def calls(capability):
+def shard_loss():
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    head = (leaf(100, HIDDEN), leaf(VOCAB, HIDDEN))
+    return flce.vocab_parallel_linear_cross_entropy(*head, labels(100), shard_sizes=[VOCAB] * 2)
+
+
+def rare_products():
+    """Options sit in the fused products' epilogues, where they could outgrow shared memory."""
+    options = dict(bias=True, weight=vector(VOCAB), logit_scale=0.5, z_loss=1e-4, return_stats=True)
+    head = (leaf(100, HIDDEN), leaf(VOCAB, HIDDEN))
+    yield linear(100, softcap=30.0, **options).loss
+    yield linear(100, softcap=30.0, recompute=True, **options).loss
+    yield flce.linear_logprobs(*head, labels(100), entropy=True).entropy
+    capped = dict(softcap=30.0, temperature=vector(100), entropy=True)
+    yield flce.linear_objective(*head, labels(100), weighted, **capped)[0]
+    yield weighted(flce.linear_logprobs(*head, labels(300).view(100, 3), **capped))
+
+
+def calls(architecture):
     """Yield a name, and its losses. "again" differs from "usual" in N and alignment alone."""
     yield "usual", usual_losses(100, 0)
-    for shift, tokens in enumerate((1, 16, 129, 257, 1024, 1300)):
-        yield "again", usual_losses(tokens, shift)
-    if capability == 90:
-        yield "usual", scored_losses(100, 0)
+    yield "usual", scored_losses(100, 0)
+    if architecture in ("sm_80", "sm_90"):  # what N changes is the same on a whole route
+        for shift, tokens in enumerate((1, 16, 129, 257, 1024, 1300)):
+            yield "again", usual_losses(tokens, shift)
         for shift, tokens in enumerate((1, 129, 1300)):
             yield "again", scored_losses(tokens, shift)
         yield "usual", default_losses(700)
         for tokens in (1, 300, 513, 1000, 1500, 2048, 2049, 5000, 20000, 60001):
             yield "again", default_losses(tokens)
-    yield "rare", rare_losses(capability)
+    yield "rare", rare_losses()
+    if architecture == "sm_90":
+        yield "rare", rare_products()
 
 
-def compile_all(capability):
+def compile_all(architecture):
     """Return each compiled kernel with the name of the call that first needed it."""
-    absent_gpu.install(capability)
+    absent_gpu.install(architecture)
     kernels, variants = {}, {}
-    for name, losses in calls(capability):
+    for name, losses in calls(architecture):
         with absent_gpu.Trace() as trace:
             for loss in losses:
                 loss.backward(torch.ones_like(loss))
@@ -122,5 +138,5 @@ def compile_all(capability):
 
 
 if __name__ == "__main__":
-    kernels = compile_all(int(sys.argv[1]))
+    kernels = compile_all(sys.argv[1])
     print(json.dumps([{"call": name, **resources(kernel)} for kernel, name in kernels.items()]))

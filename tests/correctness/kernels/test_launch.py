@@ -16,7 +16,7 @@ from flce import _compat
 from flce.kernels import launch
 from flce.kernels.launch import Tiled
 from flce.kernels.program import with_addresses
-from flce.linear.engines import fused_program
+from flce.linear.engines import tiled_program
 from flce.plan.buffers import Buffer
 
 
@@ -39,7 +39,7 @@ def assert_bound(given, bound, memory):
 def test_buffers_become_their_addresses(route, names):
     batch = make_batch(route.dtype, 300, bias=True)
     plan = planned(batch, "triton", chunk_size=128, **loss_options(names, batch.target, 300))
-    program = fused_program.program(plan.passes[-1])
+    program = tiled_program.program(plan.passes[-1])
     memory, known = {owner: torch.empty(16) for owner in program.owners}, {}
     bases = {owner: tensor.data_ptr() for owner, tensor in memory.items()}
     for each in program.launches:

@@ -7,12 +7,12 @@ import sys
 import pytest
 import torch
 from harness import (
+    CUBLAS_BF16,
     CUBLAS_HALF,
     FAST_ROUTES,
     FUSED,
     GRADIENT_BOUND,
     Batch,
-    Route,
     assert_near,
     assert_results,
     check,
@@ -47,7 +47,7 @@ def reference_in_slices(batch, dtype):
 
 
 @large
-@on_routes(FUSED, CUBLAS_HALF)
+@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF)
 @pytest.mark.parametrize(
     ("tokens", "hidden", "vocab", "options"),
     [
@@ -62,14 +62,12 @@ def test_real_sizes(route, tokens, hidden, vocab, options):
     batch = make_batch(route.dtype, tokens, hidden, vocab, ignored=0.0 if options else 0.1)
     ours, again = (run_flce(batch, route.backend, reduction="sum", **options) for _ in range(2))
     assert all(map(torch.equal, ours, again))
-    # The float16 route rounds logits of up to 10, by up to 4e-3.
-    bound = GRADIENT_BOUND[route.dtype] * (1 if route == FUSED else 2)
     for actual, expected in zip(ours, reference_in_slices(batch, torch.float64), strict=True):
-        assert_near(actual, expected, bound)
+        assert_near(actual, expected, GRADIENT_BOUND[route.dtype])
 
 
 @large
-@on_routes(FUSED, Route("cublas", torch.bfloat16))
+@on_routes(FUSED, CUBLAS_BF16)
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_head_of_over_two_billion_weights(route, recompute):
     """Only the last classes are unmasked, so a small reference speaks for the far end of W."""

@@ -6,7 +6,6 @@ import math
 import pytest
 import torch
 from distillation import (
-    CUBLAS_BF16,
     OPTIONS,
     STUDENT,
     assert_results,
@@ -18,6 +17,7 @@ from distillation import (
 )
 from harness import (
     COMPILED,
+    CUBLAS_BF16,
     DEVICE,
     LAYOUTS,
     UNFUSED_DTYPES,

@@ -6,6 +6,7 @@ import pytest
 import torch
 from harness import (
     ALL_DTYPES,
+    CUBLAS_BF16,
     CUBLAS_HALF,
     DEVICE,
     FUSED,
@@ -203,10 +204,10 @@ def test_classes_and_tokens_of_weight_zero(route):
     check(batch, route, **options)
 
 
-@on_routes(FUSED, Route("cublas", torch.bfloat16), PORTABLE_BF16)
+@on_routes(FUSED, CUBLAS_BF16, PORTABLE_BF16)
 @pytest.mark.parametrize("chunks", [MOST_NARROW_CHUNKS, 1024])
 def test_many_chunks_do_not_pile_up_rounding(route, chunks):
-    if chunks == 1024 and route.backend == "triton" and DEVICE == "cpu":
+    if chunks == 1024 and route.name != "torch" and DEVICE == "cpu":
         chunks = 96  # twice what bfloat16 sums survive; the interpreter would take minutes
     check(make_batch(route.dtype, 2 * chunks, 32, 16, ignored=0), route, chunk_size=2)
 
@@ -252,7 +253,7 @@ def distilgpt2_batch():
 
 
 @pytest.mark.network
-@on_routes(FUSED, PORTABLE_BF16, PORTABLE)
+@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE_BF16, PORTABLE)
 def test_a_pretrained_models_hidden_states_and_head(route, distilgpt2_batch):
     hidden, head, target = (tensor.to(DEVICE) for tensor in distilgpt2_batch)
     logits = hidden @ head.T

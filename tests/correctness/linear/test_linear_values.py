@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from harness import (
     ALL_DTYPES,
     COMPILED,
+    CUBLAS_BF16,
     CUBLAS_HALF,
     DEVICE,
     FAST_ROUTES,
@@ -74,7 +75,7 @@ def test_split_sums_of_tokens_that_end_inside_a_tile(route, recompute):
 def test_hidden_sizes_that_tma_refuses_go_to_cublas(hidden):
     batch = make_batch(torch.bfloat16, hidden=hidden)
     assert planned(batch, "triton").route == "cublas"
-    assert_results(run_flce(batch, "triton"), batch, Route("cublas", torch.bfloat16))
+    assert_results(run_flce(batch, "triton"), batch, CUBLAS_BF16)
 
 
 @pytest.mark.parametrize("names", ALONE_AND_IN_PAIRS, ids="+".join)
@@ -108,7 +109,7 @@ def test_chunk_sizes(route, chunk_size):
     check(make_batch(route.dtype, 20 if chunk_size == 1 else 150), route, chunk_size=chunk_size)
 
 
-@on_routes(FUSED, Route("cublas", torch.bfloat16), Route("torch", torch.bfloat16))
+@on_routes(FUSED, CUBLAS_BF16, Route("torch", torch.bfloat16))
 def test_accum_dtype_decides_how_often_dw_is_rounded(route):
     batch = make_batch(route.dtype, 64, vocab=32, ignored=0)
     whole = run_flce(batch, route.backend)[2]

@@ -12,7 +12,6 @@ import pytest
 import torch
 from budgets import assert_within, is_interpreted, measured_scratch, quick_budgets, stages_of
 from distillation import (
-    CUBLAS_BF16,
     OPTIONS,
     STUDENT,
     assert_results,
@@ -24,6 +23,7 @@ from distillation import (
 )
 from harness import (
     COMPILED,
+    CUBLAS_BF16,
     DEVICE,
     GRADIENT_BOUND,
     LAYOUTS,

@@ -18,6 +18,7 @@ from harness import (
     ALL_DTYPES,
     COMPILED,
     CUBLAS,
+    CUBLAS_BF16,
     DEVICE,
     FUSED,
     GRADIENT_BOUND,
@@ -60,22 +61,25 @@ def scheduled(route, schedule, bias=False, **options):
 
 
 @pytest.mark.sanitizer
-@on_routes(FUSED)
+@on_routes(FUSED, CUBLAS_BF16)
 @each_schedule
 @pytest.mark.parametrize(
     "names", ["", "bias weight label_smoothing z_loss", "bias softcap logit_scale"]
 )
 def test_each_schedule_with_options(route, schedule, names):
-    (tokens, _, vocab), _ = SCHEDULES[schedule]
+    (tokens, _, vocab), traits = SCHEDULES[schedule]
+    if route is CUBLAS_BF16 and "sliced dX" in traits:  # which has no smoothing there
+        names = names.replace("label_smoothing", "")
     options = loss_options(names.split(), torch.empty(tokens), vocab)
     batch, options = scheduled(route, schedule, "bias" in names, **options)
     results = check(batch, route, **options)
     assert all(map(torch.equal, results, run_flce(batch, route.backend, **options)))
     del options["max_scratch"]
-    assert torch.equal(results[0], run_flce(batch, route.backend, **options)[0])
+    if route is FUSED:  # cuBLAS may sum a product of another shape in another order
+        assert torch.equal(results[0], run_flce(batch, route.backend, **options)[0])
 
 
-@on_routes(FUSED)
+@on_routes(FUSED, CUBLAS_BF16)
 @each_schedule
 @pytest.mark.parametrize("counted", [0, 1, 130])
 def test_ignored_tokens_leave_no_trace(route, schedule, counted):
@@ -120,7 +124,7 @@ def test_a_later_slice_may_raise_the_shift(route, peaks):
     check_frozen(batch, route)
 
 
-@on_routes(FUSED, PORTABLE_BF16)
+@on_routes(FUSED, CUBLAS_BF16, PORTABLE_BF16)
 def test_sums_that_are_scaled_down_keep_their_share(route):
     batch = make_batch(route.dtype, 150, 64, 2900, bias=True)
     batch.input *= 0.1
@@ -137,7 +141,7 @@ def test_whole_slices_may_be_masked(route):
     check_frozen(batch, route, softcap=20.0)
 
 
-@on_routes(FUSED, PORTABLE_BF16)
+@on_routes(FUSED, CUBLAS_BF16, PORTABLE_BF16)
 def test_slices_cancel_a_mean_that_the_rows_share(route):
     batch = make_batch(route.dtype, 150, 64, 2900)
     batch.head = (2 * batch.head + 4 * torch.randn(64, device=DEVICE).sign()).to(route.dtype)
@@ -156,7 +160,7 @@ def test_slices_cancel_a_mean_that_the_rows_share(route):
     assert_near(loss_and_gradients(loss, [input])[1], exact, GRADIENT_BOUND[route.dtype])
 
 
-@on_routes(FUSED)
+@on_routes(FUSED, CUBLAS_BF16)
 @each_schedule
 def test_a_nan_in_a_counted_token_shows(route, schedule):
     batch, options = scheduled(route, schedule)

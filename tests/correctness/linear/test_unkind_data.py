@@ -6,6 +6,7 @@ import pytest
 import torch
 from harness import (
     COMPILED,
+    CUBLAS_BF16,
     CUBLAS_HALF,
     DEVICE,
     FAST_ROUTES,
@@ -14,7 +15,6 @@ from harness import (
     PORTABLE_BF16,
     PORTABLE_HALF,
     Batch,
-    Route,
     assert_near,
     both_schedules,
     loss_and_gradients,
@@ -40,7 +40,7 @@ def with_a_common_mean(head, times):
     return head + times * head.std() * torch.randn_like(head[0])
 
 
-@on_routes(FUSED, PORTABLE_BF16, PORTABLE_HALF)
+@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE_BF16, PORTABLE_HALF)
 @both_schedules
 @pytest.mark.parametrize("sharpness", [0.1, 3, 30], ids=["flat", "peaked", "overflowing"])
 @pytest.mark.parametrize("times", [8, 60])
@@ -61,7 +61,7 @@ def test_a_common_mean_under_options(route, options):
     assert_within_the_bare_bound(batch, route, **options)
 
 
-@on_routes(FUSED, PORTABLE_BF16)
+@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE_BF16)
 @pytest.mark.parametrize("sharpness", [0.3, 1, 2, 3, 20])
 def test_a_common_mean_over_many_tiles(route, sharpness):
     """Only some tiles of a row then hold a large probability."""
@@ -71,7 +71,7 @@ def test_a_common_mean_over_many_tiles(route, sharpness):
     assert_within_the_bare_bound(batch, route)
 
 
-@on_routes(FUSED, PORTABLE_BF16)
+@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE_BF16)
 def test_one_huge_row_of_the_head_spoils_no_other_token(route):
     batch = make_batch(route.dtype, ignored=0, bias=True)
     batch.target.clamp_(min=1)
@@ -79,7 +79,7 @@ def test_one_huge_row_of_the_head_spoils_no_other_token(route):
     assert_within_the_bare_bound(batch, route)
 
 
-@on_routes(Route("cublas", torch.bfloat16), PORTABLE_BF16, COMPILED)
+@on_routes(CUBLAS_BF16, PORTABLE_BF16, COMPILED)
 def test_a_student_with_a_large_common_mean(route):
     student, teacher = make_batch(route.dtype), make_batch(route.dtype)
     student.head = with_a_common_mean(student.head, 30)
@@ -91,7 +91,7 @@ def test_a_student_with_a_large_common_mean(route):
         assert_near(actual, expected, GRADIENT_BOUND[route.dtype])
 
 
-@on_routes(FUSED, PORTABLE_BF16)
+@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE_BF16)
 @pytest.mark.parametrize("smoothing", [0.5, 0.99, 1])
 @pytest.mark.parametrize("vocab", [10, 300])
 def test_heavy_smoothing_of_a_nearly_flat_softmax(route, smoothing, vocab):
@@ -148,7 +148,6 @@ def test_a_class_stays_masked_under_the_softcap_of_scores_and_divergences(route)
 @pytest.mark.parametrize("absent", [1e8, 1e30, math.inf])
 def test_float16_with_huge_weights_on_absent_classes_and_ignored_tokens(route, absent):
     batch = make_batch(route.dtype, 256, 32, 1000)
-    batch.head *= 0.2  # the cublas route rounds its logits
     batch.target = batch.target.where(batch.target < 0, 1 + batch.target % 20)
     counts = torch.bincount(batch.target.clamp_min(0), minlength=1000).index_fill(
         0, torch.tensor(0, device=DEVICE), 0
@@ -161,7 +160,7 @@ def test_float16_with_huge_weights_on_absent_classes_and_ignored_tokens(route, a
     )
 
 
-@on_routes(FUSED, PORTABLE_BF16, PORTABLE_HALF)
+@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE_BF16, PORTABLE_HALF)
 @both_schedules
 def test_a_float32_bias_on_a_16_bit_head_is_not_rounded(route, recompute):
     batch = make_batch(route.dtype)

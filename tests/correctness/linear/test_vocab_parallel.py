@@ -95,6 +95,16 @@ def test_float16(ranks, route):
     ranks.run(check_options, route, ["weight", "sum"])
 
 
+def check_counted(route, max_counted):
+    batch = make_batch(route.dtype, 300, vocab=sum(SIZES), ignored=0.7)
+    check(batch, route, max_counted=max_counted, chunk_size=64)
+
+
+@pytest.mark.parametrize("max_counted", [130, "count"])
+def test_only_counted_tokens(ranks, route, max_counted):
+    ranks.run(check_counted, route, max_counted)
+
+
 def check_budgets(route, names, sizes):
     batch = make_batch(route.dtype, 140, 256, sum(sizes), bias="bias" in names)
     if "bias" in names:  # an overflow from another shard, after this one's slices

@@ -5,6 +5,7 @@ import gc
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -27,7 +28,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import flce
 from flce.bench.measure import MIB, GpuMeter, Step
-from flce.linear.engines import fused_program
+from flce.kernels import program
+from flce.linear.counting import BOUND, Bound
+from flce.linear.engines import matmul, tiled_program
 from flce.plan.devices import Device
 from flce.plan.linear import plan_linear
 from flce.plan.passes import CACHED_PLANS
@@ -46,7 +49,9 @@ def forward_on(device, *sizes, **options):
         (H100, {"softcap": 30.0, "label_smoothing": 0.1}, "cublas", "softcap"),
         (H100, {"backend": "cublas"}, "cublas", "asked for"),
         (H100, {"backend": "compile"}, "compile", "asked for"),
-        (H100._replace(capability=80), {}, "cublas", "need a Hopper"),
+        (H100._replace(architecture="sm_80"), {}, "cublas", "need a Hopper GPU, not sm_80"),
+        (H100._replace(architecture="gfx942"), {}, "cublas", 'max_counted="count" pays'),
+        (H100._replace(architecture="sm_95"), {}, "cublas", "sm_95, is unknown"),
         (H100._replace(has_triton=False), {}, "torch", "not installed"),
         (Device("cpu", has_triton=True), {}, "torch", "on the cpu"),
     ],
@@ -107,7 +112,7 @@ def test_only_the_needed_products_run(route, trained, options, products):
     head.requires_grad_("head" in trained)
     plan = flce.explain(input, head, batch.target, backend=route.backend, **options)
     names = [
-        x.kernel.fn.__name__ for step in plan.passes for x in fused_program.program(step).launches
+        x.kernel.fn.__name__ for step in plan.passes for x in tiled_program.program(step).launches
     ]
     assert [name for name in names if "product" in name] == [
         f"_{x}_product" for x in products.split()
@@ -277,6 +282,30 @@ def test_peak_bytes_of_the_other_calls(name, reduction):
         assert_peak(function, (*arguments, batch.target), {**options, "reduction": reduction})
 
 
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_launches_on_the_cublas_route_are_its_kernels_and_products(dtype, seed):
+    function, arguments, options = random_call(seed, dtype, 3000, 64, 20001)
+    launched = mock.Mock()
+    for step in flce.explain(*arguments, of=function, backend="cublas", **options).passes:
+        memory = {
+            buffer.owner: torch.empty(2**34, dtype=buffer.dtype, device="meta")
+            for placed in step.stages
+            for buffer in placed.buffers.values()
+        } | {BOUND: Bound(step.tokens)}
+        launched.reset_mock()
+        with (
+            mock.patch.object(matmul, "describe", lambda *_, device=step.spec.device: device),
+            mock.patch.object(matmul._Product, "__call__", launched),
+        ):
+            for each in tiled_program.program(step).steps:
+                if each.arguments[0] is BOUND:
+                    program._call(memory, each, *[launched] * (each.launch is not None))
+                else:
+                    launched(each)
+        assert step.launches == launched.call_count + len(step.copies) + len(step.rounded)
+
+
 @on_routes(FUSED)
 @pytest.mark.parametrize("seed", range(24))
 def test_launches_are_the_programs_and_the_profilers(route, seed):
@@ -284,7 +313,7 @@ def test_launches_are_the_programs_and_the_profilers(route, seed):
     function, arguments, options = random_call(seed, route.dtype, *sizes)
     plan = flce.explain(*arguments, of=function, backend="triton", **options)
     for step in plan.passes:
-        assert step.launches == len(fused_program.program(step).steps) + len(step.copies) + len(
+        assert step.launches == len(tiled_program.program(step).steps) + len(step.copies) + len(
             step.rounded
         )
     if DEVICE == "cuda":

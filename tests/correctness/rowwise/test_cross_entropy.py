@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from harness import (
     COMPILED,
     CUBLAS,
+    CUBLAS_BF16,
     DEVICE,
     GRADIENT_BOUND,
     LAYOUTS,
     LOSS_OPTIONS,
     PORTABLE,
     UNFUSED_DTYPES,
-    Route,
     assert_near,
     check_operators,
     compatible,
@@ -84,7 +84,7 @@ def test_each_option_alone_and_in_pairs(route, names):
 
 
 @pytest.mark.sanitizer
-@on_routes(Route("cublas", torch.bfloat16), PORTABLE, COMPILED)
+@on_routes(CUBLAS_BF16, PORTABLE, COMPILED)
 @pytest.mark.parametrize("inplace", [False, True])
 def test_options_together(route, inplace):
     logits, target = make_logits(route.dtype, (2, 9), 301)
@@ -238,7 +238,7 @@ def test_double_backward_raises():
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("_most_of_the_memory")
-@on_routes(Route("cublas", torch.bfloat16))
+@on_routes(CUBLAS_BF16)
 @pytest.mark.parametrize(("tokens", "vocab"), [(42731, 50257), (70000, 128)])
 def test_real_sizes(route, tokens, vocab):
     logits, target = make_logits(route.dtype, (tokens,), vocab)

@@ -45,6 +45,9 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         name, kwargs = operator.overloadpacket.__name__, kwargs or {}
+        if name == "_local_scalar_dense":  # max_counted="count"; plans do not depend on it
+            self.operators.append("a host sync")
+            return 2**31 - 1
         # There is nothing to write, and PyTorch 2.11 has no meta kernel for addmm's out_dtype.
         result = kwargs["out"] if "out" in kwargs else operator(*args, **kwargs)
         is_query = isinstance(result, bool | torch.dtype)
@@ -53,18 +56,21 @@ class Trace(TorchDispatchMode):
         return result
 
 
-def install(capability):
+def install(architecture):
     if _compat.triton_interprets():
         raise RuntimeError("kernels cannot be compiled under TRITON_INTERPRET=1; unset it")
     driver = mock.Mock()
     driver.get_current_device.return_value = 0
-    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    vendor, _, capability = architecture.partition("_")
+    target = ("cuda", int(capability), 32) if vendor == "sm" else ("hip", architecture, 64)
+    driver.get_current_target.return_value = GPUTarget(*target)
     triton.runtime.driver.set_active(driver)
     torch.Tensor.is_cuda = property(lambda tensor: tensor.is_meta)
+    torch.cuda.is_current_stream_capturing = lambda: False
     autocasts = torch.is_autocast_enabled  # which raises for "meta"
     torch.is_autocast_enabled = lambda kind="cuda": kind != "meta" and autocasts(kind)
 
-    device = devices.Device("cuda", has_triton=True, capability=capability, sms=_SMS)
+    device = devices.Device("cuda", has_triton=True, architecture=architecture, sms=_SMS)
     _replace(devices.describe, lambda *_: device)
     _replace(tracing.is_traced, lambda _: False)  # or meta tensors would stop at the operator
     _replace(_compat.current_device, lambda: -1)  # a meta tensor's

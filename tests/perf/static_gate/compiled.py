@@ -10,19 +10,29 @@ import triton
 
 
 def resources(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, spilled = (_of_a_cubin if "cubin" in kernel.asm else _of_amd_assembly)(kernel.asm)
     return {
         "kernel": kernel.name,
         "shared": kernel.metadata.shared,
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "registers": registers,
+        "spilled": spilled,
         "fp_fusion": kernel.metadata.enable_fp_fusion,
-        "tensor_cores": "wgmma" in kernel.asm["ptx"],
+        "tensor_cores": "wgmma" in kernel.asm.get("ptx", ""),
     }
+
+
+def _of_a_cubin(code):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(code["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return [int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK")]
+
+
+def _of_amd_assembly(code):
+    names = ("vgpr_count", "private_segment_fixed_size")
+    return [int(re.search(rf"\.{name}:\s+(\d+)", code["amdgcn"])[1]) for name in names]
 
 
 def compile_each_once(launches):

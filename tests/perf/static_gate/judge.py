@@ -1,8 +1,9 @@
 """A case's figures against its stored values."""
 
+from flce.plan.devices import GPU_MODELS
 from static_gate.stored import KERNEL_FIGURES, RENEW
 
-SHARED_BYTES = {80: 166912, 90: 232448, 100: 232448}  # that one program may take, by capability
+SHARED_BYTES = GPU_MODELS["sm_90"].shared_bytes
 
 
 def judge(values, case, figures, triton):
@@ -31,9 +32,9 @@ def judge(values, case, figures, triton):
 
 def beyond_the_card(figures):
     return [
-        f"shared_bytes of {name}: {used['shared_bytes']}, and sm_90 has {SHARED_BYTES[90]}"
+        f"shared_bytes of {name}: {used['shared_bytes']}, and sm_90 has {SHARED_BYTES}"
         for name, used in figures["kernels"].items()
-        if used["shared_bytes"] > SHARED_BYTES[90]
+        if used["shared_bytes"] > SHARED_BYTES
     ]
 
 

@@ -88,7 +88,7 @@ def test_a_case_stored_under_one_triton_is_held_under_the_other(values):
 
 
 def test_more_shared_memory_than_the_card_has_fails_under_any_triton(values):
-    failures, _ = judge(values, "case", make_figures(shared=SHARED_BYTES[90] + 1), "9.9")
+    failures, _ = judge(values, "case", make_figures(shared=SHARED_BYTES + 1), "9.9")
     assert failures == ["shared_bytes of _product: 232449, and sm_90 has 232448"]
 
 

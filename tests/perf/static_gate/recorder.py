@@ -25,7 +25,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Without a GPU autocast turns itself off, and the trace would be that of another call.
     config.addinivalue_line("filterwarnings", "error:.*CUDA is not available")
-    absent_gpu.install(90)
+    absent_gpu.install("sm_90")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -25,6 +25,7 @@ def compiling_environment():
         **{name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")},
         "CUDA_VISIBLE_DEVICES": "",
         "TRITON_INTERPRET": "0",
+        "TRITON_OVERRIDE_ARCH": "",
         "TRITON_STORE_BINARY_ONLY": "0",
         "TRITON_DEFAULT_FP_FUSION": "0",  # no kernel may depend on it
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",

@@ -1,11 +1,12 @@
-"""What only scores need of the fused route: K targets a token, and an objective in each chunk."""
+"""What only scores need of a tiled stage: K targets a token, and an objective in each chunk."""
 
 from flce.kernels.gemm.chunk import Chunk, TokenOrder, order_tokens
 from flce.kernels.gemm.picks import pick_logprobs
 from flce.kernels.gemm.weigh_exps import weigh_exps
-from flce.kernels.launch import Call
+from flce.kernels.launch import Call, Steps
 from flce.linear import shards
-from flce.linear.engines.fused import Chunks, Steps
+from flce.linear.engines.tiled import Chunks
+from flce.linear.engines.tiled_products import Places
 from flce.operands import OBJECTIVE, Criterion, Exchange, Head, Picks, Transform
 from flce.plan.passes import Pass
 
@@ -26,17 +27,16 @@ def picking(step: Pass, tokens: range) -> Steps:
 class ObjectiveChunks(Chunks):
     """An objective takes neighbouring tokens, so each chunk puts its own counted ones first."""
 
-    def _chunk_of(self, tokens: range) -> Chunk:
+    def _places(self, places: range) -> Places:
         order = TokenOrder(self.buffers["chunk_order"], self.buffers["chunk_counted"])
-        self.steps.append(order_tokens(self.criterion, None, order, tokens, self.vocab))
-        self.tokens = tokens
-        return Chunk(order, 0, len(tokens))
+        self.steps.append(order_tokens(self.criterion, None, order, places, self.vocab))
+        return Places(Chunk(order, 0, len(places)), places, is_own_order=True)
 
     def finish_softmax(self, classes: range) -> None:
         super().finish_softmax(classes)
         buffers = self.buffers
-        self.steps += picking(self.step, self.tokens)
-        self.steps.append(Call(OBJECTIVE, (self.tokens, Exchange.of(buffers))))
+        self.steps += picking(self.step, self.rows.places)
+        self.steps.append(Call(OBJECTIVE, (self.rows.places, Exchange.of(buffers))))
         self.steps.append(
             weigh_exps(
                 self.chunk, self.gathered, self.statistics, buffers["softmax"],

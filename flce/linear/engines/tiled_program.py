@@ -1,23 +1,25 @@
-"""The launches of a whole pass on the fused route, listed once for its plan."""
+"""The launches of a whole pass on the fused or cublas route, listed once for its plan."""
 
 import functools
 from collections.abc import Iterator
 
 from flce.kernels.gemm.chunk import TokenOrder, order_tokens
 from flce.kernels.gemm.picks import lead_targets
-from flce.kernels.launch import Call, Launch
+from flce.kernels.launch import Call, Launch, Relaunch, Steps, launches_of
 from flce.kernels.program import Program
 from flce.kernels.rows.scale import scaling_after
 from flce.kernels.rows.totals import smoothing_weights, total_tokens
-from flce.linear import schedules, shards
-from flce.linear.engines.fused import Chunks, Steps, Weights
-from flce.linear.engines.fused_scores import ObjectiveChunks, picking
+from flce.linear import float16, schedules, shards
+from flce.linear.counting import BOUND, Bound
+from flce.linear.engines.tiled import Chunks, Weights
+from flce.linear.engines.tiled_scores import ObjectiveChunks, picking
 from flce.operands import Criterion, Mean, Picks, Totals
 from flce.plan.call import plan_call
 from flce.plan.chunks import MOST_NARROW_CHUNKS
 from flce.plan.linear import MANY_TOKENS, plan_linear
 from flce.plan.objective import plan_objective
 from flce.plan.passes import CACHED_PLANS, Pass
+from flce.plan.stages import cut
 
 # A program takes some kilobytes for each launch, so few long ones are kept.
 _MOST_LAUNCHES_OF_A_SHORT_ONE, _CACHED_LONG_ONES = 64, 16
@@ -44,11 +46,14 @@ def _steps(step: Pass) -> Steps:
         else:
             asks = options.objective and placed.stage.kind == "softmax"
             engine = ObjectiveChunks if asks else Chunks
-            schedules.run_chunks(engine(step, placed, steps), step.tokens)
+            chunks = cut(range(step.tokens), placed.stage.tokens)
+            schedules.run_chunks(engine(step, placed, steps), chunks)
     if step.schedule == "loss":
         steps += picking(step, range(step.tokens))
     if "token_loss" in buffers and (totals := Totals.of(buffers, options)).is_wanted:
         steps.append(total_tokens(totals, Criterion.of(buffers, options), step.tokens))
+    for launch in launches_of(steps) if step.route == "cublas" else ():
+        launch.stop_overlapping()  # only Hopper and later GPUs can
     return steps
 
 
@@ -66,7 +71,14 @@ def _begin(step: Pass) -> Iterator[Launch | Call]:
     if (picks := Picks.of(buffers)) is not None:
         yield lead_targets(picks, criterion, vocab)
     temperatures, is_mean = buffers.get("temperatures"), options.reduction == "mean"
-    yield order_tokens(criterion, temperatures, order, range(step.tokens), vocab, mean, is_mean)
+    launch = order_tokens(criterion, temperatures, order, range(step.tokens), vocab, mean, is_mean)
+    yield Call(_holding_to, (BOUND,), launch) if options.counting == "promised" else launch
+    if "unit" in buffers:
+        yield Call(float16.lift, float16.lift_arguments(buffers, options))
+
+
+def _holding_to(ordering: Relaunch, bound: Bound) -> None:
+    ordering(1, bound.most)
 
 
 def _for_any_n(step: Pass) -> Iterator[Launch]:
@@ -85,5 +97,5 @@ def _for_any_n(step: Pass) -> Iterator[Launch]:
             else:
                 passes += plan_call(plan_linear, spec).passes
     for each in passes:
-        yield from (launch for launch in _steps(each) if isinstance(launch, Launch))
+        yield from launches_of(_steps(each))
         yield from scaling_after(each)
