@@ -110,20 +110,23 @@ def _first(rows: int, matrix: Tensor) -> Tensor:
 def _in_pieces(
     epilogue: Relaunch, bound: Bound, chunk: Any, inputs: Tensor, columns: Tensor, out: Tensor
 ) -> None:
-    if not (rows := _multiplied(bound, chunk)):
+    if not (multiplied := _multiplied(bound, chunk)):
         return
-    inputs, out, done = _first(rows, inputs), _first(rows, out), 0
-    for piece in columns.split(out.shape[1], 1):
-        classes = piece.shape[1]
-        matmul.project(inputs, piece, out if classes == out.shape[1] else out[:, :classes])
-        tiles = ceil_div(classes, TILE_COLUMNS)
-        epilogue(programs_for(rows, tiles), done, tiles)
-        done += tiles
+    (height, width), pieces = out.shape, columns.split(out.shape[1], 1)
+    for first_row in range(0, multiplied, height):
+        rows = min(height, multiplied - first_row)
+        own = inputs if rows == inputs.shape[0] else inputs[first_row : first_row + rows]
+        logits = _first(rows, out)
+        for at, piece in enumerate(pieces):
+            classes = piece.shape[1]
+            matmul.project(own, piece, logits if classes == width else logits[:, :classes])
+            tiles = ceil_div(classes, TILE_COLUMNS)
+            epilogue(programs_for(rows, tiles), first_row, at * width // TILE_COLUMNS, tiles)
 
 
 def _at_once(kernel: Relaunch, bound: Bound, chunk: Any, tiles: int) -> None:
     if rows := _multiplied(bound, chunk):
-        kernel(programs_for(rows, tiles), 0, tiles)
+        kernel(programs_for(rows, tiles), 0, 0, tiles)
 
 
 def _product_2(

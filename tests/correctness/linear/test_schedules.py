@@ -53,8 +53,14 @@ SCHEDULES = {
 each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
 
 
-def scheduled(route, schedule, bias=False, **options):
+def sizes_and_traits(route, schedule):
     sizes, traits = SCHEDULES[schedule]
+    has_dear_launches = route is CUBLAS_BF16 and schedule == "in place"
+    return (128, 128, 20000) if has_dear_launches else sizes, traits
+
+
+def scheduled(route, schedule, bias=False, **options):
+    sizes, traits = sizes_and_traits(route, schedule)
     batch = make_batch(route.dtype, *sizes, bias=bias)
     explain = functools.partial(planned, batch, route.backend, **options)
     return batch, {**options, "max_scratch": budget_for(explain, *traits)}
@@ -67,7 +73,7 @@ def scheduled(route, schedule, bias=False, **options):
     "names", ["", "bias weight label_smoothing z_loss", "bias softcap logit_scale"]
 )
 def test_each_schedule_with_options(route, schedule, names):
-    (tokens, _, vocab), traits = SCHEDULES[schedule]
+    (tokens, _, vocab), traits = sizes_and_traits(route, schedule)
     if route is CUBLAS_BF16 and "sliced dX" in traits:  # which has no smoothing there
         names = names.replace("label_smoothing", "")
     options = loss_options(names.split(), torch.empty(tokens), vocab)

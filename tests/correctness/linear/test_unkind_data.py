@@ -98,7 +98,8 @@ def test_heavy_smoothing_of_a_nearly_flat_softmax(route, smoothing, vocab):
     batch = make_batch(route.dtype, vocab=vocab, bias=True)
     batch.head *= 0.01
     batch.bias *= 0.01
-    assert_within_the_bare_bound(batch, route, label_smoothing=smoothing)
+    loss_scale = torch.tensor(4096.0, device=DEVICE)  # float16 cannot hold these gradients without
+    assert_within_the_bare_bound(batch, route, loss_scale, label_smoothing=smoothing)
 
 
 @on_routes(*FAST_ROUTES, COMPILED)

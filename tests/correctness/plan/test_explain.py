@@ -50,7 +50,7 @@ def forward_on(device, *sizes, **options):
         (H100, {"backend": "cublas"}, "cublas", "asked for"),
         (H100, {"backend": "compile"}, "compile", "asked for"),
         (H100._replace(architecture="sm_80"), {}, "cublas", "need a Hopper GPU, not sm_80"),
-        (H100._replace(architecture="gfx942"), {}, "cublas", 'max_counted="count" pays'),
+        (H100._replace(architecture="gfx942"), {}, "cublas", "not gfx942"),
         (H100._replace(architecture="sm_95"), {}, "cublas", "sm_95, is unknown"),
         (H100._replace(has_triton=False), {}, "torch", "not installed"),
         (Device("cpu", has_triton=True), {}, "torch", "on the cpu"),
@@ -60,6 +60,20 @@ def test_the_route_and_its_reason(device, changes, route, reason):
     step = forward_on(device, **changes)
     assert step.route == route
     assert reason in step.reason
+
+
+@pytest.mark.parametrize(
+    ("architecture", "max_counted", "words"),
+    [
+        ("sm_80", None, 'ignored tokens too, so max_counted="count" pays'),
+        ("sm_80", "count", "waits once for the count"),
+        ("sm_80", 9000, "at most max_counted tokens"),
+        ("sm_90", "count", "nothing waits"),
+    ],
+)
+def test_the_reason_says_what_ignored_tokens_cost(architecture, max_counted, words):
+    device = H100._replace(architecture=architecture)
+    assert words in explained_on(device, max_counted=max_counted).reason
 
 
 @pytest.mark.parametrize("backend", ["triton", "cublas"])
