@@ -55,6 +55,16 @@ has_storage = torch._C._has_storage
 CK_BLAS = torch._C._BlasBackend.Ck
 
 
+def without_ownership(tensor: Tensor) -> Tensor:
+    """Return a view that does not keep the memory alive: an address, for PyTorch's operators."""
+    storage = tensor.untyped_storage()
+    construct: Any = torch._C._construct_storage_from_data_pointer
+    with torch.inference_mode(False):  # it may be written in any mode later
+        borrowed = construct(storage.data_ptr(), tensor.device, storage.nbytes())
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return empty.set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)  # the public one builds an object
 

@@ -176,22 +176,30 @@ def token_stride(grad_output: Array | None) -> int:
 
 
 class Call(NamedTuple):
-    """A step of a `Program` that runs on the host, such as a collective. It gets tensors.
+    """A step of a `Program` that is no kernel, such as a collective. It gets tensors."""
 
-    A string, for the function or among its arguments, names something in the memory of a run.
+    function: Callable[..., Any] | str  # or its name in the memory of a run
+    arguments: tuple[Any, ...]
+
+
+class Expansion(NamedTuple):
+    """A step whose launches follow from some values of a run, which strings name in `arguments`.
+
+    Its function yields them, and is not asked again while those values and the addresses recur.
     """
 
-    function: Callable[..., Any] | str
+    function: Callable[..., Iterable[_compat.Ready]]
     arguments: tuple[Any, ...]
     launch: Launch | None = None  # the function gets it first, as a `Relaunch`
 
 
-# Runs a launch on so many programs, with other values for its first arguments. Those must be
+# Readies a launch on so many programs, with other values for its first arguments. Those must be
 # integers that the kernel is not specialized for.
-Relaunch = Callable[..., None]
-Steps = list[Launch | Call]
+Relaunch = Callable[..., _compat.Ready]
+Step = Launch | Call | Expansion
+Steps = list[Step]
 
 
-def launches_of(steps: Iterable[Launch | Call]) -> list[Launch]:
-    launches = (step.launch if isinstance(step, Call) else step for step in steps)
-    return [launch for launch in launches if launch is not None]
+def launches_of(steps: Iterable[Step]) -> list[Launch]:
+    launches = (step.launch if isinstance(step, Expansion) else step for step in steps)
+    return [launch for launch in launches if isinstance(launch, Launch)]

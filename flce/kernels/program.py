@@ -7,7 +7,16 @@ from typing import Any
 import torch
 
 from flce import _compat
-from flce.kernels.launch import Call, Launch, Tiled, launches_of, load_kernels
+from flce.kernels.launch import (
+    Call,
+    Expansion,
+    Launch,
+    Relaunch,
+    Step,
+    Tiled,
+    launches_of,
+    load_kernels,
+)
 from flce.memory import Memory, view
 from flce.plan.buffers import Buffer
 
@@ -17,11 +26,11 @@ _CONSTANT_TYPES = {int, float, bool, type(None)}
 
 
 class Program:
-    """It holds no tensor: a run fills in the addresses of that call's memory."""
+    """It owns no memory: a run fills in the addresses of that call's memory."""
 
     def __init__(
         self,
-        steps: Iterable[Launch | Call],
+        steps: Iterable[Step],
         also_compile: Callable[[], Iterable[Launch]] = tuple,  # what another N or backward needs
     ) -> None:
         self.steps, self.also_compile = list(steps), also_compile
@@ -29,29 +38,32 @@ class Program:
         found: dict[str, None] = {}
         for launch in self.launches:
             _find_owners(launch.arguments, found)
-        self.owners = list(found)
+        of_expansions = [
+            x for step in self.steps if type(step) is Expansion for x in step.arguments
+        ]
+        self.viewed = list({x.owner: None for x in of_expansions if type(x) is Buffer})
+        self.named = list({x: None for x in of_expansions if type(x) is str})
+        self.owners = list(found | dict.fromkeys(self.viewed))
         self._kernels: dict[int, list[_compat.LoadedKernel]] = {}  # by device
-        self._bindings: dict[tuple[int, ...], list[Any]] = {}
+        self._bindings: dict[tuple[Any, ...], list[Any]] = {}
 
     def run(self, memory: Memory) -> None:
         if _compat.triton_interprets():
-            for step in self.steps:
-                _interpret(step, memory)
-            return
+            relaunch = functools.partial(_interpreted, memory)
+            return _run(
+                (x for step in self.steps for x in _readied(step, relaunch, memory)), memory
+            )
         owners = self.owners
         device = memory[owners[0]].get_device()
         if device != _compat.current_device():  # kernels launch on the current one
             with torch.cuda.device(device):
                 return self.run(memory)
         place = (device, _compat.current_stream(device), _compat.a_profiler_listens())
-        key = (*place, *[memory[owner].data_ptr() for owner in owners])
-        for run, arguments in self._bindings.get(key) or self._bind(key):
-            if run is None:
-                _call(memory, *arguments)
-            else:
-                run(*arguments)
+        addresses = [memory[owner].data_ptr() for owner in owners]
+        key = (*place, *addresses, *map(memory.get, self.named))
+        return _run(self._bindings.get(key) or self._bind(key, memory), memory)
 
-    def _bind(self, key: tuple[int, ...]) -> Iterator[Any]:
+    def _bind(self, key: tuple[Any, ...], memory: Memory) -> Iterator[Any]:
         """Yield each step once it is ready.
 
         The first launch gives a new thread the CUDA context that the descriptors need.
@@ -59,29 +71,33 @@ class Program:
         device, stream, _, *addresses = key
         if device not in self._kernels:
             self._kernels[device] = load_kernels(self.launches, device, self.also_compile)
-        bases, known = dict(zip(self.owners, addresses, strict=True)), dict[int, Any]()
+        bases, known = dict(zip(self.owners, addresses, strict=False)), dict[int, Any]()
         kernels, binding = iter(self._kernels[device]), list[Any]()
+        borrowed = memory | {
+            owner: _compat.without_ownership(memory[owner]) for owner in self.viewed
+        }
+
+        def relaunch(launch: Launch) -> Relaunch:
+            kernel = next(kernels)
+            values = with_addresses(launch.arguments, bases, known) + launch.padding()
+            return lambda grid, *first: kernel.ready(grid, stream, first + values[len(first) :])
+
         for step in self.steps:
-            launch = step.launch if isinstance(step, Call) else step
-            if launch is None:
-                binding.append((None, (step,)))
-            else:
-                values = with_addresses(launch.arguments, bases, known) + launch.padding()
-                if launch is step:
-                    binding.append(next(kernels).ready(launch.grid, stream, values))
-                else:
-                    again = functools.partial(_relaunch, next(kernels), stream, values)
-                    binding.append((None, (step, again)))
-            yield binding[-1]
+            for ready in _readied(step, relaunch, borrowed):
+                binding.append(ready)
+                yield ready
         newest = list(self._bindings.items())[1 - _KEPT_BINDINGS :]
         self._bindings = dict([*newest, (key, binding)])  # whole, for other threads
 
 
-def _relaunch(
-    kernel: _compat.LoadedKernel, stream: int, values: tuple[Any, ...], programs: int, *first: int
-) -> None:
-    run, arguments = kernel.ready((programs, 1, 1), stream, first + values[len(first) :])
-    run(*arguments)
+def _readied(step: Step, relaunch: Callable[[Launch], Relaunch], memory: Memory) -> Iterable[Any]:
+    """Return a function and its arguments for each launch of a step, or None and the `Call`."""
+    if isinstance(step, Launch):
+        return [relaunch(step)(step.grid)]
+    if isinstance(step, Call):
+        return [(None, step)]
+    arguments = [_with_tensors(value, memory) for value in step.arguments]
+    return step.function(*([relaunch(step.launch)] if step.launch else []), *arguments)
 
 
 def _with_tensors(value: Any, memory: Memory) -> Any:
@@ -96,22 +112,21 @@ def _with_tensors(value: Any, memory: Memory) -> Any:
     )
 
 
-def _call(memory: Memory, call: Call, *first: Any) -> None:
-    function = memory[call.function] if isinstance(call.function, str) else call.function
-    function(*first, *[_with_tensors(value, memory) for value in call.arguments])
+def _run(launches: Iterable[Any], memory: Memory) -> None:
+    for run, arguments in launches:
+        if run is None:
+            function, values = arguments
+            run = memory[function] if isinstance(function, str) else function
+            arguments = [_with_tensors(value, memory) for value in values]
+        run(*arguments)
 
 
-def _interpret(step: Launch | Call, memory: Memory) -> None:
-    def run(launch: Launch, grid: tuple[int, ...], *first: int) -> None:
+def _interpreted(memory: Memory, launch: Launch) -> Relaunch:
+    def ready(grid: tuple[int, ...], *first: int) -> _compat.Ready:
         rest = [_with_tensors(value, memory) for value in launch.arguments[len(first) :]]
-        launch.kernel[grid](*first, *rest, **launch.constants)
+        return functools.partial(launch.kernel[grid], **launch.constants), (*first, *rest)
 
-    if isinstance(step, Launch):
-        run(step, step.grid)
-    elif (launch := step.launch) is None:
-        _call(memory, step)
-    else:
-        _call(memory, step, lambda programs, *first: run(launch, (programs,), *first))
+    return ready
 
 
 class _Address(int):

@@ -1,6 +1,5 @@
 """`max_counted`: what the host knows of how many tokens count."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -19,13 +18,14 @@ class Bound(NamedTuple):
     """No more tokens count than this."""
 
     most: int
-    by_chunk: Mapping[int, int] = {}  # of an objective's chunks, by their first token
+    by_chunk: tuple[int, ...] = ()  # of an objective's chunks
+    chunk_tokens: int = 0
 
     def among(self, chunk: range, is_own_order: bool = False) -> int:
         """Return how many of a chunk's first rows may count. An objective's has its own order."""
-        if is_own_order:
-            return min(self.by_chunk.get(chunk.start, self.most), len(chunk))
-        return max(0, min(self.most - chunk.start, len(chunk)))
+        if is_own_order and self.by_chunk:
+            return self.by_chunk[chunk.start // self.chunk_tokens]
+        return max(0, min(self.most - (0 if is_own_order else chunk.start), len(chunk)))
 
     def noted_in(self, results: Results, step: Pass) -> Results:
         """Hand a count that was read on to backward, which then need not wait."""
@@ -61,7 +61,7 @@ def bound_of(step: Pass, operands: Operands, options: BaseOptions) -> Bound:
         return Bound(int(counted.sum()))
     size = step.block.tokens
     counts = F.pad(counted.flatten(), (0, -step.tokens % size)).view(-1, size).sum(1).tolist()
-    return Bound(sum(counts), dict(zip(range(0, step.tokens, size), counts, strict=True)))
+    return Bound(sum(counts), tuple(counts), size)
 
 
 def _check_promise(step: Pass, operands: Operands, options: BaseOptions, most: int) -> None:

@@ -60,7 +60,7 @@ def _run_pass(step: Pass, memory: Memory) -> None:
     if step.is_tiled:
         from flce.linear.engines import tiled_program  # it imports Triton
 
-        tiled_program.program(step).run(memory)
+        tiled_program.program(step, memory[BOUND]).run(memory)
     else:
         unfused.run(step, memory)
     if step.options.shards and "grad_input" in step.outputs:

@@ -16,8 +16,8 @@ from flce.plan.tiles import TILE_COLUMNS, TILE_ROWS
 
 # So many float32 logits stay in L2 until a kernel has read them.
 _CACHED_LOGITS = 2**22
-# A narrow head takes more, or the host could not keep ahead: so many multiply-adds a piece.
-_LEAST_WORK = 2**34
+# With fewer multiply-adds a piece the host could not keep ahead, so a narrow head takes large ones.
+_LEAST_WORK, _LARGE_LOGITS = 2**34, 2**25
 _LEAST_PIECES = 3  # of a block too large for L2, so that its logits take less memory than its E
 _LEAN_LOGITS = 2**20
 _MOST_ROWS = 2048  # of a piece, whose rows of X must stay in L2 too
@@ -47,7 +47,9 @@ class CublasCosts(TiledCosts):
         """Return widths for the float32 logits, the quickest first."""
         rows, classes = _height(stage), stage.width
         share = round_up(ceil_div(classes, _LEAST_PIECES), TILE_COLUMNS) * rows
-        quickest = max(_CACHED_LOGITS, min(_LEAST_WORK // self.sizes.hidden, share))
+        quickest = _CACHED_LOGITS
+        if quickest * self.sizes.hidden < _LEAST_WORK:
+            quickest = max(quickest, min(_LARGE_LOGITS, share))
         tiles = [max(1, x // rows // TILE_COLUMNS) for x in (quickest, _LEAN_LOGITS, 0)]
         return [TILE_COLUMNS * each for each in dict.fromkeys(tiles)]
 

@@ -54,8 +54,9 @@ class Pass:
     @property
     def compacts(self) -> bool:
         """Whether the host leaves ignored tokens out of its products, by `max_counted`."""
-        has_labels = "target" in self.layouts or "picks" in self.layouts
-        return bool(self.options.counting) and has_labels and self.route != "fused"
+        if not self.options.counting or self.route == "fused":
+            return False
+        return "target" in self.layouts or "picks" in self.layouts
 
     @property
     def chunks(self) -> int:

@@ -1,7 +1,7 @@
 """The epilogues of product 1 as kernels of their own, on float32 logits that cuBLAS has stored.
 
 The host runs each for one piece of a slice at a time, on the rows that it has multiplied: see
-`programs_for`. Rows that do not count get zeros, since cuBLAS's products will read them.
+`grid_for`. Rows that do not count get zeros, since cuBLAS's products will read them.
 """
 
 import math
@@ -40,8 +40,8 @@ _LIFT, _LOG_LIFT = tl.constexpr(2.0**15), tl.constexpr(math.log(2**15))
 _LEAST_FLOAT16 = tl.constexpr(2.0**-14)  # that has all its digits
 
 
-def programs_for(rows: int, tiles: int) -> int:
-    return ceil_div(rows, _ROWS.value) * tiles
+def grid_for(rows: int, tiles: int) -> tuple[int, int, int]:
+    return ceil_div(rows, _ROWS.value) * tiles, 1, 1
 
 
 @triton.jit

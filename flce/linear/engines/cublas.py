@@ -4,16 +4,18 @@ cuBLAS needs its sizes on the host. So each run asks its `Bound` how many rows o
 multiply, and one program serves every count.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
+from flce._compat import Ready
 from flce.integers import ceil_div, round_up
 from flce.kernels.gemm.exp_product import TileStatistics
 from flce.kernels.gemm.input_product import SplitK
-from flce.kernels.gemm.stored_logits import exp_tiles, gradient_tiles, programs_for, rescale_tiles
+from flce.kernels.gemm.stored_logits import exp_tiles, gradient_tiles, grid_for, rescale_tiles
 from flce.kernels.gemm.weight_product import SmoothingTerm
-from flce.kernels.launch import Array, Call, Launch, Relaunch, Steps
+from flce.kernels.launch import Array, Expansion, Launch, Relaunch, Steps
 from flce.linear.counting import BOUND, Bound
 from flce.linear.engines import matmul
 from flce.linear.engines.tiled_products import Logits, Places, TiledProducts
@@ -41,7 +43,7 @@ class CublasProducts(TiledProducts):
     def _product_1(self, logits: Logits, epilogue: Launch) -> Steps:
         weight = logits.weight[logits.classes.start : logits.classes.stop]
         operands = (logits.gathered.inputs, weight.T, self.buffers["logits"])
-        return [Call(_in_pieces, (*_asking(logits.rows), *operands), epilogue)]
+        return [Expansion(_in_pieces, (*_asking(logits.rows), *operands), epilogue)]
 
     def exponentiate(
         self, logits: Logits, statistics: TileStatistics, out: Array | None, sloped: bool
@@ -74,20 +76,20 @@ class CublasProducts(TiledProducts):
                 rows.chunk, gathered, self.buffers["row_factors"], statistics.peak, classes,
                 transform, criterion, exps, self.buffers.get("rounding"),
             )  # fmt: skip
-        return [Call(_at_once, (*_asking(rows), len(exps)), launch)]
+        return [Expansion(_at_once, (*_asking(rows), len(exps)), launch)]
 
     def input_product(
         self, rows: Places, exps: Array, weight: Array, out: SplitK, add: bool
     ) -> Steps:
         operands = (_matrix(exps, len(weight)), weight, out.partials, add)
-        return [Call(_product_2, (*_asking(rows), *operands))]
+        return [Expansion(_product_2, (*_asking(rows), *operands))]
 
     def weight_product(
         self, rows: Places, exps: Array, out: Array, add: bool, smoothing: SmoothingTerm | None
     ) -> Steps:
         assert smoothing is None, "on this route, it is in E"
         operands = (_matrix(exps, len(out)).T, self.buffers["rows"], out, add)
-        return [Call(_product_3, (*_asking(rows), *operands))]
+        return [Expansion(_product_3, (*_asking(rows), *operands))]
 
 
 def _matrix(exps: Array, classes: int) -> Array:
@@ -109,7 +111,7 @@ def _first(rows: int, matrix: Tensor) -> Tensor:
 
 def _in_pieces(
     epilogue: Relaunch, bound: Bound, chunk: Any, inputs: Tensor, columns: Tensor, out: Tensor
-) -> None:
+) -> Iterator[Ready]:
     if not (multiplied := _multiplied(bound, chunk)):
         return
     (height, width), pieces = out.shape, columns.split(out.shape[1], 1)
@@ -119,26 +121,28 @@ def _in_pieces(
         logits = _first(rows, out)
         for at, piece in enumerate(pieces):
             classes = piece.shape[1]
-            matmul.project(own, piece, logits if classes == width else logits[:, :classes])
+            yield from matmul.project(
+                own, piece, logits if classes == width else logits[:, :classes]
+            )
             tiles = ceil_div(classes, TILE_COLUMNS)
-            epilogue(programs_for(rows, tiles), first_row, at * width // TILE_COLUMNS, tiles)
+            yield epilogue(grid_for(rows, tiles), first_row, at * width // TILE_COLUMNS, tiles)
 
 
-def _at_once(kernel: Relaunch, bound: Bound, chunk: Any, tiles: int) -> None:
+def _at_once(kernel: Relaunch, bound: Bound, chunk: Any, tiles: int) -> Iterator[Ready]:
     if rows := _multiplied(bound, chunk):
-        kernel(programs_for(rows, tiles), 0, 0, tiles)
+        yield kernel(grid_for(rows, tiles), 0, 0, tiles)
 
 
 def _product_2(
     bound: Bound, chunk: Any, exps: Tensor, weight: Tensor, out: Tensor, add: bool
-) -> None:
+) -> Iterator[Ready]:
     if rows := _multiplied(bound, chunk):
-        matmul.multiply_weight(_first(rows, exps), weight, _first(rows, out), add)
+        yield from matmul.multiply_weight(_first(rows, exps), weight, _first(rows, out), add)
 
 
 def _product_3(
     bound: Bound, chunk: Any, by_class: Tensor, inputs: Tensor, out: Tensor, add: bool
-) -> None:
+) -> Iterator[Ready]:
     if rows := _multiplied(bound, chunk):
         by_class = by_class if rows == by_class.shape[1] else by_class[:, :rows]
-        matmul.multiply_rows(by_class, _first(rows, inputs), out, add)
+        yield from matmul.multiply_rows(by_class, _first(rows, inputs), out, add)

@@ -1,79 +1,98 @@
-"""A head's three products in PyTorch, each summed in float32 or wider and rounded once."""
+"""A head's three products in PyTorch, each summed in float32 or wider and rounded once.
+
+Each function yields the calls that make its product, for `run` or for a program.
+"""
 
 import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flce._compat import CK_BLAS
+from flce._compat import CK_BLAS, Ready
 from flce.plan.devices import describe
 from flce.plan.matmul import product_classes
 
 
-def project(rows: Tensor, columns_of_weight: Tensor, out: Tensor) -> None:
+def project(rows: Tensor, columns_of_weight: Tensor, out: Tensor) -> Iterator[Ready]:
     """out = rows @ Wᵀ, given Wᵀ."""
-    with _Product(rows, out.shape[1]) as product:
-        for own, logits in zip(product.cut(columns_of_weight, 1), product.cut(out, 1), strict=True):
-            product(rows, own, logits, False)
+    multiply, classes = _calls_for(rows, out.shape[1])
+    for own, logits in zip(_cut(columns_of_weight, classes, 1), _cut(out, classes, 1), strict=True):
+        yield multiply, (rows, own, logits, False)
 
 
-def multiply_weight(exps: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
+def multiply_weight(exps: Tensor, weight: Tensor, out: Tensor, add: bool) -> Iterator[Ready]:
     """out (+)= exps @ weight."""
-    with _Product(exps, exps.shape[1]) as product:
-        for columns, own in zip(product.cut(exps, 1), product.cut(weight, 0), strict=True):
-            product(columns, own, out, add)
-            add = True
+    multiply, classes = _calls_for(exps, exps.shape[1])
+    for columns, own in zip(_cut(exps, classes, 1), _cut(weight, classes, 0), strict=True):
+        yield multiply, (columns, own, out, add)
+        add = True
 
 
-def multiply_rows(exps_by_class: Tensor, rows: Tensor, out: Tensor, add: bool) -> None:
+def multiply_rows(exps_by_class: Tensor, rows: Tensor, out: Tensor, add: bool) -> Iterator[Ready]:
     """out (+)= Eᵀ @ rows, given Eᵀ."""
-    with _Product(rows, out.shape[0]) as product:
-        for exps, own in zip(product.cut(exps_by_class, 0), product.cut(out, 0), strict=True):
-            product(exps, rows, own, add)
+    multiply, classes = _calls_for(rows, out.shape[0])
+    for exps, own in zip(_cut(exps_by_class, classes, 0), _cut(out, classes, 0), strict=True):
+        yield multiply, (exps, rows, own, add)
 
 
-class _Product:
-    """Two of PyTorch's global settings refuse a float32 result. They are off while any is open."""
+def run(calls: Iterable[Ready]) -> None:
+    for function, arguments in calls:
+        function(*arguments)
 
-    _lock, _open, _restore = threading.Lock(), 0, contextlib.ExitStack()
 
-    def __init__(self, like: Tensor, classes: int) -> None:
-        self.widens = describe(like.device, "torch").widens(like.dtype)
-        self.classes = product_classes(classes, self.widens)
-        may_be_refused = like.dtype == torch.float16 or torch.version.hip is not None
-        self.is_guarded = may_be_refused and like.is_cuda
+def _calls_for(operand: Tensor, classes: int) -> tuple[Any, int]:
+    """Return the function that multiplies on this device, and how many classes it takes at once."""
+    widens = describe(operand.device, "torch").widens(operand.dtype)
+    may_be_refused = operand.dtype == torch.float16 or torch.version.hip is not None
+    multiply = _widened if widens else _guarded if may_be_refused and operand.is_cuda else _plain
+    return multiply, product_classes(classes, widens)
 
-    def __enter__(self) -> "_Product":
-        if self.is_guarded:
-            with self._lock:
-                if not _Product._open:
-                    _suspend_settings(self._restore)
-                _Product._open += 1
-        return self
+
+def _cut(matrix: Tensor, size: int, dimension: int) -> Sequence[Tensor]:
+    return (matrix,) if matrix.shape[dimension] <= size else matrix.split(size, dimension)
+
+
+def _plain(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
+    if out.dtype == left.dtype:
+        out.addmm_(left, right, beta=int(add))
+    else:
+        torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
+
+
+def _widened(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
+    wide = out.float()
+    _plain(left.float(), right.float(), wide, add)
+    out.copy_(wide)
+
+
+def _guarded(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
+    with _SUSPENSION:
+        _plain(left, right, out, add)
+
+
+class _Suspension:
+    """Two of PyTorch's global settings refuse a float32 result. In this block they are off."""
+
+    def __init__(self) -> None:
+        self.lock, self.threads, self.restore = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.threads:
+                _suspend_settings(self.restore)
+            self.threads += 1
 
     def __exit__(self, *_: Any) -> None:
-        if self.is_guarded:
-            with self._lock:
-                _Product._open -= 1
-                if not _Product._open:
-                    self._restore.close()
+        with self.lock:
+            self.threads -= 1
+            if not self.threads:
+                self.restore.close()
 
-    def cut(self, matrix: Tensor, dimension: int) -> Sequence[Tensor]:
-        is_whole = matrix.shape[dimension] <= self.classes
-        return (matrix,) if is_whole else matrix.split(self.classes, dimension)
 
-    def __call__(self, left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
-        if self.widens:
-            wide = out.float()
-            wide.addmm_(left.float(), right.float(), beta=int(add))
-            out.copy_(wide)
-        elif out.dtype == left.dtype:
-            out.addmm_(left, right, beta=int(add))
-        else:
-            torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
+_SUSPENSION = _Suspension()
 
 
 def _suspend_settings(restore: contextlib.ExitStack) -> None:

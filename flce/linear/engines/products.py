@@ -60,7 +60,9 @@ class Products:
     def input_product(self, classes: range) -> None:
         assert self.exps is not None
         weight = self.head.weight[classes.start : classes.stop]
-        matmul.multiply_weight(self.exps, weight, self.input_sums, add=not self.is_first_slice)
+        matmul.run(
+            matmul.multiply_weight(self.exps, weight, self.input_sums, add=not self.is_first_slice)
+        )
         self.is_first_slice = False
         if self.rounding is not None:
             self.input_sums.addr_(self.rounding, self.typical_row)
@@ -76,9 +78,8 @@ class Products:
         assert self.exps is not None
         exps, add = self.exps[:, : len(classes)], self.tokens.start > 0
         if self.out.weight is not None:
-            matmul.multiply_rows(
-                exps.T, self.rows, weight_rows(self.parts, self.stage, classes), add
-            )
+            out = weight_rows(self.parts, self.stage, classes)
+            matmul.run(matmul.multiply_rows(exps.T, self.rows, out, add))
         if self.out.bias is not None:
             own = self.out.bias[classes.start : classes.stop]
             _sum_columns(exps, own, add, self.parts.get("column_sums"))
@@ -111,7 +112,7 @@ def nan_unless_finite(inputs: Tensor) -> Tensor:
 
 
 def project(rows: Tensor, weight: Tensor, classes: range, out: Tensor) -> None:
-    matmul.project(rows, weight[classes.start : classes.stop].T, out)
+    matmul.run(matmul.project(rows, weight[classes.start : classes.stop].T, out))
 
 
 def _sum_columns(gradient: Tensor, out: Tensor, add: bool, scratch: Tensor | None) -> None:

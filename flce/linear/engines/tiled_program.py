@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Iterator
 
+from flce._compat import Ready
+from flce.integers import ceil_div, round_up
 from flce.kernels.gemm.chunk import TokenOrder, order_tokens
 from flce.kernels.gemm.picks import lead_targets
-from flce.kernels.launch import Call, Launch, Relaunch, Steps, launches_of
+from flce.kernels.launch import Call, Expansion, Launch, Relaunch, Step, Steps, launches_of
 from flce.kernels.program import Program
 from flce.kernels.rows.scale import scaling_after
 from flce.kernels.rows.totals import smoothing_weights, total_tokens
@@ -19,34 +21,51 @@ from flce.plan.chunks import MOST_NARROW_CHUNKS
 from flce.plan.linear import MANY_TOKENS, plan_linear
 from flce.plan.objective import plan_objective
 from flce.plan.passes import CACHED_PLANS, Pass
-from flce.plan.stages import cut
+from flce.plan.stages import Stage, cut
+from flce.plan.tiles import TILE_ROWS
 
 # A program takes some kilobytes for each launch, so few long ones are kept.
 _MOST_LAUNCHES_OF_A_SHORT_ONE, _CACHED_LONG_ONES = 64, 16
+_Evened = tuple[int, int]  # so many of a stage's first chunks take only so many tokens
 
 
-def program(step: Pass) -> Program:
-    return (_short if step.launches <= _MOST_LAUNCHES_OF_A_SHORT_ONE else _long)(step)
+def program(step: Pass, bound: Bound | None = None) -> Program:
+    evened = None
+    if bound is not None and step.compacts:
+        evened = tuple(_evened(step, placed.stage, bound) for placed in step.stages)
+    return (_short if step.launches <= _MOST_LAUNCHES_OF_A_SHORT_ONE else _long)(step, evened)
 
 
-def _new_program(step: Pass) -> Program:
-    return Program(_steps(step), functools.partial(_for_any_n, step))
+def _evened(step: Pass, stage: Stage, bound: Bound) -> _Evened:
+    """A last chunk of a few counted tokens would still read W twice, and rewrite dW."""
+    chunks, options = ceil_div(bound.most, stage.tokens), step.options
+    if chunks < 2 or options.objective or options.chunk_size or options.least_memory:
+        return 0, stage.tokens
+    return chunks, min(stage.tokens, round_up(ceil_div(bound.most, chunks), TILE_ROWS))
+
+
+def _new_program(step: Pass, evened: tuple[_Evened, ...] | None) -> Program:
+    return Program(_steps(step, evened), functools.partial(_for_any_n, step))
 
 
 _short = functools.lru_cache(maxsize=CACHED_PLANS)(_new_program)
 _long = functools.lru_cache(maxsize=_CACHED_LONG_ONES)(_new_program)
 
 
-def _steps(step: Pass) -> Steps:
+def _steps(step: Pass, evened: tuple[_Evened, ...] | None = None) -> Steps:
     buffers, options = step.buffers, step.options
     steps: Steps = [] if step.schedule == "weights" else list(_begin(step))
-    for placed in step.stages:
+    for at, placed in enumerate(step.stages):
         if placed.stage.kind == "weights":
             schedules.run_weights(Weights(step, placed, steps))
         else:
             asks = options.objective and placed.stage.kind == "softmax"
             engine = ObjectiveChunks if asks else Chunks
-            chunks = cut(range(step.tokens), placed.stage.tokens)
+            places, (count, size) = range(step.tokens), evened[at] if evened else (0, 1)
+            chunks = [
+                *cut(places[: count * size], size),
+                *cut(places[count * size :], placed.stage.tokens),
+            ]
             schedules.run_chunks(engine(step, placed, steps), chunks)
     if step.schedule == "loss":
         steps += picking(step, range(step.tokens))
@@ -57,7 +76,7 @@ def _steps(step: Pass) -> Steps:
     return steps
 
 
-def _begin(step: Pass) -> Iterator[Launch | Call]:
+def _begin(step: Pass) -> Iterator[Step]:
     buffers, options = step.buffers, step.options
     criterion, own_bias = Criterion.of(buffers, options), buffers.get("linear_bias")
     if criterion.smoothing_weight is not None:
@@ -72,13 +91,13 @@ def _begin(step: Pass) -> Iterator[Launch | Call]:
         yield lead_targets(picks, criterion, vocab)
     temperatures, is_mean = buffers.get("temperatures"), options.reduction == "mean"
     launch = order_tokens(criterion, temperatures, order, range(step.tokens), vocab, mean, is_mean)
-    yield Call(_holding_to, (BOUND,), launch) if options.counting == "promised" else launch
+    yield Expansion(_holding_to, (BOUND,), launch) if options.counting == "promised" else launch
     if "unit" in buffers:
         yield Call(float16.lift, float16.lift_arguments(buffers, options))
 
 
-def _holding_to(ordering: Relaunch, bound: Bound) -> None:
-    ordering(1, bound.most)
+def _holding_to(ordering: Relaunch, bound: Bound) -> Iterator[Ready]:
+    yield ordering((1, 1, 1), bound.most)
 
 
 def _for_any_n(step: Pass) -> Iterator[Launch]:

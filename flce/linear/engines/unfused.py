@@ -91,7 +91,7 @@ class _Weights:
             high = weights.to(self.rows.dtype)
             both = torch.cat([high, (weights - high).to(high.dtype)], 1)
             sums = parts["grad_bias"].new_empty(len(self.stage.trained), 2)
-            matmul.multiply_rows(self.exps.T, both, sums, add=False)
+            matmul.run(matmul.multiply_rows(self.exps.T, both, sums, add=False))
             torch.sum(sums, 1, out=parts["grad_bias"][: len(sums)])
 
     def kept_product(self, part: Cut) -> None:
@@ -99,7 +99,9 @@ class _Weights:
         exps = self.exps[:, classes]
         if part.moved:
             exps = self.parts["exps"].T[: len(exps), : len(part.classes)].copy_(exps)
-        matmul.multiply_rows(exps.T, self.rows, self.parts["grad_weight"][classes], add=False)
+        matmul.run(
+            matmul.multiply_rows(exps.T, self.rows, self.parts["grad_weight"][classes], add=False)
+        )
 
 
 class _Chunks(products.Products):

@@ -99,6 +99,16 @@ def test_a_gpus_architecture(monkeypatch, hip, override, expected):
     assert devices.describe.__wrapped__(torch.device("cuda"), "auto").architecture == expected
 
 
+def test_calls_in_any_mode_reuse_the_products_of_one_another(route):
+    batch = make_batch(route.dtype)
+    losses = []
+    for mode in (torch.inference_mode, torch.no_grad, torch.enable_grad) * 2:
+        with mode():
+            operands = (batch.input, batch.head, batch.target)
+            losses.append(float(flce.linear_cross_entropy(*operands, backend=route.backend)))
+    assert len(set(losses)) == 1
+
+
 @pytest.fixture
 def _float16_accumulation():
     torch.backends.cuda.matmul.allow_fp16_accumulation = True
@@ -136,9 +146,8 @@ def test_both_settings_are_off_until_the_last_product_ends(monkeypatch):
     settings = torch.backends.cuda
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(settings, "preferred_blas_library", preferred)
-    rows = mock.Mock(dtype=torch.float16, is_cuda=True, device=torch.device("cpu"))
-    with matmul._Product(rows, 64):
-        with pytest.raises(MemoryError), matmul._Product(rows, 64):
+    with matmul._SUSPENSION:
+        with pytest.raises(MemoryError), matmul._SUSPENSION:
             raise MemoryError
         assert (settings.matmul.allow_fp16_accumulation, libraries[-1]) == (False, "cublas")
     assert (settings.matmul.allow_fp16_accumulation, libraries[1:]) == (True, ["cublas", "ck"])

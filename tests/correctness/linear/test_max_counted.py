@@ -12,7 +12,7 @@ import distillation
 import numpy as np
 import pytest
 import torch
-from budgets import assert_within, quick_budgets
+from budgets import assert_within, budgets, quick_budgets, stages_of
 from harness import (
     ALL_DTYPES,
     COMPILED,
@@ -37,7 +37,9 @@ from harness import (
 from scores import check_objective, check_scores, with_k_targets
 
 import flce
-from flce.linear.engines import matmul
+from flce.kernels.gemm.gather import _gather_rows
+from flce.linear.counting import Bound
+from flce.linear.engines import matmul, tiled_program
 from flce.plan.linear import plan_linear
 
 
@@ -49,14 +51,20 @@ def count_of(batch):
 @contextlib.contextmanager
 def tokens_multiplied(head):
     """Yield a list that gets each product's work, in tokens against the whole head."""
-    work, multiply = [], matmul._Product.__call__
+    work, multiply = [], matmul._plain
 
-    def counting(self, left, right, out, add):
+    def counting(left, right, out, add):
         work.append(left.numel() * right.shape[1] / head.numel())
-        multiply(self, left, right, out, add)
+        multiply(left, right, out, add)
 
-    with mock.patch.object(matmul._Product, "__call__", counting):
+    def forget_programs():  # which hold the function
+        tiled_program._short.cache_clear()
+        tiled_program._long.cache_clear()
+
+    forget_programs()
+    with mock.patch.object(matmul, "_plain", counting):
         yield work
+    forget_programs()
 
 
 @on_routes(CUBLAS, CUBLAS_HALF, PORTABLE)
@@ -68,6 +76,22 @@ def test_only_so_many_tokens_are_multiplied(route, max_counted, rows, recompute)
     with tokens_multiplied(batch.head) as work:
         check(batch, route, max_counted=max_counted, chunk_size=128, recompute=recompute)
     assert sum(work) == pytest.approx((3 + recompute) * rows)
+
+
+@on_routes(CUBLAS_BF16)
+def test_the_counted_tokens_are_shared_evenly_among_their_chunks(route):
+    batch = make_batch(route.dtype, 1024, 64, 3000, ignored=0)
+    batch.target[torch.randperm(1024)[530:]] = -100
+    explain = functools.partial(planned, batch, route.backend, max_counted="count")
+    budget = next(
+        x for x in budgets(explain, 40) if stages_of(explain(max_scratch=x))[0].tokens == 512
+    )
+    step = explain(max_scratch=budget).passes[0]
+    gathers = [
+        x for x in tiled_program.program(step, Bound(530)).launches if x.kernel is _gather_rows
+    ]
+    assert [launch.arguments[1:3] for launch in gathers[:3]] == [(0, 384), (384, 384), (768, 256)]
+    check(batch, route, max_counted="count", max_scratch=budget)
 
 
 @on_routes(CUBLAS, PORTABLE)

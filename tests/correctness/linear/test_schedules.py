@@ -56,7 +56,7 @@ each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
 def sizes_and_traits(route, schedule):
     sizes, traits = SCHEDULES[schedule]
     has_dear_launches = route is CUBLAS_BF16 and schedule == "in place"
-    return (128, 128, 20000) if has_dear_launches else sizes, traits
+    return (768, 768, 3072) if has_dear_launches else sizes, traits
 
 
 def scheduled(route, schedule, bias=False, **options):

@@ -300,24 +300,16 @@ def test_peak_bytes_of_the_other_calls(name, reduction):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_launches_on_the_cublas_route_are_its_kernels_and_products(dtype, seed):
     function, arguments, options = random_call(seed, dtype, 3000, 64, 20001)
-    launched = mock.Mock()
     for step in flce.explain(*arguments, of=function, backend="cublas", **options).passes:
         memory = {
             buffer.owner: torch.empty(2**34, dtype=buffer.dtype, device="meta")
             for placed in step.stages
             for buffer in placed.buffers.values()
         } | {BOUND: Bound(step.tokens)}
-        launched.reset_mock()
-        with (
-            mock.patch.object(matmul, "describe", lambda *_, device=step.spec.device: device),
-            mock.patch.object(matmul._Product, "__call__", launched),
-        ):
-            for each in tiled_program.program(step).steps:
-                if each.arguments[0] is BOUND:
-                    program._call(memory, each, *[launched] * (each.launch is not None))
-                else:
-                    launched(each)
-        assert step.launches == launched.call_count + len(step.copies) + len(step.rounded)
+        with mock.patch.object(matmul, "describe", return_value=step.spec.device):
+            steps = tiled_program.program(step).steps
+            launches = [x for each in steps for x in program._readied(each, mock.Mock(), memory)]
+        assert step.launches == len(launches) + len(step.copies) + len(step.rounded)
 
 
 @on_routes(FUSED)

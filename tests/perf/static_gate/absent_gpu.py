@@ -75,6 +75,7 @@ def install(architecture):
     _replace(tracing.is_traced, lambda _: False)  # or meta tensors would stop at the operator
     _replace(_compat.current_device, lambda: -1)  # a meta tensor's
     _replace(_compat.current_stream, lambda _: 0)
+    _replace(_compat.without_ownership, lambda tensor: tensor.data)
     _replace(launch.load_kernels, _load_kernels)
     for function in [getattr(flce, name) for name in flce.__all__ if name != "explain"]:
         if inspect.isfunction(function) and function.__module__.startswith("flce.ops."):
