@@ -45,18 +45,22 @@ def forward_block(
     if route in ("torch", "compile"):
         tokens = _PORTABLE_CPU_TOKENS if on_cpu else _PORTABLE_TOKENS
     else:
-        tokens = _quickest_tokens(widest, weight_dtype, options)
+        tokens = _quickest_tokens(widest, route, weight_dtype, options)
     if options.recompute and holds_logits:
         tiles = max(1, round(_LEAN_SCRATCH_LOGITS / widest.classes / TILE_COLUMNS))
         tokens = min(tokens, tiles * TILE_COLUMNS)
     return Block(_tokens_a_chunk(widest, options, tokens), sizes.classes)
 
 
-def _quickest_tokens(sizes: Sizes, weight_dtype: torch.dtype | None, options: BaseOptions) -> int:
+def _quickest_tokens(
+    sizes: Sizes, route: Route, weight_dtype: torch.dtype | None, options: BaseOptions
+) -> int:
     # Every chunk reads W twice and rewrites dW. A narrow head has less work to hide that, and
     # beside a very wide one's dW the scratch is small.
     total, hidden, vocab = sizes
     least = 2048 if 2048 <= hidden < 8192 else 4096
+    if route == "cublas" and weight_dtype is not None:  # which has its logits to move as well
+        least = max(least, min(4096, total // 2))
     tokens = max(least, min(_SCRATCH_LOGITS // vocab // 2048 * 2048, 16384))
     if weight_dtype is not None:
         # Larger chunks are quicker than a float32 dW, and up to here leaner too.

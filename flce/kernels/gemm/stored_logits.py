@@ -32,8 +32,7 @@ from flce.operands import Criterion, Transform
 from flce.plan.tiles import TILE_ROWS
 
 _ROWS, _WARPS = tl.constexpr(TILE_ROWS if INTERPRETED else 16), 4
-_PIECE = ["first_row", "first_tile", "tiles"]  # the arguments that the host gives anew
-_UNSET = ((0,), 0, 0, 0)  # those, after the grid
+_PIECE = ["first_tile", "tiles"]  # the arguments that the host gives anew
 _SLICE = ["pitch", "first_class", "width"]
 # An E that is shifted by its tile's peak goes this high in float16's range.
 _LIFT, _LOG_LIFT = tl.constexpr(2.0**15), tl.constexpr(math.log(2**15))
@@ -45,10 +44,10 @@ def grid_for(rows: int, tiles: int) -> tuple[int, int, int]:
 
 
 @triton.jit
-def _own_tile(first_row: tl.tensor, first_tile: tl.tensor, tiles: tl.tensor) -> tl.tuple:
+def _own_tile(first_tile: tl.tensor, tiles: tl.tensor) -> tl.tuple:
     """Return a program's rows, and its tile of classes in the slice."""
     rows = (tl.program_id(0) // tiles).to(tl.int64) * _ROWS + tl.arange(0, _ROWS)
-    return first_row + rows, first_tile + tl.program_id(0) % tiles
+    return rows, first_tile + tl.program_id(0) % tiles
 
 
 @triton.jit
@@ -78,7 +77,6 @@ def _store_tile(elements: tl.tensor, values: tl.tensor, mask: tl.tensor) -> tl.t
 
 @triton.jit(do_not_specialize=[*_PIECE, *CHUNK_BOUNDS, *_SLICE])
 def _exp_tiles(
-    first_row: tl.tensor,
     first_tile: tl.tensor,
     tiles: tl.tensor,
     order: TokenOrder,
@@ -100,9 +98,9 @@ def _exp_tiles(
     SLOPED: tl.constexpr,
     BY_PEAK: tl.constexpr,
 ) -> None:
-    rows, j = _own_tile(first_row, first_tile, tiles)
+    rows, j = _own_tile(first_tile, tiles)
     counted, classes = rows < live_rows(order, start, size), j * COLUMNS + tl.arange(0, COLUMNS)
-    logits = _load_products(products, products_stride, rows - first_row, counted, j - first_tile)
+    logits = _load_products(products, products_stride, rows, counted, j - first_tile)
     logits = transform_stored_logits(logits, classes, classes < width, transform)
     logits = tempered(logits, transform, rows, True)
     at = j.to(tl.int64) * statistics_stride + rows
@@ -142,7 +140,7 @@ def exp_tiles(
     """See `exp_product`."""
     statistics = statistics.of_classes(classes)
     return Launch(
-        _exp_tiles, *_UNSET, *chunk, products, products.stride(0),
+        _exp_tiles, (0,), 0, 0, *chunk, products, products.stride(0),
         *((None, 0) if out is None else (Exps.of(out), tile_pitch(out))), gathered, statistics,
         statistics.peak.stride(0), rounding, classes.start, len(classes),
         gathered.transform(transform).of_classes(classes), criterion.of_classes(classes),
@@ -153,7 +151,6 @@ def exp_tiles(
 
 @triton.jit(do_not_specialize=[*_PIECE, *CHUNK_BOUNDS, "pitch", "width"])
 def _rescale_tiles(
-    first_row: tl.tensor,
     first_tile: tl.tensor,
     tiles: tl.tensor,
     order: TokenOrder,
@@ -170,7 +167,7 @@ def _rescale_tiles(
     transform: Transform,
     criterion: Criterion,
 ) -> None:
-    rows, j = _own_tile(first_row, first_tile, tiles)
+    rows, j = _own_tile(first_tile, tiles)
     counted, classes = rows < live_rows(order, start, size), j * COLUMNS + tl.arange(0, COLUMNS)
     at, elements = j.to(tl.int64) * stride + rows, _tile_of(exps, pitch, j, rows)
     shift, log_total, of_probability, _, at_target, uniform = load_factors(factors, rows)
@@ -203,7 +200,7 @@ def rescale_tiles(
 ) -> Launch:
     """Turn an E whose tiles are shifted by their peaks into the logit gradient."""
     return Launch(
-        _rescale_tiles, *_UNSET, *chunk, Exps.of(exps), tile_pitch(exps), gathered, factors,
+        _rescale_tiles, (0,), 0, 0, *chunk, Exps.of(exps), tile_pitch(exps), gathered, factors,
         peaks, rounding, peaks.stride(0), len(classes), gathered.transform(transform), criterion,
         num_warps=_WARPS,
     )  # fmt: skip
@@ -211,7 +208,6 @@ def rescale_tiles(
 
 @triton.jit(do_not_specialize=[*_PIECE, *CHUNK_BOUNDS, *_SLICE])
 def _gradient_tiles(
-    first_row: tl.tensor,
     first_tile: tl.tensor,
     tiles: tl.tensor,
     order: TokenOrder,
@@ -230,10 +226,10 @@ def _gradient_tiles(
     transform: Transform,
     criterion: Criterion,
 ) -> None:
-    rows, j = _own_tile(first_row, first_tile, tiles)
+    rows, j = _own_tile(first_tile, tiles)
     counted, end = rows < live_rows(order, start, size), first_class + width
     classes = first_class + j * COLUMNS + tl.arange(0, COLUMNS)
-    logits = _load_products(products, products_stride, rows - first_row, counted, j - first_tile)
+    logits = _load_products(products, products_stride, rows, counted, j - first_tile)
     gradient = tile_gradient(logits, rows, classes, labels, factors, end, transform, criterion)
     gradient = tl.where(counted[:, None] & (classes < end)[None, :], gradient, 0.0)
     lost = _store_tile(_tile_of(out, pitch, j, rows), gradient, True)
@@ -255,7 +251,7 @@ def gradient_tiles(
 ) -> Launch:
     """See `gradient_product`."""
     return Launch(
-        _gradient_tiles, *_UNSET, *chunk, products, products.stride(0), Exps.of(out),
+        _gradient_tiles, (0,), 0, 0, *chunk, products, products.stride(0), Exps.of(out),
         tile_pitch(out), gathered.labels, factors, rounding, len(factors), classes.start,
         len(classes), gathered.transform(transform), criterion, num_warps=_WARPS,
     )  # fmt: skip

@@ -112,25 +112,19 @@ def _first(rows: int, matrix: Tensor) -> Tensor:
 def _in_pieces(
     epilogue: Relaunch, bound: Bound, chunk: Any, inputs: Tensor, columns: Tensor, out: Tensor
 ) -> Iterator[Ready]:
-    if not (multiplied := _multiplied(bound, chunk)):
+    if not (rows := _multiplied(bound, chunk)):
         return
-    (height, width), pieces = out.shape, columns.split(out.shape[1], 1)
-    for first_row in range(0, multiplied, height):
-        rows = min(height, multiplied - first_row)
-        own = inputs if rows == inputs.shape[0] else inputs[first_row : first_row + rows]
-        logits = _first(rows, out)
-        for at, piece in enumerate(pieces):
-            classes = piece.shape[1]
-            yield from matmul.project(
-                own, piece, logits if classes == width else logits[:, :classes]
-            )
-            tiles = ceil_div(classes, TILE_COLUMNS)
-            yield epilogue(grid_for(rows, tiles), first_row, at * width // TILE_COLUMNS, tiles)
+    inputs, out, width = _first(rows, inputs), _first(rows, out), out.shape[1]
+    for at, piece in enumerate(columns.split(width, 1)):
+        classes = piece.shape[1]
+        yield from matmul.project(inputs, piece, out if classes == width else out[:, :classes])
+        tiles = ceil_div(classes, TILE_COLUMNS)
+        yield epilogue(grid_for(rows, tiles), at * width // TILE_COLUMNS, tiles)
 
 
 def _at_once(kernel: Relaunch, bound: Bound, chunk: Any, tiles: int) -> Iterator[Ready]:
     if rows := _multiplied(bound, chunk):
-        yield kernel(grid_for(rows, tiles), 0, 0, tiles)
+        yield kernel(grid_for(rows, tiles), 0, tiles)
 
 
 def _product_2(

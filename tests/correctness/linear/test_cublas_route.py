@@ -13,7 +13,6 @@ from harness import (
     PORTABLE_BF16,
     PORTABLE_HALF,
     assert_results,
-    both_schedules,
     check,
     loss_and_gradients,
     loss_options,
@@ -41,15 +40,6 @@ def test_logits_in_several_pieces(route, names):
     options = loss_options(names.split(), batch.target, 4500)
     assert stages_of(planned(batch, route.backend, **options))[0].piece < 4500
     check(batch, route, max_counted="count", **options)
-
-
-@pytest.mark.sanitizer
-@on_routes(CUBLAS_BF16, CUBLAS_HALF)
-@both_schedules
-def test_a_long_chunk_goes_in_pieces_of_rows(route, recompute):
-    batch = make_batch(route.dtype, 2200, 16, 300, ignored=0.1)
-    assert planned(batch, route.backend).passes[0].stages[0].buffers["logits"].shape[0] < 2200
-    check(batch, route, max_counted="count", reduction="sum", recompute=recompute)
 
 
 @pytest.mark.sanitizer
