@@ -5,6 +5,7 @@ products in bfloat16, and its peak memory is above the inputs. It needs a GPU wi
 """
 
 import argparse
+import dataclasses
 import functools
 import statistics
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from flce.bench.operations.linear_cross_entropy import (
     softmax_floor,
 )
 from flce.bench.workloads import Inputs, LossFunction, Operation, Workload, loss_step
+from flce.integers import ceil_div, next_power_of_two
 
 Calls = Iterator[tuple[str, Callable[[], Step]]]  # a step is built only if its peer is there
 Job = Callable[[Workload, Inputs], Calls]
@@ -57,7 +59,7 @@ def autocast(workload: Workload, inputs: Inputs) -> Calls:
 
 def float16(workload: Workload, inputs: Inputs) -> Calls:
     half = (*(x.detach().half().requires_grad_() for x in inputs[:2]), inputs[2])
-    return providers("flce flce-least liger", workload, half)
+    return providers("flce flce-least liger eager cut-cross-entropy", workload, half)
 
 
 def accumulating(workload: Workload, inputs: Inputs) -> Calls:
@@ -153,10 +155,32 @@ def top_k(workload: Workload, inputs: Inputs) -> Calls:
     return with_losses(inputs, {"objective": objective, "eager": eager})
 
 
+def over_cublas(workload: Workload, inputs: Inputs) -> Calls:
+    """Liger's scratch is the logits of one chunk."""
+    tokens = next_power_of_two(ceil_div(workload.tokens, ceil_div(workload.vocab, workload.hidden)))
+    budget = tokens * workload.vocab * workload.dtype.itemsize
+    lean = functools.partial(flce.linear_cross_entropy, backend="cublas", max_scratch=budget)
+    yield from providers("flce-cublas", workload, inputs)
+    yield from with_losses(inputs, {"at Liger's scratch": lean})
+    yield from providers("flce-cublas-least liger eager", workload, inputs)
+
+
+def masked_over_cublas(workload: Workload, inputs: Inputs) -> Calls:
+    masked = make_inputs(dataclasses.replace(workload, ignored=0.5), inputs[0].device)
+    return providers("flce-cublas-count cut-cross-entropy flce-cublas", workload, masked)
+
+
+def small_over_cublas(workload: Workload, inputs: Inputs) -> Calls:
+    return providers("flce-cublas eager flce", workload, inputs)
+
+
 JOBS: dict[str, tuple[Job, tuple[int, int, int]]] = {
     "frozen": (frozen, (8192, *LLAMA)),
     "autocast": (autocast, (8192, *LLAMA)),
-    "float16": (float16, (4096, *LLAMA)),
+    "cublas": (over_cublas, (8192, *LLAMA)),
+    "cublas-masked": (masked_over_cublas, (8192, *LLAMA)),
+    "cublas-small": (small_over_cublas, (512, 576, 49152)),
+    "float16": (float16, (8192, *LLAMA)),
     "accumulating": (accumulating, (2048, *LLAMA)),
     "many-losses": (many_losses, (2048, 2048, 32000)),
     "many-tokens": (many_tokens, (16384, *LLAMA)),

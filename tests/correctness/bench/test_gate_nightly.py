@@ -6,7 +6,7 @@ from pathlib import Path
 
 SCRIPT = Path(__file__).parents[3] / ".ci" / "nightly"
 PYTHON = """#!/usr/bin/env bash
-echo "$*" >> "$HOME/commands"
+echo "${TRITON_OVERRIDE_ARCH:+$TRITON_OVERRIDE_ARCH }$*" >> "$HOME/commands"
 while [ $# -gt 0 ]; do
   if [ "$1" = --benchmark-json ]; then echo "$GATE_STATUS" > "$2"; exit "$GATE_STATUS"; fi
   shift
@@ -26,4 +26,5 @@ def test_every_night_is_kept_outside_the_checkout_and_drawn(tmp_path):
     assert sorted(path.read_text() for path in history.iterdir()) == ["0\n", "1\n"]
     commands = (tmp_path / "commands").read_text().splitlines()
     assert commands[-1] == f"-m flce plot {history} --output {reports}/plots --overwrite"
+    assert [line.split()[0] for line in commands[:3]] == ["-m", "sm80", "-m"]
     assert "History and its pictures: passed" in (reports / "summary.md").read_text()

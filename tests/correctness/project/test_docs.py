@@ -22,7 +22,7 @@ def small_head():
 
 def test_every_page_with_examples_has_a_test_here():
     with_examples = {page.stem for page in PAGES if blocks(page, "python")}
-    tested = {"README", "api", "distributed", "integrations", "memory", "transformers"}
+    tested = {"README", "api", "distributed", "gpus", "integrations", "memory", "transformers"}
     assert with_examples == tested
 
 
@@ -37,8 +37,9 @@ def test_the_api_examples():
     assert run_examples("docs/api.md")["head"].grad.isfinite().all()
 
 
-def test_the_memory_example():
-    assert run_examples("docs/memory.md")["head"].grad.isfinite().all()
+@pytest.mark.parametrize("page", ["memory", "gpus"])
+def test_the_examples_of_an_option(page):
+    assert run_examples(f"docs/{page}.md")["head"].grad.isfinite().all()
 
 
 def test_the_transformers_example():
