@@ -89,7 +89,7 @@ def _finish_rows(
         capped = untempered(target_logit, transform, tokens, counted)
         at_target = through_softcap(at_target, capped, transform)
         tile = column.to(tl.int64) // COLUMNS
-        at = exps_at(block.exps, pitch, tile, rows, column % COLUMNS)
+        at = exps_at(block, pitch, tile, rows, column % COLUMNS)
         rounding += store_narrow(at, at_target, (column >= 0) & (tile < block_tiles))
         if block.rounding is not None:
             # The term of a target in an earlier slice reaches dX whole, by the same way.

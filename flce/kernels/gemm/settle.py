@@ -17,7 +17,7 @@ from flce.kernels.gemm.exp_product import TileStatistics, tile_shift
 from flce.kernels.gemm.gather import ChunkRows
 from flce.kernels.gemm.input_product import split_count
 from flce.kernels.gemm.join_tiles import BLOCK_ROWS, join_tiles
-from flce.kernels.gemm.tiles import COLUMNS, Exps, exps_at, tile_pitch
+from flce.kernels.gemm.tiles import COLUMNS, exps_at, tile_pitch
 from flce.kernels.interpreter import INTERPRETED, await_predecessor
 from flce.kernels.launch import OVERLAPPED, Array, Launch
 
@@ -31,7 +31,10 @@ BLOCK_SIZES = ["pitch", "block_tiles"]
 class Block(NamedTuple):
     """A chunk's E for some classes."""
 
-    exps: Exps
+    # As in `Exps`. Triton 3.6 loses a step of 1 in a tuple inside a tuple.
+    elements: Array
+    row_step: int
+    class_step: int
     peaks: Array  # (class tiles, rows), which say how each tile is shifted
     sums: Array  # likewise: of each tile, before it was rounded
     rounding: Array | None  # (rows,), for dX: what rounding took from the sum of each row
@@ -42,12 +45,12 @@ class Block(NamedTuple):
 
     def sizes(self) -> tuple[int, int, int, int]:
         hidden = 0 if self.partials is None else self.partials.shape[1]
-        return tile_pitch(self.exps.elements), len(self.peaks), self.peaks.stride(0), hidden
+        return tile_pitch(self.elements), len(self.peaks), self.peaks.stride(0), hidden
 
 
 @triton.jit
 def _repair(
-    exps: Exps,
+    block: Block,
     pitch: tl.tensor,
     rows: tl.tensor,
     peaks: tl.tensor,  # each row's first tile peak
@@ -64,7 +67,7 @@ def _repair(
         peak = load_wide(peaks[:, None] + tiles.to(tl.int64) * peaks_stride, mask)
         factor = exp(tl.minimum(tile_shift(peak, target_logit[:, None]) - shift[:, None], 0.0))
         columns, inside = tl.arange(0, COLUMNS)[None, None, :], mask[:, :, None]
-        at = exps_at(exps, pitch, tiles[:, :, None], rows[:, None, None], columns)
+        at = exps_at(block, pitch, tiles[:, :, None], rows[:, None, None], columns)
         store_narrow(at, load_wide(at, inside) * factor[:, :, None], inside)
     tl.debug_barrier()  # other threads read and write these next
 
@@ -96,9 +99,7 @@ def _rounding_of_heavy_tiles(
         turns = tl.where(heavy, tl.cumsum(heavy.to(tl.int32), 1), 0)
         for turn in range(tl.max(tl.max(turns, 1), 0)):
             tile = tl.max(tl.where(turns == turn + 1, tiles, -1), 1)[:, None]
-            elements = exps_at(
-                block.exps, pitch, tile, rows[:, None], tl.arange(0, COLUMNS)[None, :]
-            )
+            elements = exps_at(block, pitch, tile, rows[:, None], tl.arange(0, COLUMNS)[None, :])
             stored += load_wide(elements, tile >= 0)
     tl.debug_barrier()  # another thread writes E[target] next
     return exact - tl.sum(stored, 1)
@@ -137,7 +138,7 @@ def settle(
     if tl.max(overflowed.to(tl.int32), 0) > 0:
         peaks = block.peaks + rows
         _repair(
-            block.exps,
+            block,
             pitch,
             rows,
             peaks,

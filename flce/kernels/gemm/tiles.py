@@ -49,8 +49,9 @@ class Exps(NamedTuple):
 
 @triton.jit
 def exps_at(
-    exps: Exps, pitch: tl.tensor, tiles: tl.tensor, rows: tl.tensor, columns: tl.tensor
+    exps: tl.tuple, pitch: tl.tensor, tiles: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
+    """`exps` has the members of `Exps`."""
     start = tl.cast(tiles, tl.int64) * pitch * COLUMNS + tl.cast(rows, tl.int64) * exps.row_step
     return exps.elements + start + columns * exps.class_step
 

@@ -182,7 +182,9 @@ class Chunks(_Tiled):
         own, carried = self.statistics.of_classes(classes), self.buffers.get("carried")
         split_k = self.split_k if carried and self.split_k else (None, None)
         sums = own.capped_sum or own.exp_sum
-        return Block(Exps.of(exps), own.peak, sums, self.buffers.get("rounding"), carried, *split_k)
+        return Block(
+            *Exps.of(exps), own.peak, sums, self.buffers.get("rounding"), carried, *split_k
+        )
 
     def pass_through(self, classes: range) -> None:
         if (block := self._exponentiate(classes, self.stage.with_input)) is not None:
