@@ -18,6 +18,9 @@ GRADIENTS = ("grad_input", "grad_weight", "grad_bias")
 SAVED_OF_A_DIVERGENCE = 5
 # And with a cross-entropy: one over its softmax's total, and its gradient at the target.
 SAVED_OF_A_CROSS_ENTROPY = 2
+# Underflow takes at most this from a number. That is never given back to dX as rounding is: it may
+# add up to a row's whole tail, which no one row of W stands for.
+FLOAT16_UNDERFLOW = 2.0**-25
 Parts = Mapping[str, Any]  # a pass's buffers, or its tensors, by name
 OBJECTIVE = "objective"  # the name under which a pass finds the function that takes an `Exchange`
 

@@ -4,12 +4,13 @@ import triton
 import triton.language as tl
 
 from flce.kernels.interpreter import fast_reciprocal, narrow, widen
-from flce.operands import Transform
+from flce.operands import FLOAT16_UNDERFLOW, Transform
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 INFINITY = tl.constexpr(float("inf"))
 # A shift never goes below this, so that a masked logit gives exp(-inf), not exp(-inf + inf).
 LOWEST = tl.constexpr(-3.4028234663852886e38)
+_FLOAT16_UNDERFLOW = tl.constexpr(FLOAT16_UNDERFLOW)
 
 
 @triton.jit
@@ -112,7 +113,10 @@ def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store_narrow(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Return what the rounding took away."""
+    """Return what the rounding took away. See `FLOAT16_UNDERFLOW`."""
     stored = narrow(values, pointers.dtype.element_ty)
     tl.store(pointers, stored, mask=mask)
-    return tl.where(mask, values - widen(stored), 0.0)
+    lost = values - widen(stored)
+    if stored.dtype == tl.float16:
+        lost = tl.where(tl.abs(lost) <= _FLOAT16_UNDERFLOW, 0.0, lost)
+    return tl.where(mask, lost, 0.0)

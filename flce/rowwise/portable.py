@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flce.operands import Criterion, TokenResults, Transform
+from flce.operands import FLOAT16_UNDERFLOW, Criterion, TokenResults, Transform
 from flce.rowwise.compiled import Caller
 from flce.rowwise.labels import assert_labels
 
@@ -112,7 +112,12 @@ def given(number: float | None, otherwise: float) -> float:
 def store_gradient(out: Tensor, gradient: Tensor, with_rounding: bool) -> Tensor | None:
     """Write a wide gradient, and use it up to find what rounding took from each row's sum."""
     out.copy_(gradient)
-    return gradient.sub_(out).sum(1) if with_rounding else None
+    if not with_rounding:
+        return None
+    lost = gradient.sub_(out)
+    if out.dtype == torch.float16:
+        torch.hardshrink(lost, FLOAT16_UNDERFLOW, out=lost)
+    return lost.sum(1)
 
 
 def _target_share(labels: Tensor, criterion: Criterion) -> Tensor | float:

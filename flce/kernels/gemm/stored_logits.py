@@ -36,7 +36,6 @@ _PIECE = ["first_tile", "tiles"]  # the arguments that the host gives anew
 _SLICE = ["pitch", "first_class", "width"]
 # An E that is shifted by its tile's peak goes this high in float16's range.
 _LIFT, _LOG_LIFT = tl.constexpr(2.0**15), tl.constexpr(math.log(2**15))
-_LEAST_FLOAT16 = tl.constexpr(2.0**-14)  # that has all its digits
 
 
 def grid_for(rows: int, tiles: int) -> tuple[int, int, int]:
@@ -61,18 +60,6 @@ def _load_products(
 @triton.jit
 def _tile_of(exps: Exps, pitch: tl.tensor, j: tl.tensor, rows: tl.tensor) -> tl.tensor:
     return exps_at(exps, pitch, j, rows[:, None], tl.arange(0, COLUMNS)[None, :])
-
-
-@triton.jit
-def _store_tile(elements: tl.tensor, values: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Return what rounding took from each row's sum.
-
-    What underflows in float16 may be a row's whole tail, which the target's row cannot stand for.
-    """
-    lost = store_narrow(elements, values, mask)
-    if elements.dtype.element_ty == tl.float16:
-        lost = tl.where(tl.abs(values) < _LEAST_FLOAT16, 0.0, lost)
-    return tl.sum(lost, 1)
 
 
 @triton.jit(do_not_specialize=[*_PIECE, *CHUNK_BOUNDS, *_SLICE])
@@ -117,9 +104,9 @@ def _exp_tiles(
         if SLOPED:
             terms = through_softcap(terms, untempered(logits, transform, rows, True), transform)
         terms = tl.where(is_stored, terms, 0.0)
-        lost = _store_tile(_tile_of(out, pitch, j, rows), terms, True)
+        lost = store_narrow(_tile_of(out, pitch, j, rows), terms, True)
         if rounding is not None:
-            tl.store(rounding + at, lost)
+            tl.store(rounding + at, tl.sum(lost, 1))
         if statistics.capped_sum is not None:
             tl.store(statistics.capped_sum + at, tl.sum(terms, 1))
 
@@ -182,9 +169,9 @@ def _rescale_tiles(
         if criterion.smoothing_weight is not None:
             weights = smoothing_weights(classes, criterion, width)
         gradient -= uniform[:, None] * weights[None, :]
-    lost = _store_tile(elements, gradient, counted[:, None])
+    lost = store_narrow(elements, gradient, counted[:, None])
     if rounding is not None:
-        tl.store(rounding + at, tl.load(rounding + at) * factor + lost)
+        tl.store(rounding + at, tl.load(rounding + at) * factor + tl.sum(lost, 1))
 
 
 def rescale_tiles(
@@ -232,10 +219,10 @@ def _gradient_tiles(
     logits = _load_products(products, products_stride, rows, counted, j - first_tile)
     gradient = tile_gradient(logits, rows, classes, labels, factors, end, transform, criterion)
     gradient = tl.where(counted[:, None] & (classes < end)[None, :], gradient, 0.0)
-    lost = _store_tile(_tile_of(out, pitch, j, rows), gradient, True)
+    lost = store_narrow(_tile_of(out, pitch, j, rows), gradient, True)
     if rounding is not None:  # one program owns each sum in a launch, so its order is fixed
         at = rounding + j.to(tl.int64) * rounding_stride + rows
-        tl.atomic_add(at, lost, sem="relaxed")
+        tl.atomic_add(at, tl.sum(lost, 1), sem="relaxed")
 
 
 def gradient_tiles(

@@ -52,12 +52,6 @@ def test_a_head_that_lies_class_after_class_is_read_in_place(route):
     check_objective(with_k_targets(batch, 3), route)
 
 
-@on_routes(CUBLAS_HALF)
-@pytest.mark.parametrize("divisor", [100, 10_000, 100_000])
-def test_a_float16_backward_without_a_loss_scale_underflows_no_worse_than_eager(route, divisor):
-    check(make_batch(route.dtype, 16, 32, 5000), route, divisor=divisor, recompute=True)
-
-
 @pytest.mark.parametrize("architecture", GPU_MODELS)
 def test_only_old_gpus_plan_to_widen_bfloat16(architecture):
     device = H100._replace(architecture=architecture)

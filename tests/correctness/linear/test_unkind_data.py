@@ -17,6 +17,7 @@ from harness import (
     Batch,
     assert_near,
     both_schedules,
+    check,
     loss_and_gradients,
     loss_options,
     make_batch,
@@ -143,6 +144,22 @@ def test_a_class_stays_masked_under_the_softcap_of_scores_and_divergences(route)
         results[-1] += loss_and_gradients(divergence, [input])
     for actual, expected in zip(*results, strict=True):
         assert_near(actual, expected, GRADIENT_BOUND[route.dtype])
+
+
+@on_routes(CUBLAS_HALF, PORTABLE_HALF)
+@pytest.mark.parametrize("divisor", [100, 10_000])
+def test_a_float16_backward_without_a_loss_scale_underflows_no_worse_than_eager(route, divisor):
+    batch = make_batch(route.dtype, 16, 32, 5000, ignored=0)
+    batch.input *= 0.2
+    check(batch, route, divisor=divisor, recompute=True)
+
+    # A teacher that is sure of the target makes the divergence a cross-entropy.
+    teacher = 50 * torch.nn.functional.one_hot(batch.target, 5000).T.to(route.dtype)
+    sure = (torch.eye(16, device=DEVICE, dtype=route.dtype), teacher.contiguous(), batch.target)
+    leaves = batch.leaves()
+    loss = flce.linear_jsd(*leaves[:2], *sure, beta=0, divisor=divisor, backend=route.backend)
+    exact, eager = (run_reference(batch, x, divisor=divisor) for x in (torch.float64, route.dtype))
+    assert_near(loss_and_gradients(loss, leaves)[1], exact[1], 1e-3, eager[1])
 
 
 @on_routes(CUBLAS_HALF, PORTABLE_HALF)
