@@ -59,10 +59,9 @@ def without_ownership(tensor: Tensor) -> Tensor:
     """Return a view that does not keep the memory alive: an address, for PyTorch's operators."""
     storage = tensor.untyped_storage()
     construct: Any = torch._C._construct_storage_from_data_pointer
-    with torch.inference_mode(False):  # it may be written in any mode later
-        borrowed = construct(storage.data_ptr(), tensor.device, storage.nbytes())
-        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return empty.set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
+    borrowed = construct(storage.data_ptr(), tensor.device, storage.nbytes())
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return empty.set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def current_stream(device: int) -> int:

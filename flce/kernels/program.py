@@ -60,7 +60,8 @@ class Program:
                 return self.run(memory)
         place = (device, _compat.current_stream(device), _compat.a_profiler_listens())
         addresses = [memory[owner].data_ptr() for owner in owners]
-        key = (*place, *addresses, *map(memory.get, self.named))
+        # A view that is made in inference mode cannot be written outside it.
+        key = (*place, *addresses, *map(memory.get, self.named), torch.is_inference_mode_enabled())
         return _run(self._bindings.get(key) or self._bind(key, memory), memory)
 
     def _bind(self, key: tuple[Any, ...], memory: Memory) -> Iterator[Any]:

@@ -83,7 +83,7 @@ def test_a_gpus_architecture(monkeypatch, hip, override, expected):
     assert devices.describe.__wrapped__(torch.device("cuda"), "auto").architecture == expected
 
 
-def test_calls_in_any_mode_reuse_the_products_of_one_another(route):
+def test_calls_in_any_mode_may_follow_one_another(route):
     batch = make_batch(route.dtype)
     losses = []
     for mode in (torch.inference_mode, torch.no_grad, torch.enable_grad) * 2:
