@@ -71,6 +71,21 @@ def test_a_confident_token_keeps_the_digits_of_its_entropy(route):
     assert_near(scores.entropy, exact.detach(), 1e-4)
 
 
+@pytest.mark.parametrize("lead", [8, 16, 25, 30, 60])
+def test_a_confidently_wrong_tokens_entropy_has_a_small_absolute_error(route, lead):
+    batch = make_batch(route.dtype, bias=True, ignored=0)
+    batch.bias.zero_()
+    batch.bias[7], batch.target[:] = lead, 8
+    input, head, bias = batch.leaves(torch.float64)
+    exact = reference.linear_logprobs(input, head, batch.target, linear_bias=bias)[2]
+    entropy = flce.linear_logprobs(
+        batch.input, batch.head, batch.target, linear_bias=batch.bias, entropy=True,
+        backend=route.backend,
+    ).entropy  # fmt: skip
+    assert entropy.min() >= 0
+    assert (entropy - exact).abs().max() < 3e-5
+
+
 def test_ignored_tokens_reach_no_result(route):
     batch = make_batch(route.dtype)
     ignored, upstreams = batch.target == -100, random_upstreams(batch.target)
