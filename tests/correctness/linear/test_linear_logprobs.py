@@ -28,6 +28,16 @@ def check(*arguments, **options):
     return flce.TokenScores(*check_scores(*arguments, **options)[:4])
 
 
+def entropy_and_exact(batch, route):
+    input, head, bias = batch.leaves(torch.float64)
+    exact = reference.linear_logprobs(input, head, batch.target, linear_bias=bias)[2]
+    scores = flce.linear_logprobs(
+        batch.input, batch.head, batch.target, linear_bias=batch.bias, entropy=True,
+        backend=route.backend,
+    )  # fmt: skip
+    return scores.entropy, exact.detach()
+
+
 @on_routes(*ALL_DTYPES, COMPILED)
 def test_scores_and_gradients_match_float64(route):
     check(make_batch(route.dtype, tokens=(2, 35)), route)
@@ -61,14 +71,9 @@ def test_a_hopeless_target_leaves_the_entropy_right(route):
 def test_a_confident_token_keeps_the_digits_of_its_entropy(route):
     batch = make_batch(route.dtype, bias=True, ignored=0)
     batch.bias[7], batch.target[:] = 45, 7
-    input, head, bias = batch.leaves(torch.float64)
-    exact = reference.linear_logprobs(input, head, batch.target, linear_bias=bias)[2]
-    scores = flce.linear_logprobs(
-        batch.input, batch.head, batch.target, linear_bias=batch.bias, entropy=True,
-        backend=route.backend,
-    )  # fmt: skip
+    entropy, exact = entropy_and_exact(batch, route)
     assert exact.max() < 1e-7
-    assert_near(scores.entropy, exact.detach(), 1e-4)
+    assert_near(entropy, exact, 1e-4)
 
 
 @pytest.mark.parametrize("lead", [8, 16, 25, 30, 60])
@@ -76,12 +81,7 @@ def test_a_confidently_wrong_tokens_entropy_has_a_small_absolute_error(route, le
     batch = make_batch(route.dtype, bias=True, ignored=0)
     batch.bias.zero_()
     batch.bias[7], batch.target[:] = lead, 8
-    input, head, bias = batch.leaves(torch.float64)
-    exact = reference.linear_logprobs(input, head, batch.target, linear_bias=bias)[2]
-    entropy = flce.linear_logprobs(
-        batch.input, batch.head, batch.target, linear_bias=batch.bias, entropy=True,
-        backend=route.backend,
-    ).entropy  # fmt: skip
+    entropy, exact = entropy_and_exact(batch, route)
     assert entropy.min() >= 0
     assert (entropy - exact).abs().max() < 3e-5
 
