@@ -88,6 +88,27 @@ def test_float16(gate):
 
 
 @pytest.mark.parametrize(
+    ("ignored", "options"),
+    [
+        (0.0, {}),
+        (0.5, {"max_counted": "count"}),
+        (0.0, {"max_scratch": 2**26}),
+        (0.0, {"softcap": 30.0, "label_smoothing": 0.1}),
+    ],
+    ids=["default", "half counted", "64 MiB", "softcap with smoothing"],
+)
+def test_cublas(gate, ignored, options):
+    inputs = make_inputs(Workload(8192, *LLAMA_HEAD, ignored=ignored), CUDA)
+    gate(*beside_the_floor(inputs, backend="cublas", **options))
+
+
+def test_small_call_over_cublas(gate):
+    inputs = make_inputs(Workload(512, 576, 49152), CUDA)
+    ours = functools.partial(flce.linear_cross_entropy, backend="cublas")
+    gate(*(loss_step(f, inputs, "full") for f in (ours, eager)), time_limit=0.3)
+
+
+@pytest.mark.parametrize(
     "workload",
     [Workload(512, 576, 49152), Workload(1024, 896, 151936, ignored=0.6)],
     ids=["small model", "small masked batch"],
