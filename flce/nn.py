@@ -9,7 +9,7 @@ from flce.ops.cross_entropy import cross_entropy
 from flce.ops.jsd import jsd, linear_jsd
 from flce.ops.linear_cross_entropy import linear_cross_entropy
 from flce.ops.reduction import LossStats
-from flce.options import Backend, ChunkSize, MaxCounted, MaxScratch, Reduction
+from flce.options import Backend, ChunkSize, GradPrecision, MaxCounted, MaxScratch, Reduction
 
 
 class _Loss(torch.nn.Module):
@@ -44,7 +44,7 @@ class _Loss(torch.nn.Module):
 class LinearCrossEntropyLoss(_Loss):
     """`linear_cross_entropy` with fixed options. The head stays in your model: pass it in."""
 
-    _later_options: ClassVar = {"max_scratch": None, "max_counted": None}
+    _later_options: ClassVar = {"max_scratch": None, "max_counted": None, "grad_precision": None}
     weight: Tensor | None
 
     def __init__(
@@ -60,6 +60,7 @@ class LinearCrossEntropyLoss(_Loss):
         return_stats: bool = False,
         max_scratch: MaxScratch = None,
         max_counted: MaxCounted = None,
+        grad_precision: GradPrecision = None,
         chunk_size: ChunkSize = None,
         accum_dtype: torch.dtype | None = None,
         recompute: bool = False,
@@ -146,6 +147,7 @@ class LinearJSDLoss(_Loss):
     _later_options: ClassVar = {
         "max_scratch": None,
         "max_counted": None,
+        "grad_precision": None,
         "cross_entropy_weight": 0.0,
     }
 
@@ -163,6 +165,7 @@ class LinearJSDLoss(_Loss):
         teacher_softcap: float | None = None,
         max_scratch: MaxScratch = None,
         max_counted: MaxCounted = None,
+        grad_precision: GradPrecision = None,
         chunk_size: ChunkSize = None,
         accum_dtype: torch.dtype | None = None,
         backend: Backend = "auto",

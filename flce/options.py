@@ -10,6 +10,7 @@ Backend = Literal["auto", "triton", "cublas", "torch", "compile"]
 ChunkSize = int | Literal["auto"] | None
 MaxScratch = int | Literal["least"] | None
 MaxCounted = int | Literal["count"] | None
+GradPrecision = Literal["fp8"] | None
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class BaseOptions:
     least_scratch: bool = False  # max_scratch="least"
     counting: str = ""  # max_counted is "promised" as a number, or is to be "read"
     max_counted: int | None = None  # the number, once it is known. No plan sees it
+    fp8: bool = False  # grad_precision="fp8"
     traced: bool = False  # the call runs as a custom operator
     has_picks: bool = False  # there are K targets a token
     objective: bool = False  # one runs inside the pass

@@ -11,7 +11,7 @@ from torch import nn
 
 from flce.integrations.patch_class import OldForward, install, uninstall
 from flce.ops import checks
-from flce.options import Backend, ChunkSize, MaxCounted, MaxScratch, Options
+from flce.options import Backend, ChunkSize, GradPrecision, MaxCounted, MaxScratch, Options
 
 Model = TypeVar("Model", bound=nn.Module)
 _FusedForward = OldForward  # its name in pickles
@@ -26,6 +26,7 @@ def patch(
     loss_only: bool = False,
     max_scratch: MaxScratch = None,
     max_counted: MaxCounted = None,
+    grad_precision: GradPrecision = None,
     chunk_size: ChunkSize = None,
     accum_dtype: torch.dtype | None = None,
     recompute: bool = False,
@@ -46,7 +47,7 @@ def patch(
     settings = checks.plain_values(
         label_smoothing=label_smoothing, z_loss=z_loss, return_stats=return_stats,
         chunk_size=chunk_size, accum_dtype=accum_dtype, recompute=recompute, backend=backend,
-        max_scratch=max_scratch, max_counted=max_counted,
+        max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
     )  # fmt: skip
     # Autocast may still change the products' dtype, so take one that allows the most.
     dtype = torch.float64 if accum_dtype == torch.float64 else torch.bfloat16

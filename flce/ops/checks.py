@@ -15,6 +15,7 @@ from flce.options import (
     Options,
     Reduction,
 )
+from flce.plan.fp8 import refusal
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -201,9 +202,12 @@ def _build_options(kind: Any, compute_dtype: torch.dtype, **given: Any) -> Any:
         values.update(chunk_size=None, least_memory=True)
     values.update(_budget(values.pop("max_scratch", None)))
     values.update(_counting(values.pop("max_counted", None)))
-    options = kind(compute_dtype, **values)
+    _check_choice("grad_precision", precision := values.pop("grad_precision", None), (None, "fp8"))
+    options = kind(compute_dtype, **values, fp8=precision is not None)
     _check_base_options(options)
     if isinstance(options, DivergenceOptions):
+        if options.fp8:
+            raise refusal("a divergence's gradient products have no FP8 form")
         _check_divergence_options(options)
     else:
         _check_cross_entropy_options(options)
@@ -248,7 +252,7 @@ def check_flag(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
-def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+def _check_choice(name: str, value: Any, choices: tuple[str | None, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {choices}, got {value!r}")
 

@@ -10,7 +10,15 @@ from flce.operands import Operands, Results, Wanted
 from flce.ops import autograd, checks
 from flce.ops.autograd import Call
 from flce.ops.operators import Operator
-from flce.options import Backend, ChunkSize, DivergenceOptions, MaxCounted, MaxScratch, Reduction
+from flce.options import (
+    Backend,
+    ChunkSize,
+    DivergenceOptions,
+    GradPrecision,
+    MaxCounted,
+    MaxScratch,
+    Reduction,
+)
 from flce.rowwise import passes
 
 
@@ -79,6 +87,7 @@ def linear_jsd(
     teacher_softcap: float | None = None,
     max_scratch: MaxScratch = None,
     max_counted: MaxCounted = None,
+    grad_precision: GradPrecision = None,
     chunk_size: ChunkSize = None,
     accum_dtype: torch.dtype | None = None,
     backend: Backend = "auto",
@@ -104,6 +113,7 @@ def linear_jsd(
         student_softcap=student_softcap, teacher_logit_scale=teacher_logit_scale,
         teacher_softcap=teacher_softcap, chunk_size=chunk_size, accum_dtype=accum_dtype,
         backend=backend, max_scratch=max_scratch, max_counted=max_counted,
+        grad_precision=grad_precision,
     )  # fmt: skip
     return autograd.apply("linear_jsd", OPERATOR, call).loss
 

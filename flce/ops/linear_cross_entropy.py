@@ -11,7 +11,15 @@ from flce.ops import autograd, checks
 from flce.ops.autograd import Call
 from flce.ops.operators import Operator
 from flce.ops.reduction import LossStats, loss_or_stats
-from flce.options import Backend, ChunkSize, MaxCounted, MaxScratch, Options, Reduction
+from flce.options import (
+    Backend,
+    ChunkSize,
+    GradPrecision,
+    MaxCounted,
+    MaxScratch,
+    Options,
+    Reduction,
+)
 
 
 @overload
@@ -23,7 +31,7 @@ def linear_cross_entropy(
     return_stats: Literal[False] = ...,
     max_scratch: MaxScratch = ..., max_counted: MaxCounted = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
-    options: None = ...,
+    grad_precision: GradPrecision = ..., options: None = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def linear_cross_entropy(
@@ -34,7 +42,7 @@ def linear_cross_entropy(
     return_stats: Literal[True],
     max_scratch: MaxScratch = ..., max_counted: MaxCounted = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
-    options: None = ...,
+    grad_precision: GradPrecision = ..., options: None = ...,
 ) -> LossStats: ...  # fmt: skip
 @overload
 def linear_cross_entropy(
@@ -45,7 +53,8 @@ def linear_cross_entropy(
     return_stats: bool,
     max_scratch: MaxScratch = ..., max_counted: MaxCounted = ...,
     chunk_size: ChunkSize = ..., accum_dtype: torch.dtype | None = ...,
-    recompute: bool = ..., backend: Backend = ..., options: None = ...,
+    recompute: bool = ..., backend: Backend = ...,
+    grad_precision: GradPrecision = ..., options: None = ...,
 ) -> Tensor | LossStats: ...  # fmt: skip
 def linear_cross_entropy(
     input: Tensor,
@@ -65,6 +74,7 @@ def linear_cross_entropy(
     return_stats: bool = False,
     max_scratch: MaxScratch = None,
     max_counted: MaxCounted = None,
+    grad_precision: GradPrecision = None,
     chunk_size: ChunkSize = None,
     accum_dtype: torch.dtype | None = None,
     recompute: bool = False,
@@ -91,6 +101,8 @@ def linear_cross_entropy(
         max_scratch: Bytes that the call may take beside its results and gradients, or `"least"`.
         max_counted: The most tokens that count, or `"count"` to read that from the device. Routes
             other than the fused one then multiply only so many.
+        grad_precision: `"fp8"` sends all but each token's largest terms through FP8 in the two
+            gradient products, where that is quicker. The loss keeps its bits.
         chunk_size: Tokens a chunk. None is tuned for speed; `"auto"` takes about X's memory.
         accum_dtype: The dtype in which the chunks of the weight gradient are added up.
         recompute: Make the logits again in backward: slower, with no gradient held until then.
@@ -105,7 +117,7 @@ def linear_cross_entropy(
         reduction=reduction, ignore_index=ignore_index, label_smoothing=label_smoothing,
         logit_scale=logit_scale, softcap=softcap, z_loss=z_loss, return_stats=return_stats,
         chunk_size=chunk_size, accum_dtype=accum_dtype, recompute=recompute, backend=backend,
-        max_scratch=max_scratch, max_counted=max_counted,
+        max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
     )  # fmt: skip
     return loss_or_stats(autograd.apply("linear_cross_entropy", OPERATOR, call))
 

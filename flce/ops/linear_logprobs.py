@@ -10,7 +10,7 @@ from flce.operands import Operands, Results, Wanted
 from flce.ops import autograd, checks
 from flce.ops.autograd import Call
 from flce.ops.operators import Operator
-from flce.options import Backend, ChunkSize, MaxCounted, MaxScratch, Options
+from flce.options import Backend, ChunkSize, GradPrecision, MaxCounted, MaxScratch, Options
 
 
 class TokenScores(NamedTuple):
@@ -38,6 +38,7 @@ def linear_logprobs(
     entropy: bool = False,
     max_scratch: MaxScratch = None,
     max_counted: MaxCounted = None,
+    grad_precision: GradPrecision = None,
     chunk_size: ChunkSize = None,
     backend: Backend = "auto",
 ) -> TokenScores:
@@ -58,6 +59,7 @@ def linear_logprobs(
         input, linear_weight, target, linear_bias, ignore_index=ignore_index,
         logit_scale=logit_scale, softcap=softcap, temperature=temperature, entropy=entropy,
         chunk_size=chunk_size, backend=backend, max_scratch=max_scratch, max_counted=max_counted,
+        grad_precision=grad_precision,
     )  # fmt: skip
     return TokenScores(*autograd.apply("linear_logprobs", OPERATOR, call)[:4])
 

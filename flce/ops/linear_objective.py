@@ -12,7 +12,7 @@ from flce.ops.autograd import Call
 from flce.ops.linear_logprobs import LinearLogprobs, TokenScores
 from flce.ops.objective import ChunkedObjective, Objective, PerRow, check_objective, evaluate
 from flce.ops.stored import StoredGradients
-from flce.options import Backend, ChunkSize, MaxCounted, MaxScratch
+from flce.options import Backend, ChunkSize, GradPrecision, MaxCounted, MaxScratch
 from flce.plan.objective import plan_objective
 from flce.plan.passes import Pass
 from flce.plan.spec import Spec
@@ -32,6 +32,7 @@ def linear_objective(
     entropy: bool = False,
     max_scratch: MaxScratch = None,
     max_counted: MaxCounted = None,
+    grad_precision: GradPrecision = None,
     chunk_size: ChunkSize = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, TokenScores]:
@@ -51,7 +52,7 @@ def linear_objective(
     call = check(
         input, linear_weight, target, linear_bias, objective, per_row, ignore_index=ignore_index,
         logit_scale=logit_scale, softcap=softcap, temperature=temperature, entropy=entropy,
-        max_scratch=max_scratch, max_counted=max_counted,
+        max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
         chunk_size=chunk_size, backend=backend,
     )  # fmt: skip
     return apply("linear_objective", call, objective, per_row)

@@ -14,7 +14,7 @@ from flce.ops.linear_logprobs import TokenScores
 from flce.ops.objective import Objective
 from flce.ops.reduction import LossStats, loss_or_stats
 from flce.ops.shard_layout import check_known_layout, local_operands
-from flce.options import Backend, ChunkSize, MaxCounted, MaxScratch, Reduction
+from flce.options import Backend, ChunkSize, GradPrecision, MaxCounted, MaxScratch, Reduction
 
 
 @overload
@@ -28,6 +28,7 @@ def vocab_parallel_linear_cross_entropy(
     max_scratch: MaxScratch = ..., max_counted: MaxCounted = ...,
     chunk_size: ChunkSize = ..., accum_dtype: torch.dtype | None = ..., recompute: bool = ...,
     backend: Backend = ...,
+    grad_precision: GradPrecision = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def vocab_parallel_linear_cross_entropy(
@@ -39,6 +40,7 @@ def vocab_parallel_linear_cross_entropy(
     divisor: float | Tensor | None = ..., return_stats: Literal[True],
     max_scratch: MaxScratch = ..., max_counted: MaxCounted = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
+    grad_precision: GradPrecision = ...,
 ) -> LossStats: ...  # fmt: skip
 @overload
 def vocab_parallel_linear_cross_entropy(
@@ -50,6 +52,7 @@ def vocab_parallel_linear_cross_entropy(
     divisor: float | Tensor | None = ..., return_stats: bool,
     max_scratch: MaxScratch = ..., max_counted: MaxCounted = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
+    grad_precision: GradPrecision = ...,
 ) -> Tensor | LossStats: ...  # fmt: skip
 def vocab_parallel_linear_cross_entropy(
     input: Tensor,
@@ -71,6 +74,7 @@ def vocab_parallel_linear_cross_entropy(
     return_stats: bool = False,
     max_scratch: MaxScratch = None,
     max_counted: MaxCounted = None,
+    grad_precision: GradPrecision = None,
     chunk_size: ChunkSize = None,
     accum_dtype: torch.dtype | None = None,
     recompute: bool = False,
@@ -98,7 +102,7 @@ def vocab_parallel_linear_cross_entropy(
         ignore_index=ignore_index, label_smoothing=label_smoothing, logit_scale=logit_scale,
         softcap=softcap, z_loss=z_loss, return_stats=return_stats, chunk_size=chunk_size,
         accum_dtype=accum_dtype, recompute=recompute, backend=backend,
-        max_scratch=max_scratch, max_counted=max_counted,
+        max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
     )  # fmt: skip
     name = "vocab_parallel_linear_cross_entropy"
     return loss_or_stats(autograd.apply(name, linear_cross_entropy.OPERATOR, call))
@@ -119,6 +123,7 @@ def vocab_parallel_linear_logprobs(
     entropy: bool = False,
     max_scratch: MaxScratch = None,
     max_counted: MaxCounted = None,
+    grad_precision: GradPrecision = None,
     chunk_size: ChunkSize = None,
     backend: Backend = "auto",
 ) -> TokenScores:
@@ -127,7 +132,7 @@ def vocab_parallel_linear_logprobs(
         linear_logprobs.check, input, linear_weight, target, linear_bias, group, shard_sizes,
         temperature=temperature, ignore_index=ignore_index, logit_scale=logit_scale,
         softcap=softcap, entropy=entropy, chunk_size=chunk_size, backend=backend,
-        max_scratch=max_scratch, max_counted=max_counted,
+        max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
     )  # fmt: skip
     name = "vocab_parallel_linear_logprobs"
     return TokenScores(*autograd.apply(name, linear_logprobs.OPERATOR, call)[:4])
@@ -149,6 +154,7 @@ def vocab_parallel_linear_objective(
     entropy: bool = False,
     max_scratch: MaxScratch = None,
     max_counted: MaxCounted = None,
+    grad_precision: GradPrecision = None,
     chunk_size: ChunkSize = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, TokenScores]:
@@ -161,6 +167,7 @@ def vocab_parallel_linear_objective(
         objective=objective, per_row=per_row, temperature=temperature, ignore_index=ignore_index,
         logit_scale=logit_scale, softcap=softcap, entropy=entropy, chunk_size=chunk_size,
         backend=backend, max_scratch=max_scratch, max_counted=max_counted,
+        grad_precision=grad_precision,
     )  # fmt: skip
     return linear_objective.apply("vocab_parallel_linear_objective", call, objective, per_row)
 

@@ -58,7 +58,8 @@ def plan_call(planner: Planner, spec: Spec) -> Plan:
     if gradients:
         launches += _launches_around_backward(forward, is_stored)
     products = round(sum(step.products for step in passes), 3)
-    reason = f"{forward.reason}; {_why_this_schedule(forward, backward)}{_of_ignored(forward)}"
+    reason = f"{forward.reason}; {_why_this_schedule(forward, backward)}"
+    reason += _of_precision(forward) + _of_ignored(forward)
     reason = (
         f"{reason[0].upper()}{reason[1:]}." if not reason.startswith("backend") else f"{reason}."
     )
@@ -106,6 +107,14 @@ def _why_this_schedule(forward: Pass, backward: Pass | None) -> str:
     elif isinstance(options, Options) and options.recompute:
         cause = "recompute=True"
     return f"{cause}, so backward makes the logits again, {_how(backward)}"
+
+
+def _of_precision(step: Pass) -> str:
+    if step.in_fp8:
+        return "; the gradient products run in FP8"
+    if step.options.fp8 and step.tokens and any(step.spec.wanted[:2]):
+        return "; the gradient products stay in bfloat16, since FP8 would be slower at this size"
+    return ""
 
 
 def _of_ignored(step: Pass) -> str:

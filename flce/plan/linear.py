@@ -7,7 +7,7 @@ import torch
 
 from flce.integers import ceil_div, round_up
 from flce.operands import GRADIENTS
-from flce.plan import chunks, footprint
+from flce.plan import chunks, footprint, fp8
 from flce.plan.budget import MIB, Choice, HeadPlanner, Timing
 from flce.plan.buffers import Buffer
 from flce.plan.costs import Costs
@@ -19,7 +19,7 @@ from flce.plan.placement import place
 from flce.plan.results import Shapes, gradient_shapes, result_shapes
 from flce.plan.routes import choose_route
 from flce.plan.rowwise import plan_criterion
-from flce.plan.search import Search, Stages
+from flce.plan.search import Search, Stages, clipped
 from flce.plan.spec import ALIGNMENT, Spec
 from flce.plan.stages import Cut, Stage
 from flce.plan.tiled import MOST_ROUNDED_SMOOTHING
@@ -62,6 +62,34 @@ class LinearPlanner(HeadPlanner):
             step.launches += 1
         return step
 
+    def plan(self) -> Pass:
+        if self.asks_for_fp8:
+            fp8.refuse_unserved(self.first, stores=self.timing(with_budget=False) == "stored")
+        self.hold_fp8_to_the_budget(step := super().plan())
+        return step
+
+    @property
+    def asks_for_fp8(self) -> bool:
+        """A later backward sweeps in bfloat16."""
+        is_forward = "grad_output" not in self.first.layouts
+        return self.options.fp8 and is_forward and any(self.spec.wanted[:2])
+
+    @functools.cached_property
+    def in_fp8(self) -> list[Choice]:
+        """The choices in FP8 that pay, from the quickest to the leanest."""
+        if not (self.asks_for_fp8 and self.first.tokens):
+            return []
+        stand_in = self.of_the_largest_shard()
+        stages = fp8.paying_stages(stand_in.first, stand_in._usual("stored")[0])
+        classes = self.costs(self.first).sizes.classes
+        return [Choice("stored", [clipped(stage, 0, classes)]) for stage in stages]
+
+    def hold_fp8_to_the_budget(self, step: Pass) -> None:
+        if self.in_fp8 and not step.in_fp8:
+            stand_in = self.of_the_largest_shard()
+            least = min(footprint.scratch_bytes(stand_in.build(x)) for x in stand_in.in_fp8)
+            raise fp8.refusal(f"it needs a max_scratch of {least} bytes ({least / MIB:.1f} MiB)")
+
     def costs(self, step: Pass) -> Costs:
         if not step.is_tiled:
             return UnfusedCosts(step)
@@ -82,6 +110,7 @@ class LinearPlanner(HeadPlanner):
 
     def by_rule(self, timing: Timing) -> Iterator[Choice]:
         options, (tokens, hidden, vocab) = self.options, self.costs(self.first).sizes
+        yield from self.in_fp8
         # Forward cannot know a float16 loss scale, and a traced call's results cannot follow N.
         waits = timing != "sweep" and not options.traced and options.compute_dtype != torch.float16
         if self._may_keep and waits:
@@ -127,7 +156,7 @@ class LinearPlanner(HeadPlanner):
     def default(self) -> Pass:
         usual = super().default()
         may_be_leaner = usual.route == "fused" and usual.schedule == "stored"
-        if not may_be_leaner or self.options.shards:
+        if not may_be_leaner or self.options.shards or usual.in_fp8:
             return usual
         if footprint.scratch_bytes(usual) <= _LEAN_ENOUGH_BYTES:
             return usual
@@ -202,7 +231,7 @@ class LinearPlanner(HeadPlanner):
                 step.keep("smoothing_weight", weights.dtype, *weights.shape)
         allow_for_pytorch(step)
         if stages:
-            place(step, self.costs(step), stages)
+            place(step, fp8.Fp8Costs(step) if stages[0].in_fp8 else self.costs(step), stages)
         if timing == "kept":
             step.later = self._weights_pass(step)
         return step
@@ -234,8 +263,9 @@ def plan_gradients(step: Pass, gradients: Shapes, choice: Choice) -> None:
         if name == "grad_bias":
             summed_in = torch.promote_types(dtype, torch.float32)
         elif name == "grad_weight" and not choice.is_searched:
-            count = ceil_div(step.tokens, choice.stages[-1].tokens)
-            summed_in = chunks.weight_sum_dtype(dtype, count, options)
+            stage = choice.stages[-1]  # FP8 adds a chunk's tail and its large terms in turn
+            roundings = ceil_div(step.tokens, stage.tokens) * (1 + stage.in_fp8)
+            summed_in = chunks.weight_sum_dtype(dtype, roundings, options)
         elif name == "grad_input" and options.shards:
             summed_in = options.loss_dtype  # the shards' parts can nearly cancel
         step.output(name, shape, dtype, summed_in)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from flce.integers import ceil_div
-from flce.plan import chunks
+from flce.plan import chunks, fp8
 from flce.plan.budget import Choice, Timing
 from flce.plan.call import Plan, plan_call
 from flce.plan.linear import LinearPlanner, plan_linear
@@ -31,9 +31,22 @@ def plan_objective(spec: Spec) -> ObjectivePlan:
     """It takes the spec of `linear_logprobs` on the same operands."""
     options = dataclasses.replace(spec.options, objective=True)
     planner = _ObjectivePlanner(spec._replace(options=options))
-    stand_in = planner.of_the_largest_shard()
     if not any(spec.wanted) or not planner.first.tokens:
         return ObjectivePlan(None, "the head has no gradient to make")
+    if not planner.asks_for_fp8:
+        return _plan(spec, planner)
+    fp8.refuse_unserved(planner.first, stores=True)
+    without = spec._replace(options=dataclasses.replace(spec.options, fp8=False))
+    step, why_not = plan = _plan(without, planner)
+    if step is not None:
+        planner.hold_fp8_to_the_budget(step)
+    elif any(spec.wanted[1:]) or options.has_picks:  # else `linear_logprobs` serves it in FP8
+        raise fp8.refusal(f"the objective must run inside the pass, but {why_not}")
+    return plan
+
+
+def _plan(spec: Spec, planner: "_ObjectivePlanner") -> ObjectivePlan:
+    stand_in, options = planner.of_the_largest_shard(), planner.options
     if options.compute_dtype == torch.float16:
         return ObjectivePlan(None, "float16 needs the loss scale")
     row = planner.first.row_tokens
@@ -73,6 +86,7 @@ class _ObjectivePlanner(LinearPlanner):
 
     def by_rule(self, timing: Timing) -> Iterator[Choice]:
         """Round the usual chunk down to whole rows, or up where that keeps dW in 16 bits."""
+        yield from self.in_fp8
         (stage,), costs = self._usual(timing), self.costs(self.first)
         sizes = list(costs.softmax_chunks([stage.tokens]))
         is_few = [ceil_div(self.first.tokens, x) <= chunks.MOST_NARROW_CHUNKS for x in sizes]

@@ -52,6 +52,10 @@ class Pass:
         return is_head and self.route in ("fused", "cublas")
 
     @property
+    def in_fp8(self) -> bool:
+        return any(placed.stage.in_fp8 for placed in self.stages)
+
+    @property
     def compacts(self) -> bool:
         """Whether the host leaves ignored tokens out of its products, by `max_counted`."""
         if not self.options.counting or self.route == "fused":

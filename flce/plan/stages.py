@@ -40,6 +40,7 @@ class Stage(NamedTuple):
     piece: int = 0  # the most classes whose float32 logits cuBLAS stores at once
     kept_at: int | None = None  # where E lies in dW, if it does
     cuts: tuple[Cut, ...] = ()
+    in_fp8: bool = False  # its products 2 and 3 are
 
     @property
     def makes_gradients(self) -> bool:

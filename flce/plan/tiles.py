@@ -13,6 +13,11 @@ SWEEP_BAND = 16
 MOST_SPLITS = 64
 STEPS_TO_WRITE_A_TILE = 8
 SUMMED_ROWS = 256  # that one program of a column sum takes
+# The FP8 products.
+FP8_DEPTH = 128
+FP8_RUN_STEPS = 32  # after so many at most, product 2's sum leaves the tensor cores' 14 bits
+FP8_ROW_GROUPS = 16  # programs that share the rows of W or X
+LARGE_TERMS = 64  # of a token's logit gradient at most, which stay out of FP8
 
 
 def tiles_of(classes: range) -> slice:

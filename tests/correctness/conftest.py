@@ -59,3 +59,20 @@ def trl_utils(monkeypatch):
     monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda **_: None)
     yield utils
     unpatch_trl()
+
+
+@pytest.fixture(scope="session")
+def distilgpt2_batch():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "distilbert/distilgpt2"
+    model = AutoModelForCausalLM.from_pretrained(name)
+    text = (
+        "The Python Software Foundation is a non-profit organization. It was the best of times, "
+        "it was the worst of times.\n\nhttp://www.example.com/index.html\n\nThe United States of "
+        "America has fifty states, and New York City is the largest city in the United States."
+    )
+    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    with torch.no_grad():
+        hidden = model.transformer(tokens).last_hidden_state[0, :-1]
+    return hidden, model.lm_head.weight.detach(), tokens[0, 1:]

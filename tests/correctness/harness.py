@@ -25,6 +25,7 @@ GRADIENT_BOUND = {
 EXECUTION_OPTIONS = (
     "max_scratch",
     "max_counted",
+    "grad_precision",
     "chunk_size",
     "accum_dtype",
     "recompute",

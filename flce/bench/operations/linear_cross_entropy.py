@@ -178,6 +178,7 @@ LINEAR_CROSS_ENTROPY = Operation(
         **budget_providers(flce.linear_cross_entropy),
         "flce-recompute": lambda _: functools.partial(flce.linear_cross_entropy, recompute=True),
         "flce-chunk-8192": lambda _: functools.partial(flce.linear_cross_entropy, chunk_size=8192),
+        "flce-fp8": lambda _: functools.partial(flce.linear_cross_entropy, grad_precision="fp8"),
         **{name: functools.partial(_over_cublas, **options) for name, options in _CUBLAS.items()},
         "eager": lambda _: eager,
         "compile": lambda _: compiled(eager),
@@ -192,7 +193,7 @@ LINEAR_CROSS_ENTROPY = Operation(
     opt_in=FLCE_BACKENDS
     | FLCE_BUDGETS
     | set(_CUBLAS)
-    | {"flce-chunk-8192", "quack-chunk-8192"}
+    | {"flce-chunk-8192", "flce-fp8", "quack-chunk-8192"}
     | {f"auto-chunker-{n}" for n in _CHUNK_COUNTS if n != 8},
     floor=floor,
     published_floor=softmax_floor,

@@ -46,7 +46,7 @@ def split_count(splits: "tl.tensor | None") -> tl.tensor:
 
 
 @triton.jit
-def _fastest_split(
+def fastest_split(
     hidden_tiles: tl.tensor, token_tiles: tl.tensor, steps: tl.tensor, capacity: tl.tensor
 ) -> tl.tensor:
     splits = 1 + tl.arange(0, _MOST_SPLITS)
@@ -77,7 +77,7 @@ def _input_product(
     if ADD:
         splits = tl.load(chosen_splits)
     else:
-        splits = _fastest_split(hidden_tiles, token_tiles, tl.cdiv(classes, DEPTH), capacity)
+        splits = fastest_split(hidden_tiles, token_tiles, tl.cdiv(classes, DEPTH), capacity)
         tl.store(chosen_splits, splits, mask=tl.program_id(0) == 0)
     steps = tl.cdiv(classes, DEPTH * splits)  # the last split reads zeros past the end
     tiles, programs = hidden_tiles * token_tiles, tl.num_programs(0)

@@ -65,11 +65,14 @@ class _Tiled:
     def _places(self, places: range) -> Places:
         return Places(Chunk(self.order, places.start, len(places)), places)
 
+    def _smoothing(self, classes: range) -> SmoothingTerm | None:
+        if "input_sum" not in self.buffers:
+            return None
+        weights = self.smoothing_weight and self.smoothing_weight[classes.start : classes.stop]
+        return SmoothingTerm(weights, self.buffers["input_sum"])
+
     def _product_3(self, exps: Array, classes: range, out: Array) -> None:
-        smoothing, own = None, slice(classes.start, classes.stop)
-        if "input_sum" in self.buffers:
-            weights = self.smoothing_weight and self.smoothing_weight[own]
-            smoothing = SmoothingTerm(weights, self.buffers["input_sum"])
+        smoothing = self._smoothing(classes)
         self.steps += self.products.weight_product(self.rows, exps, out, self.adds, smoothing)
 
     def _bias_sums(self, exps: Array, classes: range, scratch: Array) -> None:
@@ -265,8 +268,12 @@ class Chunks(_Tiled):
             rounding = Rounding(buffers["rounding"], self.gathered.labels, self.head.weight)
             out = self.out.input
         self.steps.append(
-            finish_inputs(self.chunk, self.hidden, self.split_k, rounding, out, scales)
+            finish_inputs(self.chunk, self.hidden, self._input_sums(), rounding, out, scales)
         )
+
+    def _input_sums(self) -> SplitK | None:
+        """Return where product 2 has left its result."""
+        return self.split_k
 
     def weight_product(self, classes: range) -> None:
         buffers, exps = self.buffers, self._exps(classes)

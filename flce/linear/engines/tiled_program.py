@@ -13,6 +13,7 @@ from flce.kernels.rows.scale import scaling_after
 from flce.kernels.rows.totals import smoothing_weights, total_tokens
 from flce.linear import float16, schedules, shards
 from flce.linear.counting import BOUND, Bound
+from flce.linear.engines.fp8 import Fp8Chunks, Fp8ObjectiveChunks
 from flce.linear.engines.tiled import Chunks, Weights
 from flce.linear.engines.tiled_scores import ObjectiveChunks, picking
 from flce.operands import Criterion, Mean, Picks, Totals
@@ -61,6 +62,8 @@ def _steps(step: Pass, evened: tuple[_Evened, ...] | None = None) -> Steps:
         else:
             asks = options.objective and placed.stage.kind == "softmax"
             engine = ObjectiveChunks if asks else Chunks
+            if placed.stage.in_fp8:
+                engine = Fp8ObjectiveChunks if asks else Fp8Chunks
             places, (count, size) = range(step.tokens), evened[at] if evened else (0, 1)
             chunks = [
                 *cut(places[: count * size], size),

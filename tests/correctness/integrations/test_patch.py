@@ -63,6 +63,7 @@ def test_per_instance_repeatable_and_reversible():
         ("recompute", "yes", TypeError),
         ("max_scratch", "little", ValueError),
         ("max_counted", "few", ValueError),
+        ("grad_precision", "fp4", ValueError),
         ("loss_only", 1, TypeError),
         ("label_smoothing", 2.0, ValueError),
         ("z_loss", -1.0, ValueError),
@@ -79,6 +80,8 @@ def test_a_bad_option_is_named_at_once_and_changes_nothing(name, value, error):
 def test_the_options_reach_the_loss():
     with pytest.raises(ValueError, match="accum_dtype"):
         flce.patch(make_model(), accum_dtype=torch.bfloat16)(**make_inputs())
+    with pytest.raises(ValueError, match="grad_precision='fp8' cannot serve"):
+        flce.patch(make_model(), grad_precision="fp8")(**make_inputs())
 
 
 def shifted(inputs):

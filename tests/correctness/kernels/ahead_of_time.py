@@ -70,6 +70,11 @@ def default_losses(tokens):
     yield flce.linear_cross_entropy(input, head, target, reduction="none")
 
 
+def fp8_losses(tokens):
+    input, head, target = leaf(tokens, 4096), leaf(128256, 4096), labels(tokens)
+    yield flce.linear_cross_entropy(input, head, target, grad_precision="fp8")
+
+
 def rare_losses():
     options = dict(bias=True, weight=vector(VOCAB), logit_scale=0.5, z_loss=1e-4, return_stats=True)
     yield linear(100, label_smoothing=0.1, **options).loss
@@ -103,6 +108,10 @@ def rare_products():
     capped = dict(softcap=30.0, temperature=vector(100), entropy=True)
     yield flce.linear_objective(*head, labels(100), weighted, **capped)[0]
     yield weighted(flce.linear_logprobs(*head, labels(300).view(100, 3), **capped))
+    wide = (leaf(8192, 4096), leaf(VOCAB, 4096), labels(8192))
+    smoothed = dict(label_smoothing=0.1, weight=vector(VOCAB), accum_dtype=torch.float32)
+    yield flce.linear_cross_entropy(*wide, grad_precision="fp8", **smoothed)
+    yield flce.linear_objective(*wide, weighted, entropy=True, grad_precision="fp8")[0]
 
 
 def calls(architecture):
@@ -119,6 +128,9 @@ def calls(architecture):
             yield "again", default_losses(tokens)
     yield "rare", rare_losses()
     if architecture == "sm_90":
+        yield "usual", fp8_losses(4096)
+        for tokens in (1, 6001, 60001):
+            yield "again", fp8_losses(tokens)
         yield "rare", rare_products()
 
 

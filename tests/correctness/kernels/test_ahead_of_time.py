@@ -16,10 +16,11 @@ import flce
 from flce.plan.devices import GPU_MODELS
 
 PRODUCTS = {"_exp_product", "_gradient_product", "_input_product", "_weight_product"}
+PRODUCTS |= {"_fp8_input_product", "_fp8_weight_product"}
 
 
-def every_kernel():
-    sources = (Path(flce.__file__).parent / "kernels").rglob("*.py")
+def every_kernel(folder="."):
+    sources = (Path(flce.__file__).parent / "kernels" / folder).rglob("*.py")
     return {
         x for path in sources for x in re.findall(r"Launch\(\s*(_\w+)", path.read_text("utf-8"))
     }
@@ -33,7 +34,8 @@ def test_kernels_compile_fit_and_serve_every_n(architecture):
     kernels, model = json.loads(run.stdout), GPU_MODELS[architecture]
 
     products = PRODUCTS if model.has_fused_kernels else set()
-    assert {kernel["kernel"] for kernel in kernels} == (every_kernel() - PRODUCTS) | products
+    absent = set() if model.has_fused_kernels else PRODUCTS | every_kernel("fp8")
+    assert {kernel["kernel"] for kernel in kernels} == every_kernel() - absent
     assert {kernel["kernel"] for kernel in kernels if kernel["tensor_cores"]} == products
     assert [kernel for kernel in kernels if kernel["shared"] > model.shared_bytes] == []
     assert [kernel for kernel in kernels if kernel["call"] == "again"] == []

@@ -235,23 +235,6 @@ def test_float16_sums_do_not_overflow_before_the_mean(route):
     check(batch, route, token_weights=torch.full((128,), 8.0, device=DEVICE), z_loss=0.1)
 
 
-@pytest.fixture(scope="module")
-def distilgpt2_batch():
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    name = "distilbert/distilgpt2"
-    model = AutoModelForCausalLM.from_pretrained(name)
-    text = (
-        "The Python Software Foundation is a non-profit organization. It was the best of times, "
-        "it was the worst of times.\n\nhttp://www.example.com/index.html\n\nThe United States of "
-        "America has fifty states, and New York City is the largest city in the United States."
-    )
-    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
-    with torch.no_grad():
-        hidden = model.transformer(tokens).last_hidden_state[0, :-1]
-    return hidden, model.lm_head.weight.detach(), tokens[0, 1:]
-
-
 @pytest.mark.network
 @on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE_BF16, PORTABLE)
 def test_a_pretrained_models_hidden_states_and_head(route, distilgpt2_batch):

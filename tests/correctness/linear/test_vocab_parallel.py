@@ -24,6 +24,7 @@ from harness import (
     poisoned_memory,
     run_reference,
 )
+from narrowing import FP8, fp8_at_any_size
 from ranks import WORLD
 from scores import (
     assert_scores,
@@ -93,6 +94,21 @@ def test_loss_options(ranks, route, names):
 @on_routes(CUBLAS_HALF)
 def test_float16(ranks, route):
     ranks.run(check_options, route, ["weight", "sum"])
+
+
+def check_fp8(route, names):
+    batch = make_batch(route.dtype, vocab=sum(SIZES), bias="bias" in names)
+    with fp8_at_any_size():
+        check(batch, route, **FP8, **loss_options(names, batch.target, sum(SIZES)))
+        call = (*own_leaves(batch)[:2], batch.target)
+        plan = flce.explain(*call, of=loss_of, shard_sizes=SIZES, backend="triton", **FP8)
+    assert "run in FP8" in plan.reason
+
+
+@on_routes(FUSED)
+@pytest.mark.parametrize("names", ["bias label_smoothing", "softcap"])
+def test_fp8(ranks, route, names):
+    ranks.run(check_fp8, route, names.split())
 
 
 def check_counted(route, max_counted):

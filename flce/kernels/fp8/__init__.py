@@ -1,0 +1,1 @@
+"""The gradient products in FP8: the tail of each softmax, beside its few large terms."""

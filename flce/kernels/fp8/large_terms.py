@@ -1,0 +1,154 @@
+"""Move each row's target and its large terms from E into a list. What stays is the row's tail.
+
+A term is large beside the row's other terms without the target, so that a confident token's small
+gradient is as accurate as any other.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from flce.kernels.elementwise import INFINITY, exp, load_wide, one_minus_exp
+from flce.kernels.fp8.formats import TINY
+from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
+from flce.kernels.gemm.exp_product import TileStatistics, tile_shift
+from flce.kernels.gemm.gather import ChunkRows
+from flce.kernels.gemm.tiles import COLUMNS, Exps, exps_at, tile_pitch
+from flce.kernels.interpreter import INTERPRETED, await_predecessor, narrow
+from flce.kernels.launch import OVERLAPPED, Array, Launch
+from flce.plan.tiles import LARGE_TERMS
+
+SLOTS, NO_CLASS = tl.constexpr(LARGE_TERMS), tl.constexpr(2**31 - 1)
+_BLOCK_ROWS = 64 if INTERPRETED else 4
+_SEARCHED_TILES = tl.constexpr(4 if INTERPRETED else 128)
+_MEASURED_TILES = tl.constexpr(4 if INTERPRETED else 8)
+_ROUNDED_UP = tl.constexpr(1 + 2**-7)  # the most by which bfloat16 does
+
+
+class LargeTerms(NamedTuple):
+    classes: Array  # (rows, SLOTS) int32: ascending, then NO_CLASS
+    terms: Array  # (rows, SLOTS), as E held them
+    limit: Array  # (rows,): no term of the tail is larger
+    tail_sum: Array  # (rows,)
+
+
+@triton.jit
+def _measure(
+    exps: Exps,
+    pitch: tl.tensor,
+    statistics: TileStatistics,
+    stride: tl.tensor,
+    tile_count: tl.tensor,
+    rows: tl.tensor,
+    labels: tl.tensor,
+    measured: tl.tensor,
+) -> tl.tensor:
+    """Put each tile's largest term and its sum into `statistics`. Return the rows' L1 norms."""
+    columns = tl.arange(0, COLUMNS)[None, None, :]
+    mass = tl.zeros((rows.shape[0], _MEASURED_TILES), tl.float32)
+    for first in range(0, tile_count, _MEASURED_TILES):
+        tiles = first + tl.arange(0, _MEASURED_TILES)[None, :]
+        inside = measured[:, None] & (tiles < tile_count)
+        at = exps_at(exps, pitch, tiles[:, :, None], rows[:, None, None], columns)
+        is_target = columns == (labels[:, None] - tiles * COLUMNS)[:, :, None]
+        terms = tl.where(is_target, 0.0, load_wide(at, inside[:, :, None]))
+        own = rows[:, None] + tiles.to(tl.int64) * stride
+        tl.store(statistics.peak + own, tl.max(tl.abs(terms), 2), mask=inside)
+        tl.store(statistics.exp_sum + own, tl.sum(terms, 2), mask=inside)
+        mass += tl.sum(tl.abs(terms), 2)
+    tl.debug_barrier()  # other threads read these next
+    return tl.sum(mass, 1)
+
+
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "pitch", "tile_count"])
+def _take_large_terms(
+    order: TokenOrder,
+    start: tl.tensor,
+    size: tl.tensor,
+    gathered: ChunkRows,
+    statistics: TileStatistics,
+    stride: tl.tensor,
+    softmax: tl.tensor,
+    row_scale: tl.tensor,
+    exps: Exps,
+    pitch: tl.tensor,
+    tile_count: tl.tensor,
+    out: LargeTerms,
+    SLOPED: tl.constexpr,
+    REWRITTEN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+) -> None:
+    await_predecessor()
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    counted = rows < live_rows(order, start, size)
+    softmax += 3 * tl.load(order.tokens + start + rows, mask=counted, other=0)
+    shift, target_logit = (
+        load_wide(softmax, counted),
+        load_wide(gathered.target_logit + rows, counted),
+    )
+    mass = exp(load_wide(softmax + 1, counted)) * one_minus_exp(-load_wide(softmax + 2, counted))
+    labels = tl.load(gathered.labels + rows, mask=counted, other=-1)
+    measured = counted & SLOPED
+    if REWRITTEN:
+        measured |= load_wide(row_scale + rows, counted) == 1.0
+    if (SLOPED or REWRITTEN) and tl.max(measured.to(tl.int32), 0) > 0:
+        own = _measure(exps, pitch, statistics, stride, tile_count, rows, labels, measured)
+        mass = tl.where(measured, own, mass)
+    limit = tl.maximum(mass / (SLOTS - 2), TINY)  # one slot is the target's, and one for rounding
+
+    columns, slots = tl.arange(0, COLUMNS)[None, :], (rows * SLOTS)[:, None]
+    taken, tail_sum = tl.zeros((BLOCK_ROWS,), tl.int32), tl.zeros_like(mass)
+    for first in range(0, tile_count, _SEARCHED_TILES):
+        tiles = first + tl.arange(0, _SEARCHED_TILES)[None, :]
+        own, searched = (
+            rows[:, None] + tiles.to(tl.int64) * stride,
+            counted[:, None] & (tiles < tile_count),
+        )
+        peaks = tl.load(statistics.peak + own, mask=searched, other=-INFINITY)
+        factors = exp(tl.minimum(tile_shift(peaks, target_logit[:, None]) - shift[:, None], 0.0))
+        largest = tl.where(measured[:, None], peaks, exp(peaks - shift[:, None]) * _ROUNDED_UP)
+        has_target = (labels >= 0)[:, None] & (tiles == (labels // COLUMNS)[:, None])
+        opened = searched & ((largest > limit[:, None]) | has_target)
+        sums = load_wide(statistics.exp_sum + own, searched & ~opened)
+        tail_sum += tl.sum(sums * tl.where(measured[:, None] | opened, 1.0, factors), 1)
+        turns = tl.where(opened, tl.cumsum(opened.to(tl.int32), 1), 0)
+        for turn in range(tl.max(tl.max(turns, 1), 0)):
+            tile = tl.max(tl.where(turns == turn + 1, tiles, -1), 1)[:, None]
+            at, classes = (
+                exps_at(exps, pitch, tile, rows[:, None], columns),
+                tile * COLUMNS + columns,
+            )
+            terms = load_wide(at, tile >= 0)
+            large = (tile >= 0) & ((tl.abs(terms) > limit[:, None]) | (classes == labels[:, None]))
+            slot = taken[:, None] + tl.cumsum(large.to(tl.int32), 1) - 1
+            large &= slot < SLOTS
+            tl.store(out.classes + slots + slot, classes, mask=large)
+            tl.store(out.terms + slots + slot, terms, mask=large)
+            tail = tl.where(large, 0.0, terms)
+            tl.store(at, narrow(tail, at.dtype.element_ty), mask=tile >= 0)
+            taken, tail_sum = taken + tl.sum(large.to(tl.int32), 1), tail_sum + tl.sum(tail, 1)
+    slot = tl.arange(0, SLOTS)[None, :]
+    tl.store(out.classes + slots + slot, NO_CLASS, mask=slot >= taken[:, None])
+    tl.store(out.limit + rows, limit)
+    tl.store(out.tail_sum + rows, tail_sum)
+
+
+def take_large_terms(
+    chunk: Chunk,
+    gathered: ChunkRows,
+    statistics: TileStatistics,  # of this rank's tiles; it uses them up
+    softmax: Array,
+    row_scale: Array,
+    exps: Array,
+    out: LargeTerms,
+    sloped: bool,  # E has a softcap's slope, so the statistics do not describe it
+    rewritten: bool,  # likewise for any row that `weigh_exps` left with a scale of 1
+) -> Launch:
+    statistics = TileStatistics(statistics.peak, statistics.exp_sum, *[None] * 5)
+    return Launch(
+        _take_large_terms, (len(out.classes) // _BLOCK_ROWS,),
+        *chunk, gathered, statistics, statistics.peak.stride(0), softmax, row_scale, Exps.of(exps),
+        tile_pitch(exps), len(exps), out, SLOPED=sloped, REWRITTEN=rewritten,
+        BLOCK_ROWS=_BLOCK_ROWS, **OVERLAPPED,
+    )  # fmt: skip
