@@ -28,9 +28,10 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.embedding = nn.Parameter(0.02 * torch.randn(vocab, hidden))
         self.positions = nn.Parameter(0.02 * torch.randn(context, hidden))
+        heads = max(4, hidden // 128)
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(
-                hidden, 4, 4 * hidden, dropout=0.0, batch_first=True, norm_first=True
+                hidden, heads, 4 * hidden, dropout=0.0, batch_first=True, norm_first=True
             )
             for _ in range(layers)
         )
@@ -56,7 +57,7 @@ def tokenize(text: str) -> tuple[Tensor, int]:
 
 
 def train(model: LanguageModel, batches: Tensor, loss_function: LossFunction) -> Tensor:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4, fused=True)
     warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.05, total_iters=20)
     losses = []
     for batch in batches:

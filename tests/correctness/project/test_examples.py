@@ -1,3 +1,4 @@
+import math
 import os
 import re
 import runpy
@@ -6,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import DEVICE
+from harness import DEVICE, FUSED, on_routes
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -18,6 +19,17 @@ def test_training_with_flce_follows_eagers_loss_curve(monkeypatch, capsys):
     (_, first), (eager, last) = ([float(loss) for loss in row] for row in (rows[0], rows[-1]))
     assert last < 0.9 * first
     assert abs(last - eager) < 0.01 * eager
+
+
+@pytest.mark.gpu
+@on_routes(FUSED)
+def test_training_in_fp8_reaches_eagers_loss(route, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train", "--steps", "40", "--seeds", "1"])
+    monkeypatch.syspath_prepend(EXAMPLES)
+    runpy.run_path(str(EXAMPLES / "train_in_fp8.py"), run_name="__main__")
+    eager, _, narrow = map(float, re.findall(r"validation ([\d.]+)", capsys.readouterr().out))
+    assert narrow < 0.8 * math.log(32000)
+    assert abs(narrow - eager) < 0.01 * eager
 
 
 def test_the_vocabulary_parallel_example_follows_one_process():
