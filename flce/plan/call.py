@@ -113,7 +113,7 @@ def _of_precision(step: Pass) -> str:
     if step.in_fp8:
         return "; the gradient products run in FP8"
     if step.options.fp8 and step.tokens and any(step.spec.wanted[:2]):
-        return "; the gradient products stay in bfloat16, since FP8 would be slower at this size"
+        return "; the gradient products stay in bfloat16, since FP8 would not pay at this size"
     return ""
 
 

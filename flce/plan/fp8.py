@@ -14,6 +14,7 @@ from flce.plan.stages import Stage
 from flce.plan.tiled import MOST_ROUNDED_SMOOTHING
 from flce.plan.tiles import (
     FP8_DEPTH,
+    FP8_MOST_TOKENS,
     FP8_ROW_GROUPS,
     LARGE_TERMS,
     SUMMED_ROWS,
@@ -22,9 +23,9 @@ from flce.plan.tiles import (
 )
 
 _FLOAT, _E4M3 = torch.float32, torch.float8_e4m3fn
-_LEAST_HIDDEN = 1025  # under it, narrowing E takes as long as the products save
-_SHARE_OF_BFLOAT16_TIME = 0.6
-_USUAL_LARGE_TERMS = 12  # a token
+_LEAST_HIDDEN = 1025  # under it, narrowing E takes most of what the products save
+_SHARE_OF_BFLOAT16_TIME = 0.55
+_LARGE_TERM_BYTES = 24  # that a token's large terms move in one product, for each of H
 _SORT_BYTES_A_SLOT, _SORT_BYTES = 24, 2**20  # bounds on what PyTorch's sort allocates
 
 
@@ -42,6 +43,10 @@ def refuse_unserved(step: Pass, stores: bool) -> None:
     if options.least_scratch or options.least_memory:
         option = "max_scratch='least'" if options.least_scratch else "chunk_size='auto'"
         raise refusal(f"it takes more memory than the default, which contradicts {option}")
+    if (options.chunk_size or 0) > FP8_MOST_TOKENS:
+        raise refusal(f"a chunk_size over {FP8_MOST_TOKENS} would lose accuracy")
+    if options.objective and step.row_tokens > FP8_MOST_TOKENS:
+        raise refusal(f"a row of over {FP8_MOST_TOKENS} tokens would lose accuracy")
     if not stores:
         cause = "recompute=True" if options.recompute else "each token has its own grad_output"
         if options.scores:
@@ -56,10 +61,11 @@ def paying_stages(step: Pass, usual: Stage) -> Iterator[Stage]:
     if hidden < _LEAST_HIDDEN:
         return
     # Each chunk rounds dW twice, so there are half as many.
-    count, seconds = ceil_div(costs.chunks(usual), 2), FusedCosts(step).seconds(usual)
-    tokens = given_tokens(sizes, step.options)
+    count = max(ceil_div(costs.chunks(usual), 2), ceil_div(total, FP8_MOST_TOKENS))
+    tokens, seconds = given_tokens(sizes, step.options), FusedCosts(step).seconds(usual)
     choices = [tokens] if tokens else [_even(total, count * each) for each in (1, 2, 4, 8)]
-    for tokens in dict.fromkeys(max(costs.softmax_chunks([each])) for each in choices):
+    near = ([x for x in costs.softmax_chunks([each]) if x <= FP8_MOST_TOKENS] for each in choices)
+    for tokens in dict.fromkeys(map(max, near)):
         stage = next(iter(costs.variants(usual._replace(tokens=tokens, in_fp8=True))))
         if is_quicker(costs.seconds(stage), seconds):
             yield stage
@@ -113,7 +119,7 @@ class Fp8Costs(FusedCosts):
     def gpu_seconds(self, stage: Stage) -> float:
         tokens, hidden, classes = self.sizes
         products = stage.with_input + self.trains_weight
-        moved = tokens * (classes * (2 + products) + products * _USUAL_LARGE_TERMS * 4 * hidden)
+        moved = tokens * (classes * (2 + products) + products * _LARGE_TERM_BYTES * hidden)
         moved += stage.with_input * 5 * classes * hidden
         return super().gpu_seconds(stage) + moved / BYTES_A_SECOND
 

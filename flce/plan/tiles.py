@@ -15,7 +15,9 @@ STEPS_TO_WRITE_A_TILE = 8
 SUMMED_ROWS = 256  # that one program of a column sum takes
 # The FP8 products.
 FP8_DEPTH = 128
-FP8_RUN_STEPS = 32  # after so many at most, product 2's sum leaves the tensor cores' 14 bits
+# Their sums keep 14 bits and cut each term off there, so the error grows with a sum's length.
+FP8_RUN_STEPS = 8  # of product 2
+FP8_MOST_TOKENS = 8192  # of product 3
 FP8_ROW_GROUPS = 16  # programs that share the rows of W or X
 LARGE_TERMS = 64  # of a token's logit gradient at most, which stay out of FP8
 

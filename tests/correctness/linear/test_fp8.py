@@ -270,6 +270,18 @@ def test_a_real_size_has_the_same_bits_on_each_run_and_keeps_to_its_plan(sharpne
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("_most_of_the_memory")
+def test_a_direction_of_frequency_survives_the_tensor_cores_short_sums():
+    """The first classes' terms share a sign, so the sum grows, and cuts off the later ones."""
+    batch = batch_of(8192, 2048, 50257, ignored=0)
+    frequency = torch.arange(1, 50258, device=DEVICE) ** -1.1
+    batch.input *= 1.5
+    batch.input[:, 0], batch.head[:, 0] = 2, frequency.log() / 2
+    batch.target = torch.multinomial(frequency, 8192, replacement=True)
+    check(batch)
+
+
+@pytest.mark.gpu
 def test_a_cuda_graph_replays_with_other_labels():
     """Capture also fails on any host sync."""
     batch = batch_of(3000, 1024, 50257)

@@ -41,9 +41,9 @@ def test_a_large_head_takes_at_most_three_times_the_defaults_scratch(sizes):
 
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("sizes", [(32768, 768), (16384, 1024), (256, 4096)], ids=str)
-def test_where_it_would_be_slower_the_plan_is_the_default_and_says_so(sizes, frozen):
+def test_where_it_would_not_pay_the_plan_is_the_default_and_says_so(sizes, frozen):
     plan = explained(*sizes, frozen=frozen, **FP8)
-    assert "stay in bfloat16, since FP8 would be slower" in plan.reason
+    assert "stay in bfloat16, since FP8 would not pay" in plan.reason
     assert stages_of(plan) == stages_of(explained(*sizes, frozen=frozen))
 
 
@@ -63,6 +63,7 @@ def test_without_a_gradient_there_is_nothing_to_narrow_or_to_refuse():
         ({"reduction": "none"}, "each token has its own grad_output"),
         ({"of": flce.linear_logprobs}, "as in linear_logprobs"),
         ({"max_scratch": "least"}, "max_scratch='least'"),
+        ({"chunk_size": 8193}, "a chunk_size over 8192"),
         ({"chunk_size": "auto"}, "chunk_size='auto'"),
     ],
     ids=str,
@@ -107,10 +108,21 @@ def test_a_budget_takes_smaller_chunks_or_names_the_least(explain):
         explain(max_scratch=least - 1, **FP8)
 
 
+@pytest.mark.parametrize("tokens", [8193, 40000, 163840])
+@pytest.mark.parametrize("vocab", [32000, 128256])
+def test_no_sum_of_product_3_is_longer_than_8192_tokens(tokens, vocab):
+    plans = explained(tokens, 4096, vocab, **FP8), of_an_objective(tokens // 3000, 3000, **FP8)
+    for (stage,) in map(stages_of, plans):
+        assert stage.in_fp8
+        assert stage.tokens <= 8192
+
+
 def test_an_objective_takes_whole_rows_or_raises():
     (stage,) = stages_of(of_an_objective(24, 700, **FP8))
     assert stage.in_fp8
     assert stage.tokens % 700 == 0
     with pytest.raises(ValueError, match=r"fp8.*a row of 700 tokens outgrows chunk_size"):
         of_an_objective(24, 700, chunk_size=512, **FP8)
+    with pytest.raises(ValueError, match=r"fp8.*a row of over 8192 tokens"):
+        of_an_objective(2, 8193, **FP8)
     assert "run in FP8" in of_an_objective(2, 8192, frozen=True, chunk_size=4096, **FP8).reason
