@@ -66,7 +66,6 @@ def test_without_a_gradient_there_is_nothing_to_narrow_or_to_refuse():
         ({"chunk_size": 8193}, "a chunk_size over 8192"),
         ({"chunk_size": "auto"}, "chunk_size='auto'"),
     ],
-    ids=str,
 )
 @pytest.mark.parametrize("hidden", [64, 4096])
 def test_an_option_that_it_cannot_serve_raises_at_any_size(options, cause, hidden):
