@@ -119,6 +119,13 @@ def test_means_that_the_rows_of_x_and_of_w_share(sharpness):
     assert_near(results[2][:, 1:], exact[:, 1:], BOUND, what="dW beside the large column")
 
 
+def test_a_row_of_the_head_that_is_a_thousand_times_the_others():
+    batch = batch_of(70, 48, 1300, bias=True)
+    batch.target[batch.target == 5] = 6
+    batch.head[5], batch.bias[5] = batch.head[5] * 1000, -math.inf
+    assert_gradients(run_flce(batch, "triton", **FP8), batch)
+
+
 def test_a_batch_of_confident_tokens_keeps_its_digits():
     batch = batch_of(40, 128, ignored=0)
     batch.input = (batch.head[batch.target] * 6).bfloat16()
