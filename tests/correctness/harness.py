@@ -205,6 +205,13 @@ def assert_results(results, batch, route, upstream=None, **options):
         assert_near(ours, expected, GRADIENT_BOUND[dtype], theirs, name)
 
 
+def assert_bare_bound(results, batch, route, upstream=None, **options):
+    """As `assert_results`, but with no allowance for eager's error."""
+    exact = run_reference(batch, torch.float64, upstream, **options)
+    for name, actual, expected in zip(("loss", "dX", "dW", "dbias"), results, exact, strict=False):
+        assert_near(actual, expected, GRADIENT_BOUND[route.dtype], what=name)
+
+
 def check(batch, route, upstream=None, **options):
     results = run_flce(batch, route.backend, upstream, **options)
     assert [r.dtype for r in results[1:]] == [t.dtype for t in batch.leaves() if t is not None]

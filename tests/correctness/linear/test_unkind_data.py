@@ -15,6 +15,7 @@ from harness import (
     PORTABLE_BF16,
     PORTABLE_HALF,
     Batch,
+    assert_bare_bound,
     assert_near,
     both_schedules,
     check,
@@ -32,9 +33,7 @@ from flce import reference
 
 def assert_within_the_bare_bound(batch, route, upstream=None, **options):
     ours = run_flce(batch, route.backend, upstream, **options)
-    exact = run_reference(batch, torch.float64, upstream, **options)
-    for name, actual, expected in zip(("loss", "dX", "dW", "dbias"), ours, exact, strict=False):
-        assert_near(actual, expected, GRADIENT_BOUND[route.dtype], what=name)
+    assert_bare_bound(ours, batch, route, upstream, **options)
 
 
 def with_a_common_mean(head, times):
