@@ -205,11 +205,13 @@ def assert_results(results, batch, route, upstream=None, **options):
         assert_near(ours, expected, GRADIENT_BOUND[dtype], theirs, name)
 
 
-def assert_bare_bound(results, batch, route, upstream=None, **options):
-    """As `assert_results`, but with no allowance for eager's error."""
+def assert_bare_bound(results, batch, bound, upstream=None, loss_bound=None, **options):
+    """Hold a loss and its gradients to `bound` of float64, with no allowance for eager's error."""
     exact = run_reference(batch, torch.float64, upstream, **options)
-    for name, actual, expected in zip(("loss", "dX", "dW", "dbias"), results, exact, strict=False):
-        assert_near(actual, expected, GRADIENT_BOUND[route.dtype], what=name)
+    assert len(results) == len(exact)
+    assert_near(results[0], exact[0], bound if loss_bound is None else loss_bound, what="loss")
+    for name, ours, expected in zip(("dX", "dW", "dbias"), results[1:], exact[1:], strict=False):
+        assert_near(ours, expected, bound, what=name)
 
 
 def check(batch, route, upstream=None, **options):

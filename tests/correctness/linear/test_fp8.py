@@ -49,7 +49,7 @@ def check(batch, upstream=None, **options):
     assert "run in FP8" in planned(batch, "triton", **FP8, **options).reason
     results = run_flce(batch, "triton", upstream, **FP8, **options)
     assert torch.equal(results[0], run_flce(batch, "triton", upstream, **options)[0])
-    assert_bare_bound(results, batch, FUSED, upstream, **options)
+    assert_bare_bound(results, batch, BOUND, upstream, **options)
     return results
 
 
@@ -109,7 +109,7 @@ def test_means_that_the_rows_of_x_and_of_w_share(sharpness):
     batch.input[:, 0], batch.head[:, 0] = 300, 0
     batch.head[:, 1:] = batch.head[:, 1:] * sharpness + 8 * sharpness * batch.head[0, 1:]
     results = run_flce(batch, "triton", **FP8)
-    assert_bare_bound(results, batch, FUSED)
+    assert_bare_bound(results, batch, BOUND)
     exact = run_reference(batch, torch.float64)[2]
     assert_near(results[2][:, 1:], exact[:, 1:], BOUND, what="dW beside the large column")
 
@@ -118,14 +118,14 @@ def test_a_row_of_the_head_that_is_a_thousand_times_the_others():
     batch = batch_of(70, 48, 1300, bias=True)
     batch.target[batch.target == 5] = 6
     batch.head[5], batch.bias[5] = batch.head[5] * 1000, -math.inf
-    assert_bare_bound(run_flce(batch, "triton", **FP8), batch, FUSED)
+    assert_bare_bound(run_flce(batch, "triton", **FP8), batch, BOUND)
 
 
 def test_a_batch_of_confident_tokens_keeps_its_digits():
     batch = batch_of(40, 128, ignored=0)
     batch.input = (batch.head[batch.target] * 6).bfloat16()
     assert 0 < run_reference(batch, torch.float64)[0] < 1e-4
-    assert_bare_bound(run_flce(batch, "triton", **FP8), batch, FUSED)
+    assert_bare_bound(run_flce(batch, "triton", **FP8), batch, BOUND)
 
 
 def test_a_softcap_that_flattens_the_largest_logits():
@@ -140,7 +140,7 @@ def test_as_many_equal_classes_as_the_list_has_slots(likely):
     batch.input *= 1e-4
     batch.bias[:], batch.target[:] = -math.inf, 299
     batch.bias[torch.randperm(299)[:likely]], batch.bias[299] = 0, 0
-    assert_bare_bound(run_flce(batch, "triton", **FP8), batch, FUSED)
+    assert_bare_bound(run_flce(batch, "triton", **FP8), batch, BOUND)
 
 
 def test_one_class_that_every_token_finds_likely():
@@ -253,7 +253,7 @@ def test_the_plan_counts_the_programs_steps(names, trained):
 def test_a_pretrained_models_hidden_states_and_head(distilgpt2_batch):
     hidden, head, target = (tensor.to(DEVICE) for tensor in distilgpt2_batch)
     batch = Batch(hidden.bfloat16(), head.bfloat16(), target)
-    assert_bare_bound(run_flce(batch, "triton", **FP8), batch, FUSED)
+    assert_bare_bound(run_flce(batch, "triton", **FP8), batch, BOUND)
 
 
 @pytest.mark.gpu
@@ -301,4 +301,4 @@ def test_a_cuda_graph_replays_with_other_labels():
         results = step()
     batch.target[500:2900] = -100
     graph.replay()
-    assert_bare_bound(results, batch, FUSED)
+    assert_bare_bound(results, batch, BOUND)

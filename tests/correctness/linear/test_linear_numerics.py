@@ -15,6 +15,7 @@ from harness import (
     PORTABLE_BF16,
     Batch,
     Route,
+    assert_bare_bound,
     assert_near,
     both_schedules,
     check,
@@ -31,10 +32,7 @@ from flce.plan.chunks import MOST_NARROW_CHUNKS
 def check_without_eagers_allowance(batch, route, loss_bound=1e-5, **options):
     """Eager rounds its logits to 16 bits, so on hard inputs twice its error would pass anything."""
     ours = run_flce(batch, route.backend, **options)
-    exact = run_reference(batch, torch.float64, **options)
-    assert_near(ours[0], exact[0], loss_bound, what="loss")
-    for actual, expected in zip(ours[1:], exact[1:], strict=True):
-        assert_near(actual, expected, GRADIENT_BOUND[torch.bfloat16])
+    assert_bare_bound(ours, batch, GRADIENT_BOUND[torch.bfloat16], loss_bound=loss_bound, **options)
 
 
 @on_routes(*ALL_DTYPES)

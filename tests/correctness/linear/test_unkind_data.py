@@ -33,7 +33,7 @@ from flce import reference
 
 def assert_within_the_bare_bound(batch, route, upstream=None, **options):
     ours = run_flce(batch, route.backend, upstream, **options)
-    assert_bare_bound(ours, batch, route, upstream, **options)
+    assert_bare_bound(ours, batch, GRADIENT_BOUND[route.dtype], upstream, **options)
 
 
 def with_a_common_mean(head, times):
