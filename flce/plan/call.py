@@ -112,7 +112,7 @@ def _why_this_schedule(forward: Pass, backward: Pass | None) -> str:
 def _of_precision(step: Pass) -> str:
     if step.in_fp8:
         return "; the gradient products run in FP8"
-    if step.options.fp8 and step.tokens and any(step.spec.wanted[:2]):
+    if step.asks_for_fp8 and step.tokens:
         return "; the gradient products stay in bfloat16, since FP8 would not pay at this size"
     return ""
 

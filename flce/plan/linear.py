@@ -63,21 +63,15 @@ class LinearPlanner(HeadPlanner):
         return step
 
     def plan(self) -> Pass:
-        if self.asks_for_fp8:
+        if self.first.asks_for_fp8:
             fp8.refuse_unserved(self.first, stores=self.timing(with_budget=False) == "stored")
         self.hold_fp8_to_the_budget(step := super().plan())
         return step
 
-    @property
-    def asks_for_fp8(self) -> bool:
-        """A later backward sweeps in bfloat16."""
-        is_forward = "grad_output" not in self.first.layouts
-        return self.options.fp8 and is_forward and any(self.spec.wanted[:2])
-
     @functools.cached_property
     def in_fp8(self) -> list[Choice]:
         """The choices in FP8 that pay, from the quickest to the leanest."""
-        if not (self.asks_for_fp8 and self.first.tokens):
+        if not (self.first.asks_for_fp8 and self.first.tokens):
             return []
         stand_in = self.of_the_largest_shard()
         stages = fp8.paying_stages(stand_in.first, stand_in._usual("stored")[0])

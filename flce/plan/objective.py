@@ -33,7 +33,7 @@ def plan_objective(spec: Spec) -> ObjectivePlan:
     planner = _ObjectivePlanner(spec._replace(options=options))
     if not any(spec.wanted) or not planner.first.tokens:
         return ObjectivePlan(None, "the head has no gradient to make")
-    if not planner.asks_for_fp8:
+    if not planner.first.asks_for_fp8:
         return _plan(spec, planner)
     fp8.refuse_unserved(planner.first, stores=True)
     without = spec._replace(options=dataclasses.replace(spec.options, fp8=False))

@@ -52,6 +52,11 @@ class Pass:
         return is_head and self.route in ("fused", "cublas")
 
     @property
+    def asks_for_fp8(self) -> bool:
+        """A later backward sweeps in bfloat16."""
+        return self.options.fp8 and "grad_output" not in self.layouts and any(self.spec.wanted[:2])
+
+    @property
     def in_fp8(self) -> bool:
         return any(placed.stage.in_fp8 for placed in self.stages)
 

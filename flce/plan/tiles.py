@@ -9,6 +9,7 @@ from flce.integers import ceil_div, next_power_of_two, round_up
 TILE_ROWS, TILE_COLUMNS, TILE_DEPTH = 128, 256, 64
 GEMM_WARPS = 8
 LOGIT_STAGES, GRADIENT_STAGES = 3, 4  # product 1 needs the fourth's shared memory for its epilogue
+STRIP_BYTES = 32768  # of an output: what fits in shared memory beside four stages of operands
 SWEEP_BAND = 16
 MOST_SPLITS = 64
 STEPS_TO_WRITE_A_TILE = 8

@@ -12,11 +12,12 @@ import triton.language as tl
 from flce.kernels.elementwise import INFINITY, exp, load_wide, one_minus_exp
 from flce.kernels.fp8.formats import TINY
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
-from flce.kernels.gemm.exp_product import TileStatistics, tile_shift
+from flce.kernels.gemm.exp_product import TileStatistics, tile_factors
 from flce.kernels.gemm.gather import ChunkRows
 from flce.kernels.gemm.tiles import COLUMNS, Exps, exps_at, tile_pitch
 from flce.kernels.interpreter import INTERPRETED, await_predecessor, narrow
 from flce.kernels.launch import OVERLAPPED, Array, Launch
+from flce.kernels.rows.token_terms import load_softmax
 from flce.plan.tiles import LARGE_TERMS
 
 SLOTS, NO_CLASS = tl.constexpr(LARGE_TERMS), tl.constexpr(2**31 - 1)
@@ -82,12 +83,10 @@ def _take_large_terms(
     await_predecessor()
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     counted = rows < live_rows(order, start, size)
-    softmax += 3 * tl.load(order.tokens + start + rows, mask=counted, other=0)
-    shift, target_logit = (
-        load_wide(softmax, counted),
-        load_wide(gathered.target_logit + rows, counted),
-    )
-    mass = exp(load_wide(softmax + 1, counted)) * one_minus_exp(-load_wide(softmax + 2, counted))
+    tokens = tl.load(order.tokens + start + rows, mask=counted, other=0)
+    shift, log_total, nll = load_softmax(softmax, tokens, counted)
+    target_logit = load_wide(gathered.target_logit + rows, counted)
+    mass = exp(log_total) * one_minus_exp(-nll)
     labels = tl.load(gathered.labels + rows, mask=counted, other=-1)
     measured = counted & SLOPED
     if REWRITTEN:
@@ -106,7 +105,7 @@ def _take_large_terms(
             counted[:, None] & (tiles < tile_count),
         )
         peaks = tl.load(statistics.peak + own, mask=searched, other=-INFINITY)
-        factors = exp(tl.minimum(tile_shift(peaks, target_logit[:, None]) - shift[:, None], 0.0))
+        factors = tile_factors(peaks, target_logit, shift)
         largest = tl.where(measured[:, None], peaks, exp(peaks - shift[:, None]) * _ROUNDED_UP)
         has_target = (labels >= 0)[:, None] & (tiles == (labels // COLUMNS)[:, None])
         opened = searched & ((largest > limit[:, None]) | has_target)

@@ -16,9 +16,8 @@ from flce.kernels.gemm.tiles import COLUMNS, tile_pitch
 from flce.kernels.gemm.weight_product import SmoothingTerm
 from flce.kernels.interpreter import INTERPRETED, add_block, await_predecessor, dot, narrow
 from flce.kernels.launch import OVERLAPPED, Array, Call, Launch, Steps, Tiled
-from flce.plan.tiles import FP8_DEPTH, GEMM_WARPS, GRADIENT_STAGES, TILE_COLUMNS
+from flce.plan.tiles import FP8_DEPTH, GEMM_WARPS, GRADIENT_STAGES, STRIP_BYTES, TILE_COLUMNS
 
-_STRIP_BYTES = 32768
 _BLOCK_TERMS, _BLOCK_COLUMNS = (64, 256) if INTERPRETED else (32, 128)
 _PROGRAMS_AN_SM = 1 if INTERPRETED else 16
 
@@ -157,7 +156,7 @@ def fp8_weight_product(
         _fp8_weight_product, (sms,),
         *chunk, in_bytes(exps, torch.float8_e5m2, FP8_DEPTH), tile_pitch(exps), tail,
         Tiled(narrowed, TILE_COLUMNS, FP8_DEPTH), centring,
-        Tiled(out, FP8_DEPTH, _STRIP_BYTES // (FP8_DEPTH * out.itemsize)), smoothing, *out.shape,
+        Tiled(out, FP8_DEPTH, STRIP_BYTES // (FP8_DEPTH * out.itemsize)), smoothing, *out.shape,
         SMOOTHED=smoothing is not None, ADD=add,
         num_warps=GEMM_WARPS, num_stages=GRADIENT_STAGES, **OVERLAPPED,
     )  # fmt: skip

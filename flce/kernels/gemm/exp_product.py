@@ -63,6 +63,12 @@ def tile_shift(peak: tl.tensor, target_logit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tile_factors(peaks: tl.tensor, target_logit: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """Return what brings each tile to its row's shift. `peaks` is (rows, tiles)."""
+    return exp(tl.minimum(tile_shift(peaks, target_logit[:, None]) - shift[:, None], 0.0))
+
+
+@triton.jit
 def _targets(gathered: ChunkRows, row_tile: tl.tensor) -> tl.tuple:
     rows = row_tile * ROWS + tl.arange(0, ROWS)
     return tl.load(gathered.target_logit + rows), tl.load(gathered.labels + rows)

@@ -13,7 +13,7 @@ import triton.language as tl
 from flce.integers import ceil_div
 from flce.kernels.elementwise import INFINITY, LOWEST, exp, load_wide, store_narrow
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
-from flce.kernels.gemm.exp_product import TileStatistics, tile_shift
+from flce.kernels.gemm.exp_product import TileStatistics, tile_factors
 from flce.kernels.gemm.gather import ChunkRows
 from flce.kernels.gemm.input_product import split_count
 from flce.kernels.gemm.join_tiles import BLOCK_ROWS, join_tiles
@@ -65,7 +65,7 @@ def _repair(
         tiles = first + tl.arange(0, _REPAIR_TILES)[None, :]
         mask = overflowed[:, None] & (tiles < tile_count)
         peak = load_wide(peaks[:, None] + tiles.to(tl.int64) * peaks_stride, mask)
-        factor = exp(tl.minimum(tile_shift(peak, target_logit[:, None]) - shift[:, None], 0.0))
+        factor = tile_factors(peak, target_logit, shift)
         columns, inside = tl.arange(0, COLUMNS)[None, None, :], mask[:, :, None]
         at = exps_at(block, pitch, tiles[:, :, None], rows[:, None, None], columns)
         store_narrow(at, load_wide(at, inside) * factor[:, :, None], inside)
@@ -94,7 +94,7 @@ def _rounding_of_heavy_tiles(
         searched = (tiles < tile_count) & (least_peak < INFINITY)[:, None]
         peaks = tl.load(block.peaks + at, mask=searched, other=-INFINITY)
         heavy = peaks > least_peak[:, None]
-        factors = exp(tl.minimum(tile_shift(peaks, target_logit[:, None]) - shift[:, None], 0.0))
+        factors = tile_factors(peaks, target_logit, shift)
         exact += tl.sum(load_wide(block.sums + at, heavy) * tl.where(heavy, factors, 0.0), 1)
         turns = tl.where(heavy, tl.cumsum(heavy.to(tl.int32), 1), 0)
         for turn in range(tl.max(tl.max(turns, 1), 0)):

@@ -7,18 +7,17 @@ import triton.language as tl
 
 from flce.kernels.interpreter import add_block, dot, narrow
 from flce.kernels.launch import Array, Tiled
-from flce.plan.tiles import TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+from flce.plan.tiles import STRIP_BYTES, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
 
 ROWS = tl.constexpr(TILE_ROWS)
 COLUMNS = tl.constexpr(TILE_COLUMNS)
 DEPTH = tl.constexpr(TILE_DEPTH)
-_STRIP_BYTES = 32768  # what fits in shared memory beside four stages of operands
 _MOST_HIDDEN_TILES_A_BAND = tl.constexpr(24)
 
 
 def in_strips(matrix: Array) -> Tiled:
     """Describe an output of `write_transposed`, which a tile reaches through shared memory."""
-    return Tiled(matrix, _STRIP_BYTES // (TILE_ROWS * matrix.itemsize), TILE_ROWS)
+    return Tiled(matrix, STRIP_BYTES // (TILE_ROWS * matrix.itemsize), TILE_ROWS)
 
 
 def stacked(exps: Array, rows: int, columns: int) -> tuple[Tiled, int]:

@@ -123,7 +123,7 @@ def finish_tokens(
 
 
 @triton.jit
-def _load_softmax(softmax: tl.tensor, tokens: tl.tensor, counted: tl.tensor) -> tl.tuple:
+def load_softmax(softmax: tl.tensor, tokens: tl.tensor, counted: tl.tensor) -> tl.tuple:
     """Return the shift, log-total and nll that `finish_tokens` wrote."""
     softmax += 3 * tokens
     return (
@@ -175,7 +175,7 @@ def gradient_factors(
     transform: Transform,
 ) -> tl.tuple:
     """Return what `logit_gradient` needs of each token."""
-    shift, log_total, nll = _load_softmax(softmax, tokens, readable)
+    shift, log_total, nll = load_softmax(softmax, tokens, readable)
     scale = gradient_scale(grad_output, tokens, readable, criterion, transform)
     on_target, everywhere = gradient_terms(labels, counted, shift + log_total, criterion)
     of_probability = scale * (on_target + everywhere)
