@@ -6,14 +6,18 @@ import torch
 
 from flce.integers import ceil_div, next_power_of_two, round_up
 from flce.options import BaseOptions, Options
+from flce.plan.devices import Device
 from flce.plan.routes import Route
-from flce.plan.tiles import TILE_COLUMNS, TILE_ROWS
+from flce.plan.tiles import TILE_COLUMNS, TILE_ROWS, fills_waves, split_k_rows
 
 # Each chunk rounds a 16-bit dW once more. Eight keep the error under 5e-3.
 MOST_NARROW_CHUNKS = 8
 
 _SCRATCH_LOGITS = 2**28
 _LEAN_SCRATCH_LOGITS = 2**26
+# How far a chunk may grow to fill its waves: the usual one, one that was evened, and any.
+_USUAL_GROWTH, _EVENED_GROWTH, _MOST_GROWN_LOGITS = 1.75, 1.25, 2**30
+_CHEAP_SPLITS = 2  # of product 2; avoiding so few is not worth a larger chunk
 # The portable steps hold a few float32 copies of a block. A CPU is at full speed on small ones.
 _PORTABLE_TOKENS, _PORTABLE_CPU_TOKENS, _PORTABLE_SWEEP_CLASSES = 1024, 256, 1024
 _SWEEP_TOKENS = 8192
@@ -34,7 +38,7 @@ class Block(NamedTuple):
 def forward_block(
     sizes: Sizes,
     route: Route,
-    on_cpu: bool,
+    device: Device,
     holds_logits: bool,
     weight_dtype: torch.dtype | None,  # of a dW that this pass makes
     options: Options,
@@ -43,9 +47,9 @@ def forward_block(
     # Ranks meet in every chunk, so all of them must cut the same ones.
     widest = sizes._replace(classes=options.largest_shard or sizes.classes)
     if route in ("torch", "compile"):
-        tokens = _PORTABLE_CPU_TOKENS if on_cpu else _PORTABLE_TOKENS
+        tokens = _PORTABLE_CPU_TOKENS if device.kind == "cpu" else _PORTABLE_TOKENS
     else:
-        tokens = _quickest_tokens(widest, route, weight_dtype, options)
+        tokens = _quickest_tokens(widest, route, device.sms, weight_dtype, options)
     if options.recompute and holds_logits:
         tiles = max(1, round(_LEAN_SCRATCH_LOGITS / widest.classes / TILE_COLUMNS))
         tokens = min(tokens, tiles * TILE_COLUMNS)
@@ -53,7 +57,7 @@ def forward_block(
 
 
 def _quickest_tokens(
-    sizes: Sizes, route: Route, weight_dtype: torch.dtype | None, options: BaseOptions
+    sizes: Sizes, route: Route, sms: int, weight_dtype: torch.dtype | None, options: BaseOptions
 ) -> int:
     # Every chunk reads W twice and rewrites dW. A narrow head has less work to hide that, and
     # beside a very wide one's dW the scratch is small.
@@ -62,15 +66,29 @@ def _quickest_tokens(
     if route == "cublas" and weight_dtype is not None:  # which has its logits to move as well
         least = max(least, min(4096, total // 2))
     tokens = max(least, min(_SCRATCH_LOGITS // vocab // 2048 * 2048, 16384))
-    if weight_dtype is not None:
-        # Larger chunks are quicker than a float32 dW, and up to here leaner too.
-        if tokens < _fewer_chunks(total) <= tokens + 2 * hidden:
-            tokens = _fewer_chunks(total)
-        # A wide dW peaks when it is rounded. Until then, the rounded copy's room is free.
-        summed_in = weight_sum_dtype(weight_dtype, ceil_div(total, tokens), options)
-        if summed_in != weight_dtype or options.compute_dtype == torch.float16:
-            tokens = max(tokens, hidden)
-    # As many chunks, but even.
+    if weight_dtype is None:
+        return evened(total, tokens)
+
+    def in_whole_waves(tokens: int, most: float) -> int:
+        """Never grow to all the tokens, which would hold all the logits."""
+        larger = range(tokens, min(int(most) + 1, total), TILE_COLUMNS) if route == "fused" else ()
+        return next((each for each in larger if fills_waves(each, hidden, sms)), tokens)
+
+    if split_k_rows(tokens, hidden, vocab, sms) > _CHEAP_SPLITS * tokens:
+        tokens = in_whole_waves(tokens, min(_USUAL_GROWTH * tokens, _MOST_GROWN_LOGITS / vocab))
+    # Larger chunks are quicker than a float32 dW, and up to here leaner too.
+    if tokens < _fewer_chunks(total) <= tokens + 2 * hidden:
+        tokens = _fewer_chunks(total)
+    # A wide dW peaks when it is rounded. Until then, the rounded copy's room is free.
+    summed_in = weight_sum_dtype(weight_dtype, ceil_div(total, tokens), options)
+    if summed_in != weight_dtype or options.compute_dtype == torch.float16:
+        tokens = max(tokens, hidden)
+    even = evened(total, tokens)
+    return in_whole_waves(even, min(_EVENED_GROWTH * even, tokens))
+
+
+def evened(total: int, tokens: int) -> int:
+    """Return the size of as many chunks, but even."""
     return round_up(ceil_div(total, ceil_div(total, tokens)), TILE_COLUMNS)
 
 

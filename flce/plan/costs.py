@@ -64,6 +64,10 @@ class Costs(abc.ABC):
         """Return the stage with the engine's own settings, the quickest first."""
         return (stage,)
 
+    def quickest(self, stage: Stage) -> Stage:
+        """Return the variant that a call without a budget takes."""
+        return next(iter(self.variants(stage)))
+
     def good_chunks(self) -> Iterable[int]:
         """Return numbers of tokens that suit the engine, beside the round ones."""
         return ()

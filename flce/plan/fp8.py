@@ -66,7 +66,7 @@ def paying_stages(step: Pass, usual: Stage) -> Iterator[Stage]:
     choices = [tokens] if tokens else [_even(total, count * each) for each in (1, 2, 4, 8)]
     near = ([x for x in costs.softmax_chunks([each]) if x <= FP8_MOST_TOKENS] for each in choices)
     for tokens in dict.fromkeys(map(max, near)):
-        stage = next(iter(costs.variants(usual._replace(tokens=tokens, in_fp8=True))))
+        stage = costs.quickest(usual._replace(tokens=tokens, in_fp8=True))
         if is_quicker(costs.seconds(stage), seconds):
             yield stage
 

@@ -8,9 +8,10 @@ from flce.integers import ceil_div, round_up
 from flce.plan.results import Shapes
 from flce.plan.stages import Stage
 from flce.plan.tiled import WRITE_STEPS_A_BYTE, TiledCosts
-from flce.plan.tiles import MOST_SPLITS, TILE_COLUMNS, TILE_ROWS, split_k_rows
+from flce.plan.tiles import TILE_COLUMNS, TILE_ROWS, split_k_rows
 
 _EXP_STEPS = 3.5  # what the epilogue of product 1 costs, in steps of its loop
+_SPARE_SPLITS, _SPARE_WAVES = 3, 5  # of partial sums, whichever is less
 
 
 class FusedCosts(TiledCosts):
@@ -31,6 +32,16 @@ class FusedCosts(TiledCosts):
         choices = dict.fromkeys([best, min(best, one_wave), rows])
         return [stage._replace(partial_rows=partial_rows) for partial_rows in choices]
 
+    def quickest(self, stage: Stage) -> Stage:
+        """Leave room to split the last chunk, whose counted tokens only the device knows."""
+        stage = super().quickest(stage)
+        is_lean = stage.kind != "softmax" or stage.keeps or self.options.recompute
+        if is_lean or stage.in_fp8 or not stage.with_input:
+            return stage
+        in_waves = _SPARE_WAVES * self.sms // self.hidden_tiles * TILE_COLUMNS
+        spare = min(_SPARE_SPLITS * round_up(stage.tokens, TILE_COLUMNS), in_waves)
+        return stage._replace(partial_rows=max(stage.partial_rows, spare))
+
     def buffers(self, stage: Stage) -> Shapes:
         splits: Shapes = {"splits": ((), torch.int32)} if stage.with_input else {}
         return super().buffers(stage) | splits
@@ -41,8 +52,9 @@ class FusedCosts(TiledCosts):
         tiles = ceil_div(tokens, TILE_ROWS) * ceil_div(classes, TILE_COLUMNS)
         total = self._gemm(tiles, hidden, _EXP_STEPS, moved)
         if stage.with_input and classes:
-            token_tiles = ceil_div(tokens, TILE_COLUMNS)
-            splits = min(MOST_SPLITS, stage.partial_rows // (token_tiles * TILE_COLUMNS))
-            tiles = self.hidden_tiles * token_tiles * splits
+            rows = round_up(tokens, TILE_COLUMNS)
+            best = split_k_rows(rows, hidden, stage.width, self.sms)
+            splits = min(stage.partial_rows, best) // rows
+            tiles = self.hidden_tiles * rows // TILE_COLUMNS * splits
             total += self._gemm(tiles, ceil_div(classes, splits), 4 * WRITE_STEPS_A_BYTE, moved)
         return total

@@ -30,6 +30,7 @@ _KEPT_SHARE_OF_DW, _KEPT_BYTES = 4, 128 * MIB
 # Unless a call is lean enough, a leaner schedule is its default if that is estimated to be as
 # quick. Slices may cost more time, since they save most of the call's whole peak.
 _LEAN_ENOUGH_BYTES, _IN_PLACE_BYTES = 96 * MIB, 64 * MIB
+_IN_PLACE_SHARE_OF_USUAL = 6  # if that is more, since a wide head's copy of X alone is more
 _IN_PLACE_AS_QUICK, _SLICES_AS_QUICK = 1.01, 1.05
 MANY_TOKENS = 2**18
 # Bounds on what PyTorch allocates around a pass: scalars, and a few numbers a token.
@@ -130,18 +131,17 @@ class LinearPlanner(HeadPlanner):
         if timing == "sweep":
             block = chunks.sweep_block(costs.sizes, step.route, self.options)
             sweep = Stage("sweep", *block, classes, trained, with_input)
-            return [next(iter(costs.variants(sweep)))]
+            return [costs.quickest(sweep)]
         if timing == "stored" and sweeps_in_forward(self.first):
             return self._usual("loss") + self._usual("sweep")
         if timing == "loss":
             trained, with_input = range(0), False
         block = chunks.forward_block(
-            costs.sizes, step.route, self.spec.device.kind == "cpu",
-            not step.is_tiled or with_input,
+            costs.sizes, step.route, self.spec.device, not step.is_tiled or with_input,
             self._stored_dtype() if timing == "stored" and with_weight else None, self.options,
         )  # fmt: skip
         stage = Stage("softmax", *block, classes, trained, with_input, keeps=timing == "kept")
-        return [next(iter(costs.variants(stage)))]
+        return [costs.quickest(stage)]
 
     def _stored_dtype(self) -> torch.dtype:
         shapes = result_shapes(self.first.layouts, self.spec.wanted, self.options, stores=True)
@@ -152,10 +152,11 @@ class LinearPlanner(HeadPlanner):
         may_be_leaner = usual.route == "fused" and usual.schedule == "stored"
         if not may_be_leaner or self.options.shards or usual.in_fp8:
             return usual
-        if footprint.scratch_bytes(usual) <= _LEAN_ENOUGH_BYTES:
+        if (scratch := footprint.scratch_bytes(usual)) <= _LEAN_ENOUGH_BYTES:
             return usual
         if self._may_keep:
-            search, as_quick = Search(self.costs(self.first), _IN_PLACE_BYTES), _IN_PLACE_AS_QUICK
+            budget = max(_IN_PLACE_BYTES, scratch // _IN_PLACE_SHARE_OF_USUAL)
+            search, as_quick = Search(self.costs(self.first), budget), _IN_PLACE_AS_QUICK
             stages = search.quickest(in_place(search, self.spec.wanted[0], whole=True))
         elif self._may_slice:
             search, as_quick = Search(self.costs(self.first), _LEAN_ENOUGH_BYTES), _SLICES_AS_QUICK

@@ -91,7 +91,7 @@ class _ObjectivePlanner(LinearPlanner):
         sizes = list(costs.softmax_chunks([stage.tokens]))
         is_few = [ceil_div(self.first.tokens, x) <= chunks.MOST_NARROW_CHUNKS for x in sizes]
         tokens = sizes[-1] if self.spec.wanted[1] and is_few == [False, True] else sizes[0]
-        yield Choice(timing, [next(iter(costs.variants(stage._replace(tokens=tokens))))])
+        yield Choice(timing, [costs.quickest(stage._replace(tokens=tokens))])
 
     def searched(self, timing: Timing, search: Search) -> Iterator[Stages]:
         return search.with_softmax(self.spec.wanted[0])

@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 
 from flce.integers import ceil_div, round_up
+from flce.plan.chunks import evened
 from flce.plan.costs import BYTES_A_SECOND, FLOPS, Costs
 from flce.plan.passes import Pass
 from flce.plan.results import Shapes
@@ -208,7 +209,9 @@ class TiledCosts(Costs):
             a_chunk += whole * self._product_3(stage, stage.width) + self._product_3(stage, rest)
         row_bytes = 4 * stage.tokens + 4 * stage.partial_rows
         a_chunk += row_bytes * self.sizes.hidden / BYTES_A_SECOND
-        return total + a_chunk * self.chunks(stage)
+        # Chunks that are larger than even ones leave the last one short.
+        fullness = min(1.0, evened(self.sizes.tokens, stage.tokens) / stage.tokens)
+        return total + a_chunk * self.chunks(stage) * fullness
 
     @abc.abstractmethod
     def _products_1_2(self, stage: Stage, classes: int) -> float: ...

@@ -14,6 +14,8 @@ SWEEP_BAND = 16
 MOST_SPLITS = 64
 STEPS_TO_WRITE_A_TILE = 8
 SUMMED_ROWS = 256  # that one program of a column sum takes
+_BAND_ELEMENTS = 2**23
+_FULL_ENOUGH = 0.96
 # The FP8 products.
 FP8_DEPTH = 128
 # Their sums keep 14 bits and cut each term off there, so the error grows with a sum's length.
@@ -29,7 +31,13 @@ def tiles_of(classes: range) -> slice:
 
 def exp_band(hidden: int) -> int:
     """Return how many tile rows of X stay in L2 while W streams past."""
-    return 32 if hidden <= 2048 else 16
+    return min(max(16, ceil_div(_BAND_ELEMENTS, TILE_ROWS * hidden)), 32)
+
+
+def fills_waves(rows: int, hidden: int, sms: int) -> bool:
+    """Return whether product 2 keeps the SMs busy on a chunk, without split-K."""
+    tiles = ceil_div(hidden, TILE_ROWS) * ceil_div(rows, TILE_COLUMNS)
+    return tiles >= _FULL_ENOUGH * round_up(tiles, sms)
 
 
 @functools.lru_cache(maxsize=256)

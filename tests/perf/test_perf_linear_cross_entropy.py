@@ -42,6 +42,18 @@ def test_nine_tenths_ignored(gate):
     gate(*beside_the_floor(make_inputs(Workload(*SHAPES[0], ignored=0.9), CUDA)))
 
 
+def test_last_chunk_that_needs_split_k(gate):
+    """Unsplit, its counted tokens would fill 1.2 waves of product 2."""
+    gate(*beside_the_floor(make_inputs(Workload(*SHAPES[1], ignored=0.22), CUDA)))
+
+
+@pytest.mark.parametrize("spread", [1, 4], ids=["flat", "peaked"])
+def test_fp8(gate, spread):
+    input, head, target = make_inputs(Workload(8192, *LLAMA_HEAD), CUDA)
+    head = (spread * head.detach()).requires_grad_()
+    gate(*beside_the_floor((input, head, target), grad_precision="fp8"))
+
+
 def test_z_loss(gate):
     gate(*beside_the_floor(make_inputs(Workload(*SHAPES[1]), CUDA), z_loss=1e-4))
 

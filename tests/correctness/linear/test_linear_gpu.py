@@ -55,6 +55,7 @@ def reference_in_slices(batch, dtype):
         (70000, 64, 1000, {"chunk_size": 70000}),
         (163840, 256, 32000, {}),
         (5000, 4096, 128256, {}),
+        (6001, 2560, 128256, {}),  # in uneven chunks of whole waves
         (9000, 768, 50257, {"recompute": True}),
     ],
 )

@@ -82,31 +82,6 @@ def test_triton_refuses_cpu_tensors_outside_the_interpreter(backend):
         forward_on(Device("cpu", has_triton=True), backend=backend)
 
 
-def planned_tokens(*sizes, **options):
-    return forward_on(H100, *sizes, **options).block.tokens
-
-
-def test_chunk_size_auto_is_the_least_memory_rule():
-    assert planned_tokens(16384, 4096, 128256, chunk_size="auto") == 512
-    assert planned_tokens(5000, 768, 50257, chunk_size="auto") == 128
-
-
-def test_default_chunks_stop_growing_with_the_batch():
-    sizes = [planned_tokens(tokens) for tokens in (100, 16384, 32768, 163840, 1638400)]
-    assert sizes == [100, 2048, 4096, 4096, 4096]
-
-
-def test_default_chunks_are_even_and_a_given_size_is_kept():
-    assert planned_tokens(4097) == 1536
-    assert planned_tokens(4097, chunk_size=2048) == 2048
-
-
-@pytest.mark.parametrize("wide", [{"dtype": torch.float16}, {"accum_dtype": torch.float32}])
-def test_scratch_takes_the_room_of_the_rounded_copy_of_a_wide_dw(wide):
-    assert planned_tokens(14336, 3584, 256000) == 2048
-    assert planned_tokens(14336, 3584, 256000, **wide) == 3584
-
-
 @on_routes(FUSED)
 @pytest.mark.parametrize(
     ("trained", "options", "products"),

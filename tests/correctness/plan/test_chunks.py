@@ -1,0 +1,99 @@
+"""The default's chunks, and its room for split-K, on an H100."""
+
+import random
+
+import pytest
+import torch
+from budgets import H100, explained_on
+
+from flce.bench.measure import MIB
+from flce.plan.chunks import MOST_NARROW_CHUNKS
+
+
+def stage_of(*sizes, device=H100, **options):
+    return explained_on(device, *sizes, **options).passes[0].stages[0].stage
+
+
+def planned_tokens(*sizes, **options):
+    return stage_of(*sizes, **options).tokens
+
+
+def test_chunk_size_auto_is_the_least_memory_rule():
+    assert planned_tokens(16384, 4096, 128256, chunk_size="auto") == 512
+    assert planned_tokens(5000, 768, 50257, chunk_size="auto") == 128
+
+
+def test_default_chunks_stop_growing_with_the_batch():
+    sizes = [planned_tokens(tokens) for tokens in (100, 16384, 32768, 163840, 1638400)]
+    assert sizes == [100, 2048, 4096, 4096, 4096]
+
+
+def test_default_chunks_are_even_and_a_given_size_is_kept():
+    assert planned_tokens(4097) == 1536
+    assert planned_tokens(4097, chunk_size=2048) == 2048
+
+
+@pytest.mark.parametrize("wide", [{"dtype": torch.float16}, {"accum_dtype": torch.float32}])
+def test_scratch_takes_the_room_of_the_rounded_copy_of_a_wide_dw(wide):
+    assert planned_tokens(16384, 4096, 256000) == 2048
+    assert planned_tokens(16384, 4096, 256000, **wide) == 4096
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tokens"),
+    [
+        ((16384, 3584, 256000), 3584),  # 392 tiles on 132 SMs
+        ((6001, 2560, 262208), 3328),  # 260
+        ((32768, 768, 128256), 5632),  # 132
+        ((5300, 4096, 128256), 2048),  # 256, where even chunks would have 224
+    ],
+)
+def test_a_chunk_grows_until_product_2_fills_its_waves(sizes, tokens):
+    assert planned_tokens(*sizes) == tokens
+
+
+def test_waves_are_those_of_the_device():
+    assert planned_tokens(14336, 4096, 128256) == 2048
+    assert planned_tokens(14336, 4096, 128256, device=H100._replace(sms=114)) == 3584
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "tokens"),
+    [
+        ((16384, 1536, 151936), {}, 4096),
+        ((16384, 768, 256000), {}, 4096),
+        ((5632, 768, 128256), {}, 2816),
+        ((16384, 3584, 256000), {"backend": "cublas"}, 4096),
+    ],
+    ids=["two splits fill them", "too many logits", "all the logits", "another route"],
+)
+def test_where_a_chunk_does_not_grow(sizes, options, tokens):
+    assert planned_tokens(*sizes, **options) == tokens
+
+
+def test_a_last_chunk_has_room_to_split_unless_memory_is_short():
+    five_tiles_in_four_splits = 4 * 5 * 256
+    assert stage_of(16384, 4096, 128256).partial_rows >= five_tiles_in_four_splits
+    tight = stage_of(16384, 4096, 128256, max_scratch=550 * MIB)
+    assert (tight.tokens, tight.partial_rows) == (2048, 2048)
+
+
+def test_a_wide_head_works_in_place_with_more_than_64_mib():
+    plan = explained_on(H100, 6001, 8192, 128256)
+    assert "in dW's own memory" in plan.reason
+    assert plan.products == 3
+    assert plan.scratch_bytes < 150 * MIB
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_default_takes_three_products_in_bounded_chunks(seed):
+    draw = random.Random(seed)
+    for _ in range(25):
+        hidden, vocab = 64 * draw.randint(8, 128), draw.randint(30000, 262208)
+        total = draw.randint(hidden + 1, 16384)
+        plan = explained_on(H100, total, hidden, vocab)
+        (step,) = plan.passes
+        assert plan.products == 3
+        assert step.chunks <= MOST_NARROW_CHUNKS
+        assert step.block.tokens * vocab <= max(2**30, 4096 * vocab)
+        assert step.chunks == 1 or step.block.tokens % 256 == 0
