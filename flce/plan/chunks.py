@@ -6,7 +6,7 @@ import torch
 
 from flce.integers import ceil_div, next_power_of_two, round_up
 from flce.options import BaseOptions, Options
-from flce.plan.devices import Device
+from flce.plan.devices import HOPPER_SMS, Device
 from flce.plan.routes import Route
 from flce.plan.tiles import TILE_COLUMNS, TILE_ROWS, fills_waves, split_k_rows
 
@@ -21,7 +21,6 @@ _CHEAP_SPLITS = 2  # of product 2; avoiding so few is not worth a larger chunk
 # The portable steps hold a few float32 copies of a block. A CPU is at full speed on small ones.
 _PORTABLE_TOKENS, _PORTABLE_CPU_TOKENS, _PORTABLE_SWEEP_CLASSES = 1024, 256, 1024
 _SWEEP_TOKENS = 8192
-_HOPPER_SMS = 132
 
 
 class Sizes(NamedTuple):
@@ -100,7 +99,7 @@ def _fewer_chunks(total: int) -> int:
 def sweep_block(sizes: Sizes, route: Route, options: Options) -> Block:
     """Plan a pass that makes the logits again: long chunks against slices of the vocabulary."""
     # A slice of dW, and if it can a chunk of dX, should be whole waves of tiles.
-    wave = _HOPPER_SMS * TILE_COLUMNS // ceil_div(sizes.hidden, TILE_ROWS)
+    wave = HOPPER_SMS * TILE_COLUMNS // ceil_div(sizes.hidden, TILE_ROWS)
     fits = _SWEEP_TOKENS // 2 <= wave <= _SWEEP_TOKENS
     tokens = wave // TILE_COLUMNS * TILE_COLUMNS if fits else _SWEEP_TOKENS
     classes = max(1, round(_LEAN_SCRATCH_LOGITS / tokens / wave)) * wave

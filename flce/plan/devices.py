@@ -9,6 +9,7 @@ import torch
 
 from flce import _compat
 
+HOPPER_SMS = 132  # of an H100 SXM and an H200
 _INTERPRETER_SMS = 4  # few, so that small tests loop and split as large problems do
 _KIB = 1024
 

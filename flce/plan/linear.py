@@ -137,7 +137,7 @@ class LinearPlanner(HeadPlanner):
         if timing == "loss":
             trained, with_input = range(0), False
         block = chunks.forward_block(
-            costs.sizes, step.route, self.spec.device, not step.is_tiled or with_input,
+            costs.sizes, step.route, step.planned_device, not step.is_tiled or with_input,
             self._stored_dtype() if timing == "stored" and with_weight else None, self.options,
         )  # fmt: skip
         stage = Stage("softmax", *block, classes, trained, with_input, keeps=timing == "kept")

@@ -9,6 +9,7 @@ from flce.integers import ceil_div, round_up
 from flce.operands import GRADIENTS
 from flce.plan.buffers import BUFFER_ALIGNMENT, WORKSPACE, Buffer
 from flce.plan.chunks import Block
+from flce.plan.devices import HOPPER_SMS, Device
 from flce.plan.results import Shapes
 from flce.plan.routes import Route
 from flce.plan.spec import ALIGNMENT, Spec
@@ -44,6 +45,13 @@ class Pass:
         self.seconds = 0.0  # an estimate, only to rank passes by
         self.products = 0.0
         self.launches = 0
+
+    @property
+    def planned_device(self) -> Device:
+        """Ranks must cut the same chunks, even on cards with different numbers of SMs."""
+        device = self.spec.device
+        is_shared = self.options.shards and device.kind == "cuda"
+        return device._replace(sms=HOPPER_SMS) if is_shared else device
 
     @property
     def is_tiled(self) -> bool:

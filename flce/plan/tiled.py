@@ -69,7 +69,7 @@ class TiledCosts(Costs):
 
     def __init__(self, step: Pass) -> None:
         super().__init__(step)
-        self.sms, self.dtype = step.spec.device.sms, step.options.compute_dtype
+        self.sms, self.dtype = step.planned_device.sms, step.options.compute_dtype
         self.is_scaled = gradient_form(step) == "scaled"
         self.smooths = self.is_scaled and bool(step.options.label_smoothing)  # by rank-one terms
         self.hidden_tiles = ceil_div(self.sizes.hidden, TILE_ROWS)

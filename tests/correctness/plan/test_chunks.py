@@ -1,5 +1,6 @@
 """The default's chunks, and its room for split-K, on an H100."""
 
+import dataclasses
 import random
 
 import pytest
@@ -8,6 +9,7 @@ from budgets import H100, explained_on
 
 from flce.bench.measure import MIB
 from flce.plan.chunks import MOST_NARROW_CHUNKS
+from flce.plan.linear import plan_linear
 
 
 def stage_of(*sizes, device=H100, **options):
@@ -55,6 +57,20 @@ def test_a_chunk_grows_until_product_2_fills_its_waves(sizes, tokens):
 def test_waves_are_those_of_the_device():
     assert planned_tokens(14336, 4096, 128256) == 2048
     assert planned_tokens(14336, 4096, 128256, device=H100._replace(sms=114)) == 3584
+
+
+@pytest.mark.parametrize("max_scratch", [None, 400 * MIB], ids=["default", "budget"])
+def test_ranks_with_other_numbers_of_sms_cut_the_same_chunks(max_scratch):
+    spec = explained_on(H100, 14336, 4096, 128256, max_scratch=max_scratch).passes[0].spec
+    options = dataclasses.replace(
+        spec.options, shards=2, vocab=2 * 128256, largest_shard=128256, smallest_shard=128256
+    )
+    stages = [
+        [placed.stage for placed in step.stages]
+        for sms in (132, 114)
+        for step in plan_linear(spec._replace(device=H100._replace(sms=sms), options=options))
+    ]
+    assert stages[0] == stages[1]
 
 
 @pytest.mark.parametrize(
