@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
         for workload in workloads:
             progress.update(task, description=report.describe(operation, workload), refresh=True)
             for results in measure_workload(operation, workload, settings, meter):
-                console.print(report.table(operation, workload, results, meter.name))
+                report.print_whole(console, report.table(operation, workload, results, meter.name))
                 if arguments.csv:
                     rows = report.csv_rows(operation, workload, axis, results, meter.name)
                     kept += merge_rows(arguments.csv, rows, arguments.overwrite)

@@ -5,6 +5,7 @@ from datetime import datetime
 
 import numpy
 from rich import box
+from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -67,6 +68,12 @@ def table(operation: Operation, workload: Workload, results: list[Result], devic
             result.route,
         )
     return grid
+
+
+def print_whole(console: Console, grid: Table) -> None:
+    """A narrow terminal wraps the lines, where Rich would cut digits off."""
+    grid.width = console.measure(grid, options=console.options.update_width(1000)).maximum
+    console.print(grid, crop=False)
 
 
 def csv_rows(

@@ -54,6 +54,14 @@ def test_every_operation_in_every_mode(flce, rows, kernel, ignored):
     assert len(rows(metric_name="throughput", kernel_operation_mode="full")) == 3
 
 
+def test_a_narrow_terminal_loses_no_digit(flce, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "50")
+    printed = flce(f"{SMALL} --tokens 24 --providers floor flce")
+    (line,) = (line for line in printed.splitlines() if line.split()[:1] == ["flce"])
+    assert "…" not in line
+    assert line.split()[-1] == "torch"
+
+
 @pytest.mark.parametrize("kernel", OPERATIONS)
 def test_each_row_of_flce_shows_its_route(flce, kernel):
     printed = flce(f"{QUICK} --kernel-name {kernel} --tokens 24 --providers flce eager")
