@@ -155,6 +155,13 @@ def top_k(workload: Workload, inputs: Inputs) -> Calls:
     return with_losses(inputs, {"objective": objective, "eager": eager})
 
 
+def peaked(workload: Workload, inputs: Inputs) -> Calls:
+    """Logits with a standard deviation of 4. The floor stays that of a flat softmax."""
+    input, head, target = inputs
+    head = (head.detach() * 4 * 3**0.5).requires_grad_()  # nn.Linear's give a variance of a third
+    return providers("flce flce-fp8", workload, (input, head, target))
+
+
 def over_cublas(workload: Workload, inputs: Inputs) -> Calls:
     """Liger's scratch is the logits of one chunk."""
     tokens = next_power_of_two(ceil_div(workload.tokens, ceil_div(workload.vocab, workload.hidden)))
@@ -189,6 +196,8 @@ JOBS: dict[str, tuple[Job, tuple[int, int, int]]] = {
     "grpo-bonus": (functools.partial(grpo, bonus=0.01), (16384, *LLAMA)),
     "distillation": (distillation, (4096, *LLAMA)),
     "top-k": (top_k, (16384, *LLAMA)),
+    "peaked": (peaked, (16384, *LLAMA)),
+    "peaked-gemma": (peaked, (16384, 3584, 256000)),
 }
 
 
