@@ -8,7 +8,7 @@ from flce.integers import ceil_div, round_up
 from flce.plan.results import Shapes
 from flce.plan.stages import Stage
 from flce.plan.tiled import WRITE_STEPS_A_BYTE, TiledCosts
-from flce.plan.tiles import TILE_COLUMNS, TILE_ROWS, split_k_rows
+from flce.plan.tiles import TILE_COLUMNS, TILE_ROWS, input_tiles, split_k_rows
 
 _EXP_STEPS = 3.5  # what the epilogue of product 1 costs, in steps of its loop
 _SPARE_SPLITS, _SPARE_WAVES = 3, 5  # of partial sums, whichever is less
@@ -28,7 +28,7 @@ class FusedCosts(TiledCosts):
             return (stage,)
         rows, hidden = round_up(stage.tokens, TILE_COLUMNS), self.sizes.hidden
         best = split_k_rows(rows, hidden, stage.width, self.sms)
-        one_wave = rows * max(1, self.sms // (self.hidden_tiles * rows // TILE_COLUMNS))
+        one_wave = rows * max(1, self.sms // input_tiles(rows, hidden))
         choices = dict.fromkeys([best, min(best, one_wave), rows])
         return [stage._replace(partial_rows=partial_rows) for partial_rows in choices]
 
@@ -55,6 +55,6 @@ class FusedCosts(TiledCosts):
             rows = round_up(tokens, TILE_COLUMNS)
             best = split_k_rows(rows, hidden, stage.width, self.sms)
             splits = min(stage.partial_rows, best) // rows
-            tiles = self.hidden_tiles * rows // TILE_COLUMNS * splits
+            tiles = input_tiles(rows, hidden) * splits
             total += self._gemm(tiles, ceil_div(classes, splits), 4 * WRITE_STEPS_A_BYTE, moved)
         return total

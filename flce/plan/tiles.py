@@ -34,9 +34,14 @@ def exp_band(hidden: int) -> int:
     return min(max(16, ceil_div(_BAND_ELEMENTS, TILE_ROWS * hidden)), 32)
 
 
+def input_tiles(rows: int, hidden: int) -> int:
+    """Return how many tiles product 2 has on a chunk, without split-K."""
+    return ceil_div(hidden, TILE_ROWS) * ceil_div(rows, TILE_COLUMNS)
+
+
 def fills_waves(rows: int, hidden: int, sms: int) -> bool:
     """Return whether product 2 keeps the SMs busy on a chunk, without split-K."""
-    tiles = ceil_div(hidden, TILE_ROWS) * ceil_div(rows, TILE_COLUMNS)
+    tiles = input_tiles(rows, hidden)
     return tiles >= _FULL_ENOUGH * round_up(tiles, sms)
 
 
@@ -44,7 +49,7 @@ def fills_waves(rows: int, hidden: int, sms: int) -> bool:
 def split_k_rows(rows: int, hidden: int, classes: int, sms: int) -> int:
     """Return the fewest rows of partial sums with which product 2 runs a chunk near its best."""
     rows = round_up(rows, TILE_COLUMNS)
-    tiles = ceil_div(hidden, TILE_ROWS) * rows // TILE_COLUMNS
+    tiles = input_tiles(rows, hidden)
     steps = ceil_div(classes, TILE_DEPTH)
     costs = [
         ceil_div(tiles * splits, sms) * (ceil_div(steps, splits) + STEPS_TO_WRITE_A_TILE)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from budgets import H100, explained_on
+from budgets import H100, explained_on, stages_of
 
 from flce.bench.measure import MIB
 from flce.plan.chunks import MOST_NARROW_CHUNKS
@@ -13,7 +13,7 @@ from flce.plan.linear import plan_linear
 
 
 def stage_of(*sizes, device=H100, **options):
-    return explained_on(device, *sizes, **options).passes[0].stages[0].stage
+    return stages_of(explained_on(device, *sizes, **options))[0]
 
 
 def planned_tokens(*sizes, **options):

@@ -22,7 +22,6 @@ from flce.kernels import launch
 from flce.ops import tracing
 from flce.plan import devices
 
-_SMS = 132  # of an H100 SXM and an H200
 _META = torch.device("meta")
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
@@ -70,7 +69,9 @@ def install(architecture):
     autocasts = torch.is_autocast_enabled  # which raises for "meta"
     torch.is_autocast_enabled = lambda kind="cuda": kind != "meta" and autocasts(kind)
 
-    device = devices.Device("cuda", has_triton=True, architecture=architecture, sms=_SMS)
+    device = devices.Device(
+        "cuda", has_triton=True, architecture=architecture, sms=devices.HOPPER_SMS
+    )
     _replace(devices.describe, lambda *_: device)
     _replace(tracing.is_traced, lambda _: False)  # or meta tensors would stop at the operator
     _replace(_compat.current_device, lambda: -1)  # a meta tensor's
