@@ -216,3 +216,21 @@ def with_base(descriptor: Any, base: Any) -> Any:
     moved = object.__new__(type(descriptor))
     moved.__dict__ = {**vars(descriptor), "base": base}
     return moved
+
+
+def make_interpreted_comparisons_boolean() -> None:
+    """Triton's interpreter gives a comparison its operands' dtype.
+
+    A scalar one then broadcasts to numbers, which Triton 3.9 refuses as a mask.
+    """
+    from triton.runtime import interpreter
+
+    operate, boolean = interpreter.InterpreterBuilder.binary_op, interpreter.tl.int1
+
+    def binary_op(*arguments: Any) -> Any:
+        result = operate(*arguments)
+        if result.data.dtype.kind == "b":
+            result.dtype = boolean
+        return result
+
+    interpreter.InterpreterBuilder.binary_op = binary_op

@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda, libdevice
 
-from flce._compat import compiler_option, triton_interprets
+from flce._compat import compiler_option, make_interpreted_comparisons_boolean, triton_interprets
 
 INTERPRETED = tl.constexpr(triton_interprets())
+if INTERPRETED:
+    make_interpreted_comparisons_boolean()
 
 
 @triton.jit
