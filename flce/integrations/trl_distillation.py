@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import flce
-from flce.integrations.trl_operands import head_for
+from flce.integrations.trl_operands import head_for, with_positive_scale
 
 
 def divergence_loss(
@@ -30,9 +30,13 @@ def divergence_loss(
     # Selected, not ignored: cuBLAS would multiply the ignored rows too.
     student, teacher = student_hidden_states[counted], teacher_hidden_states[counted]
     weight, bias = _whole_head(student, student_lm_head_weight, student_lm_head_bias)
+    student, bias, student_logit_scale = with_positive_scale(student, bias, student_logit_scale)
     with torch.no_grad():
         teacher_weight, teacher_bias = _whole_head(
             teacher, teacher_lm_head_weight, teacher_lm_head_bias
+        )
+        teacher, teacher_bias, teacher_logit_scale = with_positive_scale(
+            teacher, teacher_bias, teacher_logit_scale
         )
         entropy = flce.linear_logprobs(
             student, weight, student.new_zeros(len(student), dtype=torch.long), linear_bias=bias,

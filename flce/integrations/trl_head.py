@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import flce
-from flce.integrations.trl_operands import head_for
+from flce.integrations.trl_operands import head_for, with_positive_scale
 from flce.integrations.trl_sft import target_scores
 
 _IGNORED = -100
@@ -30,6 +30,7 @@ def score_tokens(
 ) -> tuple[Tensor | None, ...]:
     """Return the targets' log-probabilities, the four `outputs`, and those of `score_ids`."""
     weight, bias = head_for(hidden, weight, bias)
+    hidden, bias, logit_scale = with_positive_scale(hidden, bias, logit_scale)
     options: dict[str, Any] = {
         "linear_bias": bias,
         "logit_scale": logit_scale,

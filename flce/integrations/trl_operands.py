@@ -1,4 +1,4 @@
-"""A head's parameters, as TRL's own losses would multiply by them."""
+"""A head's operands, as TRL's own losses would multiply by them."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,19 @@ from torch import Tensor
 def head_for(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Call this while ZeRO-3 has the head gathered."""
     return _prepared(weight, hidden), None if bias is None else _prepared(bias, hidden)
+
+
+def with_positive_scale(
+    hidden: Tensor, bias: Tensor | None, logit_scale: float
+) -> tuple[Tensor, Tensor | None, float]:
+    """TRL multiplies the logits by any scale, and flce only by a positive one.
+
+    So the sign moves into the operands, which is exact. At 0 their gradients are zeros, as in TRL.
+    """
+    if logit_scale > 0:
+        return hidden, bias, logit_scale
+    sign = -1 if logit_scale else 0
+    return hidden * sign, None if bias is None else bias * sign, abs(logit_scale) or 1.0
 
 
 def _prepared(parameter: Tensor, hidden: Tensor) -> Tensor:

@@ -39,14 +39,17 @@ def awkward_ids(targets, width):
     return ids
 
 
-def score(trl_utils, outputs=OUTPUTS, softcap=None, bias=True, tokens=70, dtype=None, ids=()):
+def score(
+    trl_utils, outputs=OUTPUTS, softcap=None, bias=True, tokens=70, dtype=None, ids=(), scale=1.3
+):
     batch = make_batch(torch.float32, tokens, bias=bias, ignored=0)
     input, head, bias = batch.leaves()
     batch.target[:10] = torch.nn.functional.linear(input, head, bias).argmax(1)[:10]
+    batch.target[10:12] = 0  # the first of equal logits is the top one
     support = awkward_ids(batch.target, 7) if ids else None
     given = (support if "support" in ids else None, support[:, 1:] if "score" in ids else None)
     scores = trl_utils._ChunkedLogProbFunction.apply(
-        input.to(dtype), head, bias, batch.target, 0.7, 128, softcap, 1.3, outputs, *given
+        input.to(dtype), head, bias, batch.target, 0.7, 128, softcap, scale, outputs, *given
     )
     return with_gradients(scores, [input, head, bias])
 
@@ -65,6 +68,14 @@ def test_each_output_alone(trl_utils, output):
 @pytest.mark.parametrize("ids", [["support"], ["score"], ["support", "score"]], ids="-".join)
 def test_further_ids_and_their_gradients(trl_utils, ids):
     assert_same_when_patched(lambda: score(trl_utils, softcap=9.0, ids=ids))
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.3])
+@pytest.mark.parametrize(
+    "options", [{}, {"bias": False}, {"softcap": 9.0, "ids": ["support", "score"]}], ids=str
+)
+def test_a_logit_scale_that_is_not_positive(trl_utils, scale, options):
+    assert_same_when_patched(lambda: score(trl_utils, scale=scale, **options))
 
 
 def test_a_target_outside_its_support_joins_it(trl_utils):
@@ -132,13 +143,13 @@ def test_the_mean_logit_takes_no_pass_over_the_logits(trl_utils):
     assert passes("mean_logits") == passes() == passes("log_sum_sq_probs") - 1
 
 
-def distil(beta, count, counted=0.7):
+def distil(beta, count, counted=0.7, scales=(1.3, 0.8)):
     student, teacher = (make_batch(torch.float32, (3, 7), width, bias=True) for width in (48, 24))
     input, head, bias = leaves = student.leaves()
     mask = (torch.rand(3, 7, device=DEVICE) < counted).int()
     results = importlib.import_module("trl.trainer.distillation_trainer")._chunked_divergence_loss(
         input, teacher.input, head, teacher.head.requires_grad_(), mask, beta, count, bias,
-        teacher.bias, 1.3, 0.8, 9.0, 5.0, 0.7,
+        teacher.bias, *scales, 9.0, 5.0, 0.7,
     )  # fmt: skip
     return with_gradients(results, leaves)
 
@@ -146,6 +157,11 @@ def distil(beta, count, counted=0.7):
 @pytest.mark.parametrize(("beta", "count"), [(0.0, None), (0.3, 40), (1.0, torch.tensor(12.5))])
 def test_the_distillation_loss_and_its_gradients(trl_utils, beta, count):
     assert_same_when_patched(lambda: distil(beta, count))
+
+
+@pytest.mark.parametrize("scales", [(0.0, 0.8), (1.3, 0.0), (-1.3, 0.8), (1.3, -0.8)], ids=str)
+def test_distilling_with_a_logit_scale_that_is_not_positive(trl_utils, scales):
+    assert_same_when_patched(lambda: distil(0.3, None, scales=scales))
 
 
 def test_distilling_no_tokens(trl_utils):

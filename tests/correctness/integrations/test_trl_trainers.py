@@ -116,6 +116,17 @@ def test_it_logs_and_learns_the_same(trl_utils, tmp_path, name, architecture, se
     assert_near(ours[1], moves, 1e-4)
 
 
+@pytest.mark.filterwarnings("error:patch_trl", "error:.*gradients a second time")
+def test_a_logit_scale_of_zero_logs_the_same_and_learns_nothing(trl_utils, tmp_path):
+    with mock.patch.dict("tiny_models.ARCHITECTURES", cohere={"logit_scale": 0.0}):
+        logged, _ = train(make_trainer("SFT", tmp_path, "cohere"))
+        patch_trl()
+        with without_trls_own_losses():
+            ours, moves = train(make_trainer("SFT", tmp_path, "cohere"))
+    assert ours == pytest.approx(logged, rel=1e-4, abs=1e-6)
+    assert not moves.any()
+
+
 @pytest.mark.parametrize(
     ("name", "settings"), [("ORPO", {}), ("SFT", {"label_smoothing_factor": 0.1})]
 )
