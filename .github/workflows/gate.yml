@@ -1,9 +1,9 @@
 name: gate
 
-# With pull_request, a fork would bring its own version of this file. This job gets no secret,
-# uses no cache, and its token only reads.
+# Not pull_request_target: GitHub blocks it in public repositories by default, and it would run a
+# fork's code with the default branch's trust. A fork can edit this file; see docs/gate.md.
 on:
-  pull_request_target:
+  pull_request:
 
 permissions:
   contents: read
@@ -33,7 +33,7 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
 
-  gpu:
+  measure:
     needs: approval
     if: >-
       !cancelled() && (needs.approval.result == 'success' ||
@@ -46,7 +46,6 @@ jobs:
           ref: ${{ github.event.pull_request.head.sha }} # not the branch, which may have moved
           fetch-depth: 0
           persist-credentials: false
-          allow-unsafe-pr-checkout: true # a fork's commit was approved above
       - name: Measure the pull request against where it branched off
         run: |
           mkdir -p results/gate
@@ -66,3 +65,19 @@ jobs:
         with:
           name: gate-reports
           path: results/gate
+
+  # The check to require. GitHub counts a skipped job as passed, so this one runs whatever happened.
+  gpu:
+    needs: [approval, measure]
+    if: always()
+    runs-on: ubuntu-latest
+    steps:
+      - name: Fail unless the pull request was measured and passed
+        run: |
+          if [ "$MEASURE" != success ]; then
+            echo "::error::The gate did not pass. approval: $APPROVAL, measure: $MEASURE."
+            exit 1
+          fi
+        env:
+          APPROVAL: ${{ needs.approval.result }}
+          MEASURE: ${{ needs.measure.result }}

@@ -12,7 +12,7 @@ permissions:
 concurrency: gpu
 
 jobs:
-  gpu:
+  nightly: # not gpu, or a run on a branch would stand in for the required check of gate.yml
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 60
     steps:
