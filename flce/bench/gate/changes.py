@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from flce.bench.gate.figures import Figures
+from flce.bench.gate.renames import renames
 from flce.bench.measure import MIB
 
 TIME_LIMIT = 0.04
@@ -81,11 +82,44 @@ def changes(old: Figures, new: Figures, time_limit: float) -> list[Change]:
 def _kernel_changes(old: Figures, new: Figures, time_limit: float) -> Iterator[Change]:
     """Set each kernel against the rest of its call, which runs at the same clock."""
     shares = _shares(new.kernel_seconds)
-    for name, share in _shares(old.kernel_seconds).items():
+    for name, share in _under_new_names(_shares(old.kernel_seconds), old, new).items():
         if 0 < share <= _MOST_KERNEL_SHARE and (now := shares.get(name, 1)) < 1:
             limit = time_limit * max(KERNEL_GROWTH, KERNEL_COST / share)
             what = f"kernel {_short(name)} / the other kernels"
             yield Change(what, share / (1 - share), now / (1 - now), limit)
+
+
+def renamed_kernels(old: Figures, new: Figures) -> list[str]:
+    return [f"{_short(before)} is now {_short(now)}" for before, now in _renames(old, new).items()]
+
+
+def unmatched_kernels(old: Figures, new: Figures, time_limit: float) -> list[str]:
+    """Return a complaint if the kernels of one side alone could hide one over its limit."""
+    if old.kernel_seconds is None:
+        return []
+    before = _under_new_names(_shares(old.kernel_seconds), old, new)
+    now = _shares(new.kernel_seconds)
+    gone = {name: share for name, share in before.items() if name not in now}
+    added = {name: share for name, share in now.items() if name not in before}
+    removed = (new.launches or 0) < (old.launches or 0)  # or their launches go by another name
+    limit = time_limit * KERNEL_COST
+    if sum(added.values()) <= limit and (removed or sum(gone.values()) <= limit):
+        return []
+    was, became = (
+        ", ".join(f"{_short(name)} ({share:.1%})" for name, share in side.items()) or "none"
+        for side in (gone, added)
+    )
+    return [f"unmatched kernels, over {limit:.1%} of the call: baseline {was}, now {became}"]
+
+
+def unseen_compilations(old: Figures, new: Figures) -> list[str]:
+    """Return a complaint if a Triton kernel still runs, but has dropped out of the compile time."""
+    if old.kernel_compile_seconds is None or new.kernel_compile_seconds is None:
+        return []
+    running = old.kernel_compile_seconds.keys() & (new.kernel_seconds or {}).keys()
+    if unseen := sorted(running - new.kernel_compile_seconds.keys()):
+        return [f"launched past Triton's hooks, so without a compile time: {', '.join(unseen)}"]
+    return []
 
 
 def moved_kernels(old: Figures, new: Figures, compiling: bool) -> str:
@@ -98,6 +132,7 @@ def moved_kernels(old: Figures, new: Figures, compiling: bool) -> str:
         unit, scale = "ms", 1000
         before, now = old.kernel_seconds, new.kernel_seconds
         old_ratio, new_ratio = old.time_ratio, new.time_ratio
+    before = before and _under_new_names(before, old, new)
     old_shares, new_shares = _shares(before), _shares(now)
 
     def movement(name: str) -> float:
@@ -114,6 +149,15 @@ def moved_kernels(old: Figures, new: Figures, compiling: bool) -> str:
         return f"largest kernels (the reference has no kernel times): {largest}"
     moved = (f"{_short(name)} {state(name, before)} -> {state(name, now)}" for name in names)
     return f"kernels that moved most: {', '.join(moved)}"
+
+
+def _renames(old: Figures, new: Figures) -> dict[str, str]:
+    return renames(old.kernel_seconds or {}, new.kernel_seconds or {})
+
+
+def _under_new_names(values: Mapping[str, float], old: Figures, new: Figures) -> dict[str, float]:
+    names = _renames(old, new)
+    return {names.get(name, name): value for name, value in values.items()}
 
 
 def _shares(seconds: Mapping[str, float] | None) -> dict[str, float]:

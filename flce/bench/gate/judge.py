@@ -5,7 +5,14 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from flce.bench.gate.against import Base
-from flce.bench.gate.changes import GATED, Change, changes, moved_kernels
+from flce.bench.gate.changes import (
+    GATED,
+    Change,
+    changes,
+    moved_kernels,
+    unmatched_kernels,
+    unseen_compilations,
+)
 from flce.bench.gate.figures import Figures, pooled, with_compile_times
 from flce.bench.gate.meter import GateMeter, Sample
 
@@ -35,12 +42,18 @@ class Outcome:
 
     def complaints(self, compiling: bool = False) -> list[str]:
         """Say what regressed, in the call or in its cold compile, and where to look."""
+        if self.reference is None:
+            return []
         regressions = [
             str(change)
             for change in self.changes
             if change.regressed and compiling == (change.what == GATED["compile_ratio"])
         ]
-        if not regressions or self.reference is None:
+        if compiling:
+            regressions += unseen_compilations(self.reference, self.figures)
+        else:
+            regressions += unmatched_kernels(self.reference, self.figures, self.time_limit)
+        if not regressions:
             return []
         lines = ["; ".join(regressions), moved_kernels(self.reference, self.figures, compiling)]
         if not compiling and (places := self.samples[-1].sync_places):

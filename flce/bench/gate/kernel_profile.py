@@ -30,7 +30,7 @@ class Event(NamedTuple):
 class KernelProfile(NamedTuple):
     """Of one call."""
 
-    kernel_seconds: dict[str, float]  # by name, over all its launches
+    kernel_seconds: dict[str, float]  # by name, in the order of first launch; over all launches
     launches: int
     syncs: int
 
@@ -49,7 +49,7 @@ def record_events(step: Callable[[], object], calls: int) -> list[Event]:
     assert profile.kineto_results is not None
     return [
         Event(e.name(), e.device_type() == torch.autograd.DeviceType.CUDA, e.duration_ns() / 1e9)
-        for e in profile.kineto_results.events()
+        for e in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
         if not e.is_hidden_event() and not e.is_user_annotation()
     ]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 
@@ -110,16 +111,17 @@ class Revision(Reference):
         self.base.wait()
         if not selection.selected & self.base.cases:
             raise BenchError(f"the base {self.name} has none of the selected cases")
-        lost = selection.lost(self.base.selected)
-        for side, tests in (
-            ("working tree", selection.selected - self.base.cases),
-            ("base", [test for test in lost if not selection.is_skipped(test)]),
-        ):
-            self.notes += [f"Only in the {side}, so not compared: {code(x)}" for x in sorted(tests)]
+        added = sorted(selection.selected - self.base.cases)
+        self.notes += [f"Only in the working tree, so not compared: {code(x)}" for x in added]
         if left_out := selection.collected - selection.selected:
             self.notes.append(f"Not selected, so not checked: {len(left_out)} cases.")
-        skipped = filter(selection.is_skipped, lost)
-        return dict.fromkeys(skipped, "its file is skipped, which --gate-against forbids")
+        return {
+            test: "its file is skipped, which --gate-against forbids"
+            if selection.is_skipped(test)
+            else "in the base, but removed or renamed; if that is intended, "
+            f"pass --deselect {shlex.quote(test)}"
+            for test in selection.lost(self.base.selected)
+        }
 
     def of(self, test: str) -> Callable[[], Sample] | None:
         return functools.partial(self.base.sample, test) if test in self.base.cases else None

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from flce.bench.files import write_atomically
-from flce.bench.gate.changes import GATED
+from flce.bench.gate.changes import GATED, renamed_kernels
 from flce.bench.gate.judge import Outcome
 from flce.bench.gate.markdown import code, table
 from flce.bench.gate.reference import Reference
@@ -40,10 +40,18 @@ def summary_lines(
         for change in outcome.changes
         if change.gained
     ]
+    renamed = dict.fromkeys(
+        line
+        for outcome in outcomes.values()
+        if outcome.reference
+        for line in renamed_kernels(outcome.reference, outcome.figures)
+    )
     keep = "" if reference.base else "; keep them with --renew-baseline"
     for title, entries in (("Regressions:", failures), (f"Large gains{keep}:", gains)):
         if entries:
             lines += ["", title, *(f"- {_name(test)}: {code(line)}" for test, line in entries)]
+    if renamed:
+        lines += ["", "Kernels matched by their place:", *(f"- {code(x)}" for x in renamed)]
     return [*lines, *(line for note in notes for line in ("", note))]
 
 

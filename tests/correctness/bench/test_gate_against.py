@@ -1,5 +1,6 @@
 """--gate-against, on real repositories and with a real second process."""
 
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -104,12 +105,22 @@ def test_each_fault_fails_and_is_named_with_both_sides_measured_again(project):
     assert project.log.read_text().count("base kernel") == 3
 
 
-def test_a_case_of_one_side_is_listed(project):
+def test_a_renamed_case_fails_until_its_old_id_is_deselected(project):
     project.write_kernels("head", "dict(a=Cost(), c=Cost())")
-    assert project.failures(*AGAINST) == {}
-    project.result.stdout.fnmatch_lines(
-        ["Only in the working tree*::test_loss?c?`", "Only in the base*::test_loss?b?`"]
-    )
+    failures = project.failures(*AGAINST)
+    assert list(failures) == ["test_loss[b]"]
+    cause, advice = failures["test_loss[b]"].split(" pass ")
+    assert "removed or renamed" in cause
+    assert project.failures(*AGAINST, *shlex.split(advice)) == {}
+    project.result.stdout.fnmatch_lines(["Only in the working tree*::test_loss?c?`"])
+
+
+def test_renamed_kernels_keep_their_limits(project):
+    cost = "Cost(kernels=dict(w=1, x=1, y=1, z=0.03), compiles=dict(w=2.0, x=1.0))"
+    project.write_kernels("head", f"dict(a={cost}, b={cost}.slow_down('x', 1.05))")
+    verdicts = project.verdicts(*AGAINST)
+    assert list(verdicts) == ["test_loss[b]"]
+    assert verdicts["test_loss[b]"].startswith("kernel x / the other kernels")
 
 
 @pytest.mark.parametrize(

@@ -43,15 +43,6 @@ def test_a_small_kernel_fails_once_it_costs_the_call(project):
     assert project.verdicts(*COMPARE)["test_marked"].startswith("kernel tiny / ")
 
 
-def test_a_renamed_kernel_passes_and_shows_in_a_failure(project):
-    cost = project.meter.costs["marked"]
-    cost.kernels["new"] = cost.kernels.pop("one")
-    assert project.failures(*COMPARE) == {}
-    cost.slow_down("new", 1.3)
-    moved = project.failures(*COMPARE)["test_marked"].splitlines()[1]
-    assert "new none -> 12.87 ms (39.0%), one 9.901 ms (33.0%) -> none" in moved
-
-
 @pytest.mark.parametrize(
     ("figure", "value", "verdict"),
     [
