@@ -78,9 +78,12 @@ def _parse(run: Any) -> Run:
     except (ValueError, OverflowError):
         raise ValueError(f"datetime: Input should be a valid datetime, got {stamp!r}") from None
     cases = {}
+    ordinary = _field(run, "flce_ordinary", list) if "flce_ordinary" in run else []
     for at in range(len(_field(run, "benchmarks", list))):
         if (name := _field(run, f"benchmarks.{at}.fullname", str)) in cases:
             raise ValueError(f"it repeats the case {name!r}")
+        if name in ordinary:
+            continue
         held = _field(run, where := f"benchmarks.{at}.extra_info", dict)
         figures = [f for f in FIGURES if f in _REQUIRED_FIGURES or held.get(f) is not None]
         cases[name] = {figure: _field(run, f"{where}.{figure}", float) for figure in figures}

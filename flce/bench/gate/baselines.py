@@ -1,5 +1,6 @@
 """Baselines: pytest-benchmark's files, in one folder a GPU model, with flce's figures added."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from flce.bench.gate.figures import Figures, check_number
 
 FORMAT_KEY, FORMAT_VERSION = "flce_format", 1
 RESULT_KEY, RENEWED = "flce_result", "renewed"  # or "passed", "partial" or "failed"
+ORDINARY_KEY = "flce_ordinary"  # the benchmarks of a file that are no cases
 RENEW = "record one with --renew-baseline"
 _NUMBER = "[0-9][0-9][0-9][0-9]"
 _STATS = ("min", "max", "mean", "stddev", "median", "iqr", "rounds", "iterations")
@@ -26,6 +28,18 @@ class Baseline(NamedTuple):
 
 def saved_runs(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"{_NUMBER}_*.json"))
+
+
+def next_number(folder: Path) -> str:
+    return f"{max((int(path.name[:4]) for path in saved_runs(folder)), default=0) + 1:04}"
+
+
+def cases_of_any_gpu(storage: Path) -> set[str]:
+    cases: set[str] = set()
+    for path in storage.glob(f"*/{_NUMBER}_baseline.json"):
+        with contextlib.suppress(BenchError):  # ordinary benchmarks may be saved under this name
+            cases.update(load(path).cases)
+    return cases
 
 
 def renewed_baseline(folder: Path, gpu: str) -> Baseline:
@@ -55,7 +69,7 @@ def named_run(name: str, matches: Sequence[Path]) -> Path:
     return matches[0]
 
 
-def load(path: Path, gpu: str) -> Baseline:
+def load(path: Path, gpu: str | None = None) -> Baseline:
     """Read a run whole or not at all: pytest-benchmark would skip a broken one for an older."""
     try:
         run = _a(dict, "the file", json.loads(path.read_text("utf-8")))
@@ -63,12 +77,13 @@ def load(path: Path, gpu: str) -> Baseline:
         if version != FORMAT_VERSION:
             raise BenchError(f"{path} has format {version!r}; this flce reads {FORMAT_VERSION}")
         recorded_on = _a(dict, "machine_info", run["machine_info"])["gpu"]
-        cases = _cases(_a(list, "benchmarks", run["benchmarks"]))
+        ordinary = _a(list, ORDINARY_KEY, run.get(ORDINARY_KEY, []))
+        cases = _cases(_a(list, "benchmarks", run["benchmarks"]), ordinary)
     except (OSError, ValueError, RecursionError) as error:
         raise BenchError(f"baseline {path} is damaged ({error}); {RENEW}") from None
     except KeyError as error:
         raise BenchError(f"baseline {path} has no {error} entry; {RENEW}") from None
-    if recorded_on != gpu:
+    if gpu not in (None, recorded_on):
         raise BenchError(f"baseline {path} is for {recorded_on}, not for {gpu}; {RENEW}")
     if not cases:
         raise BenchError(f"baseline {path} holds no cases; {RENEW}")
@@ -81,10 +96,12 @@ def _a(kind: type, name: str, value: Any) -> Any:
     return value
 
 
-def _cases(benchmarks: list[Any]) -> dict[str, Figures]:
+def _cases(benchmarks: list[Any], ordinary: list[Any]) -> dict[str, Figures]:
     cases = {}
     for case in benchmarks:
         test = _a(str, "fullname", _a(dict, "a benchmark", case)["fullname"])
+        if test in ordinary:
+            continue
         if test in cases:
             raise ValueError(f"{test} is there twice")
         try:
@@ -104,7 +121,7 @@ def renew(folder: Path, run: str) -> Path:
     if older and older[-1] == runs[-1]:
         path = older.pop()
     else:
-        path = folder / f"{int(runs[-1].name[:4]) + 1 if runs else 1:04}_baseline.json"
+        path = folder / f"{next_number(folder)}_baseline.json"
     write_atomically(path, run.encode())
     for replaced in older:
         replaced.unlink()

@@ -26,6 +26,11 @@ def is_static(item: pytest.Item) -> bool:
     return item.get_closest_marker("static") is not None
 
 
+def is_ordinary_benchmark(item: pytest.Item) -> bool:
+    fixtures = getattr(item, "fixturenames", ())
+    return "benchmark" in fixtures and "_gate_run" not in fixtures
+
+
 def is_case(item: pytest.Item) -> bool:
     """`gate` needs `_gate_run`; a project may well have something else named gate."""
     return "_gate_run" in getattr(item, "fixturenames", ()) and not is_static(item)

@@ -1,7 +1,7 @@
 """The gate's entry point and its `gate` fixture. A project's root conftest.py loads this module."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +9,20 @@ import pytest
 import torch
 
 from flce.bench.errors import BenchError
+from flce.bench.gate import baselines
 from flce.bench.gate.changes import TIME_LIMIT
 from flce.bench.gate.meter import GateMeter
-from flce.bench.gate.options import add_options
+from flce.bench.gate.options import add_options, is_case, is_ordinary_benchmark, is_static
 from flce.bench.gate.reference import Reference, Revision, StoredRun
-from flce.bench.gate.run import GateRun
+from flce.bench.gate.run import NO_CASE, Failure, GateRun
+from flce.bench.gate.selection import Selection
+from flce.bench.gate.storage import benchmark_session, load_for_comparison
 from flce.bench.gate.summary import write_summary
 from flce.bench.measure import Step
 
 NO_GPU = "the perf tests need a CUDA GPU, and none is available"
 _RUN = pytest.StashKey[GateRun]()
+_SELECTION = pytest.StashKey[Selection]()
 _COMPARE = pytest.StashKey[str | bool]()  # a run's ID, True for the baseline, or False
 
 
@@ -45,7 +49,9 @@ def pytest_configure(config: pytest.Config) -> None:
     """Refuse what would pass without measuring, before xdist starts any worker."""
     option, given = config.getoption, config.getoption("benchmark_compare")
     compare = config.stash[_COMPARE] = False if given == [] else given
-    config.option.benchmark_compare = []  # or pytest-benchmark would look in its own folder now
+    config.option.benchmark_compare = []  # only the collected tests say where to look
+    config.stash[_SELECTION] = Selection(config)
+    config.pluginmanager.register(config.stash[_SELECTION])
     for flag in ("--gate-summary", "--benchmark-json"):
         if isinstance(path := option(flag), Path):
             _check_output(flag, path)
@@ -55,8 +61,6 @@ def pytest_configure(config: pytest.Config) -> None:
     obstacles = {
         "xdist, which turns benchmarks off": option("dist", "no") != "no"
         or "PYTEST_XDIST_WORKER" in os.environ,
-        "--benchmark-disable": option("benchmark_disable") and not option("benchmark_enable"),
-        "--benchmark-skip": option("benchmark_skip") and not option("benchmark_only"),
         "--benchmark-compare-fail": option("benchmark_compare_fail") and compare is False,
         **dict.fromkeys(others, True),
     }
@@ -65,8 +69,6 @@ def pytest_configure(config: pytest.Config) -> None:
             raise pytest.UsageError(f"{flag} cannot be combined with {obstacle}")
     if isinstance(compare, str):
         _check_run_id(compare)
-    if find_meter() is None:
-        raise pytest.UsageError(f"{flag}: {NO_GPU}")
 
 
 def _check_output(flag: str, path: Path) -> None:
@@ -97,24 +99,91 @@ def _reference(config: pytest.Config, meter: GateMeter) -> Reference:
     return StoredRun(config, meter, compare) if compare else Reference(config, meter)
 
 
-def pytest_sessionstart(session: pytest.Session) -> None:
-    config = session.config
-    meter = find_meter()
-    if meter is None:
-        write_summary(config, [f"Nothing was measured: {NO_GPU}."])
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(
+    session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None]:
+    """Start the gate for the selected cases, and leave ordinary benchmarks to pytest-benchmark."""
+    yield
+    if session.testsfailed and not config.getoption("continue_on_collection_errors"):
         return
+    selection, compare = config.stash[_SELECTION], config.stash[_COMPARE]
+    selection.selected = {item.nodeid for item in items} & selection.collected
+    flag = next(iter(_strict_flags(config)), None)
+    if flag and (static := list(filter(is_static, items))):
+        config.hook.pytest_deselected(items=static)  # they would keep the GPU waiting
+        items[:] = [item for item in items if not is_static(item)]
+    ordinary = {item.nodeid for item in items if is_ordinary_benchmark(item)} if compare else set()
+    if ordinary:
+        _compare_ordinary(config, ordinary)
     try:
-        reference = _reference(config, meter)
+        if selection.selected:
+            failures = _start(config, flag)
+        elif ordinary:
+            failures = _lost_cases(config)
+        elif flag:
+            raise BenchError(f"{flag} found no test that uses `gate`")
+        else:
+            return
     except BenchError as error:
-        raise pytest.UsageError(str(error)) from None
-    config.stash[_RUN] = GateRun(config, meter, next(iter(_strict_flags(config)), None), reference)
-    config.pluginmanager.register(config.stash[_RUN], "flce-gate-run")
+        if not ordinary:
+            raise pytest.UsageError(str(error)) from None
+        failures = dict.fromkeys(sorted(selection.selected), str(error))  # the others still run
+        items[:] = [item for item in items if not is_case(item)]
+    items += [Failure.of(session, test, message) for test, message in failures.items()]
+
+
+def _start(config: pytest.Config, flag: str | None) -> dict[str, str]:
+    """Return why each case fails that the suite has lost."""
+    benchmarks = benchmark_session(config)
+    if flag and (benchmarks.disabled or benchmarks.skip):
+        obstacle = "--benchmark-disable" if benchmarks.disabled else "--benchmark-skip"
+        raise BenchError(f"{flag} cannot be combined with {obstacle}")
+    if (meter := find_meter()) is None:
+        if flag:
+            raise BenchError(f"{flag}: {NO_GPU}")
+        return {}
+    run = GateRun(_reference(config, meter), config.stash[_SELECTION], flag)
+    lost = run.start()
+    config.stash[_RUN] = run
+    config.pluginmanager.register(run, "flce-gate-run")
+    return lost
+
+
+def _compare_ordinary(config: pytest.Config, tests: set[str]) -> None:
+    load_for_comparison(config, config.stash[_COMPARE])
+    benchmarks = benchmark_session(config)
+    # pytest-benchmark refuses this only if it has no run at all, and the gate is about to add one.
+    if benchmarks.compare_fail and config.stash[_SELECTION].selected:
+        known = {test for run in benchmarks.compared_mapping.values() for test in run}
+        if not tests & known:
+            raise pytest.UsageError(
+                "--benchmark-compare-fail found no saved run of the ordinary benchmarks; "
+                "make one with --benchmark-save"
+            )
+
+
+def _lost_cases(config: pytest.Config) -> dict[str, str]:
+    """Ordinary benchmarks must not carry a run from which every case has dropped out."""
+    selection = config.stash[_SELECTION]
+    folder = getattr(benchmark_session(config).storage, "path", None)
+    lost = selection.lost(baselines.cases_of_any_gpu(folder)) if folder else []
+    message = "in a baseline, but skipped, removed or renamed"
+    return {test: message for test in lost if not selection.is_ignored(test)}
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    if _RUN not in session.config.stash and session.config.getoption("gate_summary"):
+        cause = "" if find_meter() else f": {NO_GPU}"
+        write_summary(session.config, [f"Nothing was measured{cause}."])
 
 
 @pytest.fixture
 def _gate_run(request: pytest.FixtureRequest) -> GateRun:
     if _RUN not in request.config.stash:
-        pytest.skip(NO_GPU)
+        if find_meter() is None:
+            pytest.skip(NO_GPU)
+        pytest.fail(NO_CASE, pytrace=False)
     return request.config.stash[_RUN]
 
 

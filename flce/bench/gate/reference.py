@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from flce.bench.errors import BenchError
-from flce.bench.files import slug
 from flce.bench.gate import baselines
 from flce.bench.gate.against import Base
 from flce.bench.gate.changes import GATED
@@ -17,6 +16,7 @@ from flce.bench.gate.figures import Figures
 from flce.bench.gate.markdown import code
 from flce.bench.gate.meter import GateMeter, Sample
 from flce.bench.gate.selection import Selection
+from flce.bench.gate.storage import Storage, load_for_comparison
 
 _RENEW = "renew the baseline with --renew-baseline"
 
@@ -30,10 +30,8 @@ class Reference:
     def __init__(self, config: pytest.Config, meter: GateMeter) -> None:
         self.config, self.meter = config, meter
         self.notes: list[str] = []
-        # pytest-benchmark files its runs by Python version; what matters here is the GPU.
-        self.benchmarks = benchmarks = config._benchmarksession  # type: ignore[attr-defined]
-        benchmarks.machine_id = benchmarks.storage.default_machine_id = slug(meter.name)
-        self.folder = Path(benchmarks.storage.path) / benchmarks.machine_id
+        self.storage = Storage(config, meter)
+        self.folder = self.storage.folder
 
     def shown(self, path: Path) -> str:
         path, root = path.resolve(), self.config.rootpath.resolve()
@@ -60,7 +58,8 @@ class StoredRun(Reference):
     def __init__(self, config: pytest.Config, meter: GateMeter, compare: str | bool) -> None:
         super().__init__(config, meter)
         if isinstance(compare, str):
-            path = baselines.named_run(compare, self.benchmarks.storage.query(compare))
+            with self.storage.for_cases():
+                path = baselines.named_run(compare, self.storage.session.storage.query(compare))
             self.run = baselines.load(path, meter.name)
         else:
             self.run = baselines.renewed_baseline(self.folder, meter.name)
@@ -80,8 +79,8 @@ class StoredRun(Reference):
             self.notes.append(f"Not gated, since the reference lacks them: {', '.join(lacking)}.")
 
     def start(self, selection: Selection) -> dict[str, str]:
-        self.benchmarks.compare = str(self.run.path)
-        self.benchmarks.handle_loading()  # for its own table, and for --benchmark-compare-fail
+        with self.storage.for_cases():
+            load_for_comparison(self.config, str(self.run.path))
         lost = selection.lost(self.run.cases)
         if left_out := self.run.cases.keys() - selection.selected - set(lost):
             self.notes.append(f"Not selected, so not checked: {len(left_out)} baseline cases.")

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from pytest_benchmark.utils import safe_dumps
 
 from flce.bench.errors import BenchError
 from flce.bench.gate import baselines, checkout
 from flce.bench.gate.imports import stray_import
 from flce.bench.gate.judge import Outcome, add_compile_times, judge
-from flce.bench.gate.meter import GateMeter, take_sample
-from flce.bench.gate.options import is_static
+from flce.bench.gate.meter import take_sample
 from flce.bench.gate.reference import Reference
 from flce.bench.gate.selection import Selection
 from flce.bench.gate.summary import summary_lines, write_summary
 from flce.bench.measure import Step
+
+NO_CASE = "a case must take `gate` as an argument, and not be marked static"
 
 
 class Failure(pytest.Item):
@@ -40,15 +40,11 @@ class Failure(pytest.Item):
 
 
 class GateRun:
-    def __init__(
-        self, config: pytest.Config, meter: GateMeter, strict_flag: str | None, reference: Reference
-    ) -> None:
-        self.config, self.meter, self.strict_flag = config, meter, strict_flag
-        self.reference, self.selection = reference, Selection(config)
-        config.pluginmanager.register(self.selection)
-        self.benchmarks = config._benchmarksession  # type: ignore[attr-defined]
-        self.renewing = config.getoption("renew_baseline")
-        self.commit, self.result, self.is_whole = checkout.Commit(), "failed", False
+    def __init__(self, reference: Reference, selection: Selection, strict_flag: str | None) -> None:
+        self.config, self.meter, self.storage = reference.config, reference.meter, reference.storage
+        self.reference, self.selection, self.strict_flag = reference, selection, strict_flag
+        self.renewing = self.config.getoption("renew_baseline")
+        self.commit, self.is_whole = checkout.Commit(), False
         self.outcomes: dict[str, Outcome] = {}
         self.extra_info: dict[str, dict[str, Any]] = {}  # pytest-benchmark's, of each case
         self.passed: dict[str, bool] = {}
@@ -58,7 +54,7 @@ class GateRun:
         self, test: str, benchmark: Any, step: Step, calibration: Step, time_limit: float
     ) -> None:
         if test not in self.selection.collected:
-            raise BenchError("a case must take `gate` as an argument, and not be marked static")
+            raise BenchError(NO_CASE)
         if benchmark.stats:
             raise BenchError("a case may call gate() only once")
         if not (isinstance(time_limit, int | float) and 0 < time_limit < math.inf):
@@ -72,36 +68,18 @@ class GateRun:
             outcome.failures += lines
             raise BenchError("\n".join(lines))
 
-    def pytest_report_header(self) -> str:
-        return f"perf gate: on {self.meter.name}, against {self.reference.name or 'nothing'}"
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(
-        self, session: pytest.Session, items: list[pytest.Item]
-    ) -> Generator[None]:
-        yield
-        if self.strict_flag and (static := list(filter(is_static, items))):
-            self.config.hook.pytest_deselected(items=static)  # they would keep the GPU waiting
-            items[:] = [item for item in items if not is_static(item)]
-        selection = self.selection
-        selection.selected = {item.nodeid for item in items} & selection.collected
-        if session.testsfailed and not self.config.getoption("continue_on_collection_errors"):
-            return
-        if not selection.selected:
-            if self.strict_flag:
-                raise pytest.UsageError(f"{self.strict_flag} found no test that uses `gate`")
-            return
-        self.is_whole = selection.is_whole(self.reference.recorded_cases())
+    def start(self) -> dict[str, str]:
+        """Get ready to measure. Return why each case fails that the suite has lost."""
+        self.is_whole = self.selection.is_whole(self.reference.recorded_cases())
         if self.renewing and not self.is_whole:
-            raise pytest.UsageError(
+            raise BenchError(
                 "--renew-baseline needs all the cases, named by their folder, not a selection"
             )
         self.commit = self._commit()
-        try:
-            lost = self.reference.start(selection)
-        except BenchError as error:
-            raise pytest.UsageError(str(error)) from None
-        items += [Failure.of(session, test, message) for test, message in lost.items()]
+        return self.reference.start(self.selection)
+
+    def pytest_report_collectionfinish(self) -> str:
+        return f"perf gate: on {self.meter.name}, against {self.reference.name or 'nothing'}"
 
     def _commit(self) -> checkout.Commit:
         root = self.config.rootpath.resolve()
@@ -142,20 +120,6 @@ class GateRun:
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         return result
 
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_benchmark_generate_machine_info(self) -> dict[str, str]:
-        return {"gpu": self.meter.name, **self.meter.versions()}  # and no host name
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_benchmark_generate_commit_info(self) -> dict[str, Any]:
-        return self.commit._asdict()
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_benchmark_update_json(self, output_json: dict[str, Any]) -> None:
-        output_json[baselines.FORMAT_KEY] = baselines.FORMAT_VERSION
-        output_json[baselines.RESULT_KEY] = self.result
-        output_json["flce_compared_with"] = self.reference.name
-
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # pytest-benchmark saves inside it
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
         unmeasured = (
@@ -166,31 +130,25 @@ class GateRun:
         if self.strict_flag and unmeasured and session.exitstatus == pytest.ExitCode.OK:
             self.notes.append(f"Some cases were not measured, which {self.strict_flag} forbids.")
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        result = "failed"
         if session.exitstatus == pytest.ExitCode.OK:
-            self.result = "passed" if self.is_whole and not unmeasured else "partial"
+            result = "passed" if self.is_whole and not unmeasured else "partial"
         if self.outcomes and (now := self._commit()) != self.commit:  # it moved during the run
             self.commit = (
                 now._replace(dirty=True) if now.id == self.commit.id else checkout.Commit()
             )
-        if self.renewing and self.result == "passed":
-            path = baselines.renew(self.reference.folder, self._as_baseline())
+        storage = self.storage
+        storage.commit, storage.cases = self.commit, self.outcomes.keys()
+        storage.entries |= {baselines.RESULT_KEY: result, "flce_compared_with": self.reference.name}
+        if self.renewing and result == "passed":
+            path = storage.renew_baseline()
             self.notes.append(f"Renewed {self.reference.shown(path)}, for {self.commit}.")
         elif self.renewing and self.passed:
             self.notes.append("The baseline is unchanged: not every case was measured and passed.")
         write_summary(self.config, self._summary())
-        yield
-
-    def _as_baseline(self) -> str:
-        config, hook, benchmarks = self.config, self.config.hook, self.benchmarks.benchmarks
-        run = hook.pytest_benchmark_generate_json(
-            config=config,
-            benchmarks=[each for each in benchmarks if each.fullname in self.outcomes],
-            include_data=False,
-            machine_info=self.benchmarks.get_machine_info(),
-            commit_info=self.commit._asdict(),
-        )
-        hook.pytest_benchmark_update_json(config=config, benchmarks=benchmarks, output_json=run)
-        return f"{safe_dumps(run | {baselines.RESULT_KEY: baselines.RENEWED}, indent=1)}\n"
+        storage.save_kinds_apart()
+        with storage.for_cases():
+            yield
 
     def _summary(self) -> list[str]:
         heading = f"On {self.meter.name}, {self.commit}"

@@ -1,5 +1,7 @@
 """Which cases the suite has, and which of them the command line chose."""
 
+import fnmatch
+import glob
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -32,6 +34,13 @@ class Selection:
     def _is_asked_for(self, test: str) -> bool:
         """Return whether the command line names the test's file whole, or a folder above it."""
         return any(self._file(test).is_relative_to(each) for each in self._arguments())
+
+    def is_ignored(self, test: str) -> bool:
+        option, start = self.config.getoption, self.config.invocation_params.dir
+        paths = [glob.escape(str((start / each).resolve())) for each in option("ignore") or ()]
+        patterns = [str((start / each).resolve()) for each in option("ignore_glob") or ()]
+        places = [str(place) for place in (self._file(test), *self._file(test).parents)]
+        return any(fnmatch.filter(places, each) for each in (*paths, *patterns))
 
     def is_skipped(self, test: str) -> bool:
         return test.partition("::")[0] in self.skipped_files

@@ -10,7 +10,8 @@ from gate_harness import COMPARE, Project
 from flce.bench.gate.changes import TIME_LIMIT, changes, unmatched_kernels
 from flce.bench.gate.figures import Figures
 
-BASELINES = sorted(Path(__file__).parents[3].glob(".benchmarks/*/*_baseline.json"))
+ROOT = Path(__file__).parents[3]
+BASELINES = sorted(ROOT.glob(".benchmarks/*/*_baseline.json"))
 
 
 @pytest.fixture
@@ -83,3 +84,15 @@ def test_no_renaming_of_real_kernels_changes_a_limit(path):
             new = old._replace(kernel_seconds=renamed)
             assert [x[1:] for x in changes(old, new, TIME_LIMIT)] == [x[1:] for x in expected]
             assert not unmatched_kernels(old, new, TIME_LIMIT)
+
+
+@pytest.mark.parametrize("triton", ["stored", "new"])
+def test_the_static_tier_fails_a_renamed_kernel_under_any_triton(monkeypatch, triton):
+    monkeypatch.syspath_prepend(ROOT / "tests" / "perf")
+    from static_gate.judge import judge
+
+    used = {"spilled_bytes": 0, "shared_bytes": 0}
+    stored = {"plan": {}, "launched": {"old": 1}, "triton": {"stored": {"old": used}}}
+    figures = {"plan": {}, "launched": {"new": 1}, "kernels": {"new": used}}
+    failures, _ = judge({"case": stored}, "case", figures, triton)
+    assert failures[:2] == ["launches of new: stored 0, now 1", "launches of old: stored 1, now 0"]
