@@ -37,6 +37,30 @@ def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def split_bfloat16(values: tl.tensor) -> tl.tuple:
+    """Round float32 to bfloat16 on sm_80 or later. Also return what the rounding took away.
+
+    Triton converts one number at a time where the result is read again, which is slower than
+    in pairs, and spills registers in a product's epilogue.
+    """
+    if INTERPRETED:
+        rounded = narrow(values, tl.bfloat16)
+        return rounded, values - widen(rounded)
+    else:
+        return tl.inline_asm_elementwise(
+            """{
+            .reg .b32 low, high;
+            cvt.rn.bf16x2.f32 $0, $4, $3;
+            shl.b32 low, $0, 16;
+            and.b32 high, $0, 0xffff0000;
+            sub.f32 $1, $3, low;
+            sub.f32 $2, $4, high;
+            }""",
+            "=&r,=&r,=&r,r,r", [values], (tl.bfloat16, tl.float32), is_pure=True, pack=2,
+        )  # fmt: skip
+
+
+@triton.jit
 def fast_log(values: tl.tensor) -> tl.tensor:
     """The hardware's logarithm: near 1 its error is 1e-7 absolute, not relative."""
     if INTERPRETED or compiler_option("backend_name") != "cuda":

@@ -8,7 +8,7 @@ from flce.kernels.elementwise import INFINITY, tempered, transform_logits
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.gather import ChunkRows
 from flce.kernels.gemm.tiles import COLUMNS, ROWS, logit_tile, stacked, tile_at
-from flce.kernels.interpreter import await_predecessor, narrow, widen
+from flce.kernels.interpreter import await_predecessor, narrow, split_bfloat16
 from flce.kernels.launch import OVERLAPPED, Array, Launch, Tiled, token_stride
 from flce.kernels.rows.token_terms import gradient_factors, logit_gradient
 from flce.operands import Criterion, Transform
@@ -146,14 +146,15 @@ def _gradient_product(
         gradient = tile_gradient(
             logits, rows, classes, labels, factors, vocab, transform, criterion
         )
-        if rounding is not None:
+        if rounding is None:
+            out.store([j * pitch + i * ROWS, 0], narrow(gradient, out.dtype))
+        else:
             if RAGGED:
-                gradient = tl.where((classes < first_class + width)[None, :], gradient, 0.0)
-            whole = tl.sum(gradient, 1)
-        stored = narrow(gradient, out.dtype)
-        out.store([j * pitch + i * ROWS, 0], stored)
-        if rounding is not None:
-            lost = whole - tl.sum(widen(stored), 1)
+                inside = tl.arange(0, COLUMNS) < width - j * COLUMNS
+                gradient = tl.where(inside[None, :], gradient, 0.0)
+            stored, remainders = split_bfloat16(gradient)
+            lost = tl.sum(remainders, 1)
+            out.store([j * pitch + i * ROWS, 0], stored)
             # One program owns each sum in a launch, so its order is fixed.
             tl.atomic_add(rounding + j * rounding_stride + rows, lost, sem="relaxed")
 
