@@ -3,9 +3,9 @@
 Each function yields the calls that make its product, for `run` or for a program.
 """
 
-import contextlib
+import functools
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,14 +18,14 @@ from flce.plan.matmul import product_classes
 
 def project(rows: Tensor, columns_of_weight: Tensor, out: Tensor) -> Iterator[Ready]:
     """out = rows @ Wᵀ, given Wᵀ."""
-    multiply, classes = _calls_for(rows, out.shape[1])
+    multiply, classes = _calls_for(rows, out, out.shape[1])
     for own, logits in zip(_cut(columns_of_weight, classes, 1), _cut(out, classes, 1), strict=True):
         yield multiply, (rows, own, logits, False)
 
 
 def multiply_weight(exps: Tensor, weight: Tensor, out: Tensor, add: bool) -> Iterator[Ready]:
     """out (+)= exps @ weight."""
-    multiply, classes = _calls_for(exps, exps.shape[1])
+    multiply, classes = _calls_for(exps, out, exps.shape[1])
     for columns, own in zip(_cut(exps, classes, 1), _cut(weight, classes, 0), strict=True):
         yield multiply, (columns, own, out, add)
         add = True
@@ -33,7 +33,7 @@ def multiply_weight(exps: Tensor, weight: Tensor, out: Tensor, add: bool) -> Ite
 
 def multiply_rows(exps_by_class: Tensor, rows: Tensor, out: Tensor, add: bool) -> Iterator[Ready]:
     """out (+)= Eᵀ @ rows, given Eᵀ."""
-    multiply, classes = _calls_for(rows, out.shape[0])
+    multiply, classes = _calls_for(rows, out, out.shape[0])
     for exps, own in zip(_cut(exps_by_class, classes, 0), _cut(out, classes, 0), strict=True):
         yield multiply, (exps, rows, own, add)
 
@@ -43,11 +43,13 @@ def run(calls: Iterable[Ready]) -> None:
         function(*arguments)
 
 
-def _calls_for(operand: Tensor, classes: int) -> tuple[Any, int]:
+def _calls_for(operand: Tensor, out: Tensor, classes: int) -> tuple[Any, int]:
     """Return the function that multiplies on this device, and how many classes it takes at once."""
     widens = describe(operand.device, "torch").widens(operand.dtype)
-    may_be_refused = operand.dtype == torch.float16 or torch.version.hip is not None
-    multiply = _widened if widens else _guarded if may_be_refused and operand.is_cuda else _plain
+    multiply: Any = _widened if widens else _plain
+    if operand.is_cuda and not widens:
+        for suspension in _suspensions(operand.dtype, out.dtype):
+            multiply = functools.partial(suspension.call, multiply)
     return multiply, product_classes(classes, widens)
 
 
@@ -68,38 +70,51 @@ def _widened(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
     out.copy_(wide)
 
 
-def _guarded(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
-    with _SUSPENSION:
-        _plain(left, right, out, add)
-
-
 class _Suspension:
-    """Two of PyTorch's global settings refuse a float32 result. In this block they are off."""
+    """Keeps one of PyTorch's global settings off, for as long as any thread is in `call`."""
 
-    def __init__(self) -> None:
-        self.lock, self.threads, self.restore = threading.Lock(), 0, contextlib.ExitStack()
+    def __init__(self, is_on: Callable[[], bool], switch: Callable[[bool], Any]) -> None:
+        self.is_on, self.switch = is_on, switch
+        self.lock, self.threads, self.was_on = threading.Lock(), 0, False
 
-    def __enter__(self) -> None:
+    def call(self, function: Callable[..., None], *arguments: Any) -> None:
         with self.lock:
-            if not self.threads:
-                _suspend_settings(self.restore)
+            if self.is_on():
+                self.switch(False)
+                self.was_on = True
             self.threads += 1
+        try:
+            function(*arguments)
+        finally:
+            with self.lock:
+                self.threads -= 1
+                if self.was_on and not self.threads:
+                    self.was_on = False
+                    self.switch(True)
 
-    def __exit__(self, *_: Any) -> None:
-        with self.lock:
-            self.threads -= 1
-            if not self.threads:
-                self.restore.close()
+
+def _flag(name: str) -> _Suspension:
+    flags = torch.backends.cuda.matmul
+    return _Suspension(lambda: getattr(flags, name), functools.partial(setattr, flags, name))
 
 
-_SUSPENSION = _Suspension()
+# These two refuse a float32 result.
+_FLOAT16_ACCUMULATION = _flag("allow_fp16_accumulation")
+_COMPOSABLE_KERNEL = _Suspension(
+    lambda: torch.backends.cuda.preferred_blas_library() == CK_BLAS,
+    lambda on: torch.backends.cuda.preferred_blas_library("ck" if on else "cublas"),
+)
+# These are on by default. They let cuBLAS round each part of a split-K sum to the result's dtype.
+_NARROW_REDUCTIONS = {
+    torch.float16: _flag("allow_fp16_reduced_precision_reduction"),
+    torch.bfloat16: _flag("allow_bf16_reduced_precision_reduction"),
+}
 
 
-def _suspend_settings(restore: contextlib.ExitStack) -> None:
-    settings = torch.backends.cuda
-    if settings.matmul.allow_fp16_accumulation:
-        settings.matmul.allow_fp16_accumulation = False
-        restore.callback(setattr, settings.matmul, "allow_fp16_accumulation", True)
-    if torch.version.hip is not None and settings.preferred_blas_library() == CK_BLAS:
-        settings.preferred_blas_library("cublas")
-        restore.callback(settings.preferred_blas_library, "ck")
+def _suspensions(operands: torch.dtype, result: torch.dtype) -> Iterator[_Suspension]:
+    if operands == torch.float16:
+        yield _FLOAT16_ACCUMULATION
+    if torch.version.hip is not None:
+        yield _COMPOSABLE_KERNEL
+    if result in _NARROW_REDUCTIONS:
+        yield _NARROW_REDUCTIONS[result]

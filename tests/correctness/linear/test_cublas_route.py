@@ -1,5 +1,6 @@
-"""Float32 logits in pieces, and the devices and settings under which PyTorch refuses them."""
+"""Float32 logits in pieces, and the devices and settings under which PyTorch fails them."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -10,8 +11,10 @@ from harness import (
     CUBLAS,
     CUBLAS_BF16,
     CUBLAS_HALF,
+    GRADIENT_BOUND,
     PORTABLE_BF16,
     PORTABLE_HALF,
+    assert_bare_bound,
     assert_results,
     check,
     loss_and_gradients,
@@ -19,6 +22,8 @@ from harness import (
     make_batch,
     on_routes,
     planned,
+    poisoned_memory,
+    run_flce,
     transposed,
 )
 from scores import check_objective, with_k_targets
@@ -65,6 +70,7 @@ def test_only_old_gpus_plan_to_widen_bfloat16(architecture):
 def test_bfloat16_on_an_old_gpu_asks_for_no_float32_result(route):
     old = Device("cuda", has_triton=True, architecture="sm_75")
     with (
+        poisoned_memory(),  # it imports Dynamo, which must see the real addmm
         mock.patch.object(matmul, "describe", return_value=old),
         mock.patch.object(torch, "addmm", side_effect=RuntimeError("needs capability 8.0")),
     ):
@@ -119,19 +125,89 @@ def test_float16_accumulation_is_left_to_the_rest_of_the_model(route, request):
     assert_results(expected, batch, route)
 
 
+REDUCTIONS = {
+    torch.float16: "allow_fp16_reduced_precision_reduction",
+    torch.bfloat16: "allow_bf16_reduced_precision_reduction",
+}
+
+
+def product_on_a_gpu(monkeypatch, dtype, result, body):
+    """Return a product as a GPU would be asked for it, with `body` in the place of cuBLAS."""
+    monkeypatch.setattr(matmul, "describe", lambda *_: H100)
+    monkeypatch.setattr(matmul, "_plain", lambda *_: body())
+    operand, out = mock.Mock(dtype=dtype, is_cuda=True, shape=(8, 8)), torch.empty(8, 8).to(result)
+    calls = list(matmul.multiply_rows(operand, operand, out, False))
+    return lambda: matmul.run(calls)
+
+
+@pytest.mark.parametrize("setting", [(True, True), (False, True), (False, False)], ids=str)
+@pytest.mark.parametrize("dtype", REDUCTIONS, ids=str)
+def test_a_narrow_result_is_reduced_in_float32_and_the_setting_survives(
+    monkeypatch, request, dtype, setting
+):
+    flags, name, seen = torch.backends.cuda.matmul, REDUCTIONS[dtype], []
+
+    def look():
+        seen.append((getattr(flags, name), getattr(flags, f"{name}_split_k")))
+
+    request.addfinalizer(lambda: setattr(flags, name, True))
+    setattr(flags, name, setting)
+    for result in (dtype, torch.float32):
+        product_on_a_gpu(monkeypatch, dtype, result, look)()
+    look()
+    assert seen == [(False, setting[1]), setting, setting]
+
+
 @pytest.mark.usefixtures("_float16_accumulation")
-def test_both_settings_are_off_until_the_last_product_ends(monkeypatch):
-    libraries = [_compat.CK_BLAS]
+def test_the_settings_are_off_until_the_last_threads_product_ends(monkeypatch):
+    settings, libraries, seen = torch.backends.cuda, ["ck"], []
 
     def preferred(library=None):
         libraries.extend([library] if library else [])
-        return libraries[-1]
+        return _compat.CK_BLAS if libraries[-1] == "ck" else None
 
-    settings = torch.backends.cuda
+    def look():
+        flags = (settings.matmul.allow_fp16_accumulation, libraries[-1] == "ck")
+        seen.append((*flags, settings.matmul.allow_fp16_reduced_precision_reduction))
+
+    def body():
+        if threading.current_thread() is not caller:
+            raise MemoryError
+        with ThreadPoolExecutor(1) as pool, pytest.raises(MemoryError):
+            pool.submit(product).result()
+        look()
+
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(settings, "preferred_blas_library", preferred)
-    with matmul._SUSPENSION:
-        with pytest.raises(MemoryError), matmul._SUSPENSION:
-            raise MemoryError
-        assert (settings.matmul.allow_fp16_accumulation, libraries[-1]) == (False, "cublas")
-    assert (settings.matmul.allow_fp16_accumulation, libraries[1:]) == (True, ["cublas", "ck"])
+    caller = threading.current_thread()
+    product = product_on_a_gpu(monkeypatch, torch.float16, torch.float16, body)
+    product()
+    look()
+    assert (seen, libraries) == ([(False,) * 3, (True,) * 3], ["ck", "cublas", "ck"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("add", [False, True])
+@pytest.mark.parametrize("shape", [(32768, 64, 64), (16384, 256, 128), (4096, 128, 16)], ids=str)
+@pytest.mark.parametrize("dtype", REDUCTIONS, ids=str)
+def test_split_k_rounds_no_partial_sum(dtype, shape, add):
+    """Few tiles and a long sum make cuBLAS split it. Its halves cancel, exactly only in float32."""
+    tokens, classes, hidden = shape
+    exps = torch.randint(2, (tokens, classes), device="cuda").to(dtype)
+    rows = torch.randint(8, (tokens, hidden), device="cuda").to(dtype)
+    half = tokens // 2 - 8  # the last 16 tokens make the result
+    shuffled = torch.randperm(half, device="cuda")
+    exps[half : 2 * half], rows[half : 2 * half] = exps[shuffled], -rows[shuffled]
+    for by_class in (exps.T, exps.T.contiguous()):
+        out = torch.ones(classes, hidden, dtype=dtype, device="cuda")
+        matmul.run(matmul.multiply_rows(by_class, rows, out, add))
+        assert torch.equal(out.double(), by_class.double() @ rows.double() + int(add))
+    assert getattr(torch.backends.cuda.matmul, REDUCTIONS[dtype])
+
+
+@pytest.mark.gpu
+@on_routes(CUBLAS_BF16, CUBLAS_HALF, PORTABLE_BF16, PORTABLE_HALF)
+def test_long_chunks_on_a_small_head_keep_the_bound(route):
+    batch, options = make_batch(route.dtype, 65536, 64, 256), {"reduction": "sum"}
+    results = run_flce(batch, route.backend, chunk_size=32768, **options)
+    assert_bare_bound(results, batch, GRADIENT_BOUND[route.dtype], **options)
