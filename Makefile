@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MAIN_PACKAGES := torch|triton|numpy|transformers|trl|peft|accelerate|deepspeed|liger.kernel|pytest|mypy|ruff
 
-.PHONY: run test lint static static-values gate baseline
+.PHONY: run test lint static static-values gate baseline newest
 
 run: .venv/.bench  ## the main job beside eager PyTorch: error, time and peak memory
 	$(BIN)/flce bench --providers floor flce eager
@@ -26,8 +27,16 @@ gate: .venv/.dev  ## needs a GPU
 baseline: .venv/.dev  ## needs a GPU
 	$(BIN)/pytest tests/perf --renew-baseline
 
+newest: | $(BIN)/pip  ## move .venv to the newest PyTorch, and print the versions
+	$(BIN)/pip install --quiet --upgrade --requirement requirements.txt --editable '.[dev]'
+	touch .venv/.dev
+	@$(BIN)/python --version
+	@$(BIN)/pip list --format=freeze | grep -iE '^($(MAIN_PACKAGES))=='
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
 # .venv/.NAME says that the extra NAME is installed.
-.venv/.%: pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+.venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

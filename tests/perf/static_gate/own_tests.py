@@ -81,6 +81,14 @@ def test_a_new_triton_never_fails_on_a_spill_and_never_stays_silent(values):
     assert judge(values, "case", make_figures(spilled=24), "9.9") == ([], [spill, notice])
 
 
+def test_ci_needs_every_case_under_its_own_triton(values):
+    values = renew(values, "3.8", case=make_figures(), added=make_figures())
+    assert stored.without_values(values, "3.8") == []
+    for triton, count in (("3.6", 1), ("9.9", 2)):
+        (failure,) = stored.without_values(values, triton)
+        assert failure.startswith(f"{count} of 2 cases have no values for Triton {triton}; add")
+
+
 def test_a_case_stored_under_one_triton_is_held_under_the_other(values):
     values = renew(values, "3.8", case=make_figures(), added=make_figures())
     assert judge(values, "added", make_figures(), "3.6") == ([], [])

@@ -1,6 +1,7 @@
 """One pytest run of the tier: a twin for each gate case, and the renewal of the stored values."""
 
 import functools
+import os
 import warnings
 
 import pytest
@@ -45,8 +46,10 @@ class StaticRun:
                 self.twins[twin] = item.nodeid
         if self.twins and not self.renewing:
             folder = next(x for x in next(iter(self.twins)).listchain() if x.path == PERF_FOLDER)
-            name, check = "test_every_stored_case_exists", self._check_stored_cases
-            items.append(StaticCheck.from_parent(folder, name=name, check=check))
+            checks = {"test_every_stored_case_exists": self._check_stored_cases}
+            if os.environ.get("CI"):  # where nobody reads a warning
+                checks["test_this_triton_has_stored_values"] = self._check_triton
+            items += [StaticCheck.from_parent(folder, name=x, check=checks[x]) for x in checks]
         items += self.twins
 
     @pytest.hookimpl(wrapper=True)
@@ -79,6 +82,9 @@ class StaticRun:
             f"{case} is stored, but removed or renamed; drop it with {stored.RENEW}"
             for case in sorted(self.values.keys() - self.recording.cases)
         ]
+
+    def _check_triton(self):
+        return stored.without_values(self.values, self.recording.triton)
 
     def pytest_sessionfinish(self, session):
         if not self.renewing:

@@ -33,6 +33,13 @@ def _without_repeats(pairs):
     return dict(pairs)
 
 
+def without_values(values, triton):
+    """Return a line if some case was never stored under this Triton."""
+    missing = [case for case, entry in values.items() if triton not in entry["triton"]]
+    count = f"{len(missing)} of {len(values)} cases have no values for Triton {triton}"
+    return [f"{count}; add them with {RENEW}"] if missing else []
+
+
 def renewed(values, recording):
     """Return the recording's values, with other Tritons' for the kernels that still run."""
     if left_out := set(recording.cases) - recording.figures.keys():
