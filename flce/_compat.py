@@ -234,3 +234,52 @@ def make_interpreted_comparisons_boolean() -> None:
         return result
 
     interpreter.InterpreterBuilder.binary_op = binary_op
+
+
+# Autograd's graph above a vocabulary-parallel call
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Return whether vmap wraps the tensor, which then shows neither its graph nor its need."""
+    return in_functorch_transform() and torch._C._functorch.is_batchedtensor(tensor)
+
+
+def break_graph(reason: str) -> None:
+    """Under `fullgraph=True`, the compiler's error gives the reason."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def running_backwards() -> list[Any]:
+    """Return the nodes of the autograd Functions whose backward is running, innermost first."""
+    frame: Any = sys._getframe() if torch._C._current_autograd_node() is not None else None
+    nodes = []
+    while frame is not None:
+        if frame.f_code.co_filename == torch.autograd.function.__file__:
+            node = frame.f_locals.get("self")
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                nodes.append(node)
+        frame = frame.f_back
+    return nodes
+
+
+def function_of(node: Any) -> type:
+    return node._forward_cls
+
+
+def gradient_shape(node: Any, output: int) -> tuple[int, ...]:
+    return tuple(node._input_metadata[output].shape)
+
+
+def wraps_replicas(node: Any) -> bool:
+    """Of the node of `DTensor.from_local`."""
+    return all(placement.is_replicate() for placement in node.forward_input_placements)
+
+
+def partial_gradient_groups(node: Any) -> list["dist.ProcessGroup"]:
+    """Of the node of `DTensor.to_local`: the groups that its `grad_placements` will sum over."""
+    spec = node.dtensor_spec
+    pairs = enumerate(zip(spec.placements, node.grad_placements or (), strict=False))
+    summed = [
+        at for at, (own, of_grad) in pairs if own.is_replicate() and of_grad.is_partial("sum")
+    ]
+    return [spec.mesh.get_group(at) for at in summed]

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from flce.ops import cross_entropy, jsd, linear_logprobs, linear_objective, vocab_parallel
+from flce.linear.shards import group_of
+from flce.ops import cross_entropy, jsd, linear_logprobs, linear_objective, regions, vocab_parallel
 from flce.ops.autograd import Call, wanted_gradients
 from flce.ops.linear_cross_entropy import check, linear_cross_entropy
 from flce.plan.call import Plan, plan_call
@@ -70,6 +71,17 @@ def explain(
     operands, checked, divisor = check_arguments(**arguments.arguments)
     spec = Spec.of(operands, wanted_gradients(operands), checked)
     if divisor is None:
-        return planner(spec)
-    plan = planner(spec.with_layouts(divisor=Layout.dense(checked.loss_dtype)))
-    return dataclasses.replace(plan, launches=plan.launches + 2)  # which make it a tensor
+        plan = planner(spec)
+    else:
+        plan = planner(spec.with_layouts(divisor=Layout.dense(checked.loss_dtype)))
+        plan = dataclasses.replace(plan, launches=plan.launches + 2)  # which make it a tensor
+    if checked.shards and spec.wanted[0]:
+        shares = regions.count_shares(input, group_of(checked), options.get("whole_gradient"))
+        plan = _with_shares(plan, shares)
+    return plan
+
+
+def _with_shares(plan: Plan, shares: int) -> Plan:
+    part = "the whole of dX" if shares == 1 else f"1/{shares} of dX, to be summed above the call"
+    reason = f"{plan.reason[:-1]}; each rank gets {part}."
+    return dataclasses.replace(plan, reason=reason, launches=plan.launches + (shares > 1))

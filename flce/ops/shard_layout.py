@@ -17,8 +17,8 @@ from flce.ops.sharded_heads import is_dtensor
 
 def local_operands(
     head: Head, target: Tensor, group: "dist.ProcessGroup | None", sizes: Sequence[int] | None
-) -> tuple[Head, Tensor, dict[str, Any]]:
-    """Return the head and the target as plain tensors, and a shard's fields of `Options`."""
+) -> tuple[Head, Tensor, "dist.ProcessGroup", dict[str, Any]]:
+    """Return the head and the target as plain tensors, the group, and its fields of `Options`."""
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(
             "vocabulary parallelism needs torch.distributed.init_process_group first"
@@ -55,7 +55,7 @@ def local_operands(
         "largest_shard": max(sizes),
         "smallest_shard": min(sizes),
     }
-    return Head(input, weight, bias), target, layout
+    return Head(input, weight, bias), target, group, layout
 
 
 def check_known_layout(input: Any, weight: Any, target: Any, sizes: Any) -> None:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from flce.operands import Head
-from flce.ops import autograd, linear_cross_entropy, linear_logprobs, linear_objective
+from flce.ops import autograd, linear_cross_entropy, linear_logprobs, linear_objective, regions
 from flce.ops.autograd import Call
 from flce.ops.linear_logprobs import TokenScores
 from flce.ops.objective import Objective
@@ -21,6 +21,7 @@ from flce.options import Backend, ChunkSize, GradPrecision, MaxCounted, MaxScrat
 def vocab_parallel_linear_cross_entropy(
     input: Tensor, linear_weight: Tensor, target: Tensor, *,
     group: "dist.ProcessGroup | None" = ..., shard_sizes: Sequence[int] | None = ...,
+    whole_gradient: bool | None = ...,
     linear_bias: Tensor | None = ..., weight: Tensor | None = ..., reduction: Reduction = ...,
     ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
     softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
@@ -34,6 +35,7 @@ def vocab_parallel_linear_cross_entropy(
 def vocab_parallel_linear_cross_entropy(
     input: Tensor, linear_weight: Tensor, target: Tensor, *,
     group: "dist.ProcessGroup | None" = ..., shard_sizes: Sequence[int] | None = ...,
+    whole_gradient: bool | None = ...,
     linear_bias: Tensor | None = ..., weight: Tensor | None = ..., reduction: Reduction = ...,
     ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
     softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
@@ -46,6 +48,7 @@ def vocab_parallel_linear_cross_entropy(
 def vocab_parallel_linear_cross_entropy(
     input: Tensor, linear_weight: Tensor, target: Tensor, *,
     group: "dist.ProcessGroup | None" = ..., shard_sizes: Sequence[int] | None = ...,
+    whole_gradient: bool | None = ...,
     linear_bias: Tensor | None = ..., weight: Tensor | None = ..., reduction: Reduction = ...,
     ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
     softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
@@ -61,6 +64,7 @@ def vocab_parallel_linear_cross_entropy(
     *,
     group: "dist.ProcessGroup | None" = None,
     shard_sizes: Sequence[int] | None = None,
+    whole_gradient: bool | None = None,
     linear_bias: Tensor | None = None,
     weight: Tensor | None = None,
     reduction: Reduction = "mean",
@@ -82,8 +86,8 @@ def vocab_parallel_linear_cross_entropy(
 ) -> Tensor | LossStats:
     """Compute `linear_cross_entropy` on every rank of a tensor-parallel group.
 
-    All ranks pass the same tokens and options. Each gets the whole loss, the whole gradient of
-    `input`, and the gradients of its own rows.
+    All ranks pass the same tokens and options. Each gets the whole loss, the gradient of `input`,
+    and the gradients of its own rows.
 
     Args:
         linear_weight: A DTensor sharded by rows over a 1-D mesh, or this rank's rows. Ranks hold
@@ -91,6 +95,9 @@ def vocab_parallel_linear_cross_entropy(
         group: The ranks that share local rows. None is the default group, or a DTensor's own.
         shard_sizes: Every rank's number of local rows. Without it they are exchanged on each
             call, which waits for the device and breaks a compiled graph.
+        whole_gradient: True gives each rank the whole gradient of `input`. False gives it a share,
+            for the caller to add up over the group. None gives a share if `input` comes, through
+            views and casts alone, from a region that adds it up, as Megatron's do.
         linear_bias: Sharded like `linear_weight`.
         weight: The weights of all classes.
 
@@ -98,10 +105,10 @@ def vocab_parallel_linear_cross_entropy(
     """
     call = _check_shard(
         linear_cross_entropy.check, input, linear_weight, target, linear_bias, group, shard_sizes,
-        weight=weight, token_weights=token_weights, divisor=divisor, reduction=reduction,
-        ignore_index=ignore_index, label_smoothing=label_smoothing, logit_scale=logit_scale,
-        softcap=softcap, z_loss=z_loss, return_stats=return_stats, chunk_size=chunk_size,
-        accum_dtype=accum_dtype, recompute=recompute, backend=backend,
+        whole_gradient, weight=weight, token_weights=token_weights, divisor=divisor,
+        reduction=reduction, ignore_index=ignore_index, label_smoothing=label_smoothing,
+        logit_scale=logit_scale, softcap=softcap, z_loss=z_loss, return_stats=return_stats,
+        chunk_size=chunk_size, accum_dtype=accum_dtype, recompute=recompute, backend=backend,
         max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
     )  # fmt: skip
     name = "vocab_parallel_linear_cross_entropy"
@@ -115,6 +122,7 @@ def vocab_parallel_linear_logprobs(
     *,
     group: "dist.ProcessGroup | None" = None,
     shard_sizes: Sequence[int] | None = None,
+    whole_gradient: bool | None = None,
     linear_bias: Tensor | None = None,
     ignore_index: int | None = -100,
     logit_scale: float = 1.0,
@@ -130,7 +138,7 @@ def vocab_parallel_linear_logprobs(
     """Compute `linear_logprobs`, with a head as in `vocab_parallel_linear_cross_entropy`."""
     call = _check_shard(
         linear_logprobs.check, input, linear_weight, target, linear_bias, group, shard_sizes,
-        temperature=temperature, ignore_index=ignore_index, logit_scale=logit_scale,
+        whole_gradient, temperature=temperature, ignore_index=ignore_index, logit_scale=logit_scale,
         softcap=softcap, entropy=entropy, chunk_size=chunk_size, backend=backend,
         max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
     )  # fmt: skip
@@ -146,6 +154,7 @@ def vocab_parallel_linear_objective(
     *per_row: Tensor | None,
     group: "dist.ProcessGroup | None" = None,
     shard_sizes: Sequence[int] | None = None,
+    whole_gradient: bool | None = None,
     linear_bias: Tensor | None = None,
     ignore_index: int | None = -100,
     logit_scale: float = 1.0,
@@ -164,9 +173,9 @@ def vocab_parallel_linear_objective(
     """
     call = _check_shard(
         linear_objective.check, input, linear_weight, target, linear_bias, group, shard_sizes,
-        objective=objective, per_row=per_row, temperature=temperature, ignore_index=ignore_index,
-        logit_scale=logit_scale, softcap=softcap, entropy=entropy, chunk_size=chunk_size,
-        backend=backend, max_scratch=max_scratch, max_counted=max_counted,
+        whole_gradient, objective=objective, per_row=per_row, temperature=temperature,
+        ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap, entropy=entropy,
+        chunk_size=chunk_size, backend=backend, max_scratch=max_scratch, max_counted=max_counted,
         grad_precision=grad_precision,
     )  # fmt: skip
     return linear_objective.apply("vocab_parallel_linear_objective", call, objective, per_row)
@@ -180,12 +189,16 @@ def _check_shard(
     linear_bias: Tensor | None,
     group: "dist.ProcessGroup | None",
     shard_sizes: Sequence[int] | None,
+    whole_gradient: bool | None,
     **values: Any,
 ) -> Call:
-    head, target, layout = local_operands(
+    head, target, group, layout = local_operands(
         Head(input, linear_weight, linear_bias), target, group, shard_sizes
     )
-    return check(head.input, head.weight, target, head.bias, **values, **layout)
+    call = check(head.input, head.weight, target, head.bias, **values, **layout)
+    shares = regions.count_shares(input, group, whole_gradient)
+    divided = regions.with_gradient_divided(call.operands.input, shares)
+    return call._replace(operands=call.operands._replace(input=divided))
 
 
 def planning(check: Callable[..., Call]) -> Callable[..., Call]:

@@ -1,4 +1,4 @@
-"""verl's call, as each of its callers makes it, against the reference."""
+"""verl's call against the reference. test_vocab_parallel_regions.py has it under Megatron."""
 
 import pytest
 import torch
@@ -55,7 +55,8 @@ def check_caller(caller):
     if caller != "no sum":
         hidden.register_hook(summed_over_ranks)
     arguments = (hidden, rows, batch.target, 0.8, "none", dist.group.WORLD)
-    scores = linear_cross_entropy(*arguments, whole_gradient=caller == "no sum")
+    options = {} if caller == "no sum" else {"whole_gradient": False}  # no graph shows a hook
+    scores = linear_cross_entropy(*arguments, **options)
     (scores[0] + scores[1].square()).sum().backward()
     assert_near(leaf.grad, input.grad[own], 1e-5)
     assert_near(rows.grad, head.grad.chunk(WORLD)[rank], 1e-5)

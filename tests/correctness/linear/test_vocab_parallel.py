@@ -273,7 +273,6 @@ def check_verl():
     input, head, _ = leaves = own_leaves(batch, [100] * WORLD)
     scores = verl.linear_cross_entropy(input, head, batch.target, 0.8, "none", dist.group.WORLD)
     _, of_input, of_head = loss_and_gradients(scores[0] + scores[1], leaves)
-    dist.all_reduce(of_input)  # as verl's callers do
 
     input, head, _ = leaves = batch.leaves()
     logprobs, _, entropy, _ = reference.linear_logprobs(input, head, batch.target, temperature=0.8)
