@@ -1,7 +1,8 @@
-"""Write the pickles beside this file. Run it as `python -m stored.write` under the old release."""
+"""Write the pickles. Run it as `python -m stored.write FOLDER` under the old release."""
 
 import functools
 import pickle
+import sys
 from pathlib import Path
 
 from stored.toy import Toy, passing_on
@@ -22,4 +23,4 @@ for name, value in {
     "loss_module": flce.LinearCrossEntropyLoss(label_smoothing=0.25),
     "distillation_module": flce.LinearJSDLoss(beta=0.25),
 }.items():
-    Path(__file__).with_name(f"{name}.pickle").write_bytes(pickle.dumps(value))
+    Path(sys.argv[1], f"{name}.pickle").write_bytes(pickle.dumps(value))
