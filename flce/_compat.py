@@ -108,6 +108,25 @@ def is_fsdp1_unit(module: nn.Module) -> bool:
     return "_fsdp_wrapped_module" in module._modules  # importing its class takes a second
 
 
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """Return what `torch.compile` has wrapped, or the module itself."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else uncompiled(inner)
+
+
+def compiled_call(module: nn.Module) -> tuple[str, Callable[..., Any]] | None:
+    """Return the attribute that holds a module's compiled call, and the same call uncompiled."""
+    if (inner := module._modules.get("_orig_mod")) is not None:
+        return "forward", inner
+    if module._compiled_call_impl is not None:  # `module.compile()`
+        return "_compiled_call_impl", module._call_impl
+    return None
+
+
 # The benchmark tool
 
 

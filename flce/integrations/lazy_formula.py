@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flce.integrations.lazy_weight import WeightGuard
+from flce.ops.checks import dtype_under_autocast
 from flce.ops.linear_cross_entropy import linear_cross_entropy
 
 _ROW_MULTIPLE = 8  # the fused route reads rows of whole 16 bytes
@@ -19,32 +21,59 @@ class Product(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     factor: float = 1.0  # positive
+    guard: WeightGuard | None = None  # while the weight's memory is the head's own
 
-    def times(self, factor: float | Tensor) -> "Product":
-        """Multiply by a number, or by a tensor of shape (1,) or (V,)."""
-        if not isinstance(factor, Tensor) and factor > 0:
+    @classmethod
+    def of(
+        cls, input: Tensor, weight: Tensor, bias: Tensor | None, copy_weight: bool = False
+    ) -> "Product":
+        """Return `F.linear` of the operands as they are now, whatever happens to them later."""
+        hidden = input.to(
+            dtype_under_autocast(input), copy=True, memory_format=torch.contiguous_format
+        )
+        bias = None if bias is None else bias.to(dtype_under_autocast(bias), copy=True)
+        cast = weight.to(dtype_under_autocast(weight), copy=copy_weight)
+        return cls(hidden, cast, bias, guard=WeightGuard(weight) if cast is weight else None)
+
+    def times(self, factor: float) -> "Product":
+        if factor == 0:
+            return self.scaled(torch.mul, self.weight.new_zeros(1))
+        if factor > 0:
             return self._replace(factor=self.factor * factor)
-        hidden, weight, bias, _ = self
-        if isinstance(factor, Tensor) and len(factor) > 1:
-            weight = (weight * factor[:, None]).to(weight.dtype)
-        else:
-            hidden = (hidden * factor).to(hidden.dtype)
-        return Product(hidden, weight, None if bias is None else self._wide(bias) * factor, self[3])
+        bias = None if self.bias is None else -self.bias
+        return self._replace(hidden=-self.hidden, bias=bias).times(-factor)
+
+    def scaled(self, operation: Callable[[Tensor, Tensor], Tensor], by: Tensor) -> "Product":
+        """Multiply or divide by a tensor of shape (1,) or (V,)."""
+        dtype, wide = self.weight.dtype, self.widened(by)
+        bias = None if self.bias is None else operation(self.widened(self.bias), wide)
+        by = by if by.dtype == dtype else wide  # the same result, with no wide copy of the weight
+        if len(by) == 1:
+            return self._replace(hidden=operation(self.hidden, by).to(dtype), bias=bias)
+        weight = operation(self.checked().weight, by[:, None]).to(dtype)
+        return Product(self.hidden, weight, bias, self.factor)
 
     def plus(self, bias: Tensor) -> "Product":
-        bias = self._wide(bias).expand(len(self.weight)) / self.factor
+        bias = self.widened(bias).expand(len(self.weight)) / self.factor
         return self._replace(bias=bias if self.bias is None else self.bias + bias)
 
+    def checked(self) -> "Product":
+        """Call this before reading the weight's values."""
+        if self.guard is not None:
+            self.guard.check()
+        return self
+
     def compute(self) -> Tensor:
-        hidden, weight, bias, factor = self
+        hidden, weight, bias, factor, _ = self.checked()
         if bias is None or bias.dtype == weight.dtype:
             logits = F.linear(hidden, weight, bias)
         else:
             logits = F.linear(hidden, weight) + bias
         return logits if factor == 1 else logits * factor
 
-    def _wide(self, bias: Tensor) -> Tensor:
-        return bias.to(torch.promote_types(self.weight.dtype, torch.float32))
+    def widened(self, operand: Tensor) -> Tensor:
+        """Arithmetic in an operand's own dtype would round it, or wrap it around."""
+        return operand.to(torch.promote_types(self.weight.dtype, torch.float32))
 
 
 class Formula(NamedTuple):
@@ -90,7 +119,7 @@ class Formula(NamedTuple):
             return logits if self.cap is None else logits.tanh() * self.cap
 
     def cross_entropy(self, target: Tensor, **options: Any) -> Any:
-        hidden, weight, bias, factor = self._as_one_product()
+        hidden, weight, bias, factor, _ = self.each(Product.checked)._as_one_product()
         if bias is not None and self.cap is not None:
             # The model's own tanh lifts a masked class to -cap, where flce's would keep it masked.
             bias = bias.clamp_min(torch.finfo(bias.dtype).min)
@@ -106,10 +135,10 @@ class Formula(NamedTuple):
         if not others:
             return main
         hiddens, weights, dtype = [main.hidden], [main.weight], main.weight.dtype
-        for hidden, weight, bias, factor in others:
+        for hidden, weight, bias, factor, _ in others:
             hiddens.append((hidden * (factor / main.factor)).to(dtype))
             weights.append(weight.to(dtype))
-            main = main if bias is None else main.plus(bias * factor)
+            main = main if bias is None else main.plus(main.widened(bias) * factor)
         spare = -sum(weight.shape[1] for weight in weights) % _ROW_MULTIPLE
         hidden, weight = (
             torch.cat([*parts, parts[0].new_zeros(*parts[0].shape[:-1], spare)], -1)

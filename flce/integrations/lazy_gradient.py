@@ -20,6 +20,10 @@ class FusionError(RuntimeError):
     """A patched model does something that the fused loss cannot reproduce."""
 
 
+class NeedsValues(Exception):
+    """An operation has no place in a formula. The message describes it, or is empty."""
+
+
 def refuse(cause: str) -> NoReturn:
     raise FusionError(f"{cause}; call flce.unpatch(model) to train it on real logits")
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -14,11 +16,13 @@ from flce.integrations.lazy_gradient import (
     End,
     FusionError,
     Link,
+    NeedsValues,
     Start,
     Valueless,
     only_aliases,
     refuse,
 )
+from flce.integrations.lazy_index import makes_a_copy, split_index
 
 __all__ = ["FusionError", "LazyLogits", "Recording"]
 
@@ -28,15 +32,14 @@ class Recording:
     """What the lazy logits of one call of a model share."""
 
     options: Mapping[str, Any]  # of `linear_cross_entropy`
+    # What the caller asked of the loss, where the model's forward may fail to pass it on.
+    target: Tensor | None = None
+    divisor: Tensor | float | None = None
     # Inside the head, a product may turn out to be an inner layer, such as LoRA's first matrix.
     inside_head: bool = False
     computed_for: str | None = None  # the last operation that needed such a product's values
     losses: int = 0
     predictions: tuple[Tensor, Tensor] | None = None  # the first loss's argmax and target
-
-
-class _NeedsValues(Exception):
-    """The operation has no place in a formula. The message describes it, or is empty."""
 
 
 def refuse_operation(operation: str) -> NoReturn:
@@ -98,9 +101,11 @@ class LazyLogits(Valueless):
         make = functools.partial(self._new, formula, dtype, self.device, self.recording)
         return Link.apply(make, self, other)
 
-    def _view(self, formula: Formula, like: Tensor | None = None) -> "LazyLogits":
-        like = self if like is None else like
-        make = functools.partial(self._new, formula, like.dtype, like.device, self.recording, self)
+    def _view(
+        self, formula: Formula, like: Tensor | None = None, copy: bool = False
+    ) -> "LazyLogits":
+        like, base = self if like is None else like, None if copy else self
+        make = functools.partial(self._new, formula, like.dtype, like.device, self.recording, base)
         return Link.apply(make, self)
 
     def _become(self, successor: Tensor) -> Tensor:
@@ -126,14 +131,15 @@ class LazyLogits(Valueless):
             with _compat.without_subclass_functions():
                 # Questions about the shape or the graph need no rule.
                 return _RULES.get(name, _plainly)(function, *args, **kwargs)
-        except _NeedsValues as error:
+        except NeedsValues as error:
             operation = str(error) or name.strip("_")
         if not lazy[0].recording.inside_head:
             refuse_operation(operation)
         lazy[0].recording.computed_for = operation
         for logits in lazy:
             if logits.successor is None:
-                logits._become(logits.compute())
+                with torch.enable_grad():  # they stand for the logits after this operation too
+                    logits._become(logits.compute())
         return cls.__torch_function__(function, types, args, kwargs)
 
     @classmethod
@@ -164,11 +170,11 @@ def _plainly(function: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
     except FusionError:
-        raise _NeedsValues from None
+        raise NeedsValues from None
 
 
 def _values(*_: Any, **__: Any) -> NoReturn:
-    raise _NeedsValues
+    raise NeedsValues
 
 
 def _on_first(rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -178,7 +184,7 @@ def _on_first(rule: Callable[..., Any]) -> Callable[..., Any]:
         others: list[LazyLogits] = []
         _up_to_date((*args, *kwargs.values()), others)
         if others or not isinstance(logits, LazyLogits):
-            raise _NeedsValues
+            raise NeedsValues
         return rule(function, logits, *args, **kwargs)
 
     return checked
@@ -186,19 +192,20 @@ def _on_first(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 @_on_first
 def _cast(function: Any, logits: LazyLogits, *args: Any, **kwargs: Any) -> LazyLogits:
-    probe = function(torch.empty(0, dtype=logits.dtype, device=logits.device), *args, **kwargs)
+    empty = torch.empty((0,) * logits.ndim, dtype=logits.dtype, device=logits.device)
+    probe = function(empty, *args, **kwargs)
     if not probe.is_floating_point() or probe.itemsize < 2:
-        raise _NeedsValues(f"a cast to {probe.dtype}")
-    return logits._view(logits._read(), probe)
+        raise NeedsValues(f"a cast to {probe.dtype}")
+    return logits if probe is empty else logits._view(logits._read(), probe, copy=True)
 
 
 def _reshape(function: Any, logits: Any = None, *args: Any, **kwargs: Any) -> LazyLogits:
     if not isinstance(logits, LazyLogits):
-        raise _NeedsValues
+        raise NeedsValues
     probe = function(torch.empty(logits.shape, dtype=logits.dtype, device="meta"), *args, **kwargs)
     shape = probe.shape
     if shape[-1:] != logits.shape[-1:] or probe.dtype != logits.dtype:
-        raise _NeedsValues(f"a reshape of {tuple(logits.shape)} to {tuple(shape)}")
+        raise NeedsValues(f"a reshape of {tuple(logits.shape)} to {tuple(shape)}")
     if shape == logits.shape and not torch.is_grad_enabled():
         return logits._alias()
     return logits._view(logits._read().on_tokens(lambda x: x.reshape(*shape[:-1], x.shape[-1])))
@@ -206,74 +213,98 @@ def _reshape(function: Any, logits: Any = None, *args: Any, **kwargs: Any) -> La
 
 @_on_first
 def _index(_: Any, logits: LazyLogits, index: Any) -> LazyLogits:
-    parts, classes = list(index) if isinstance(index, tuple) else [index], logits.shape[-1]
-    masks = [part for part in parts if isinstance(part, Tensor) and part.dtype == torch.bool]
-    indexed = sum(part is not None for part in parts) + sum(mask.ndim - 1 for mask in masks)
-    last = slice(None)
-    reaches_the_classes = indexed == logits.ndim or any(part is ... for part in parts)
-    if parts and parts[-1] is not ... and reaches_the_classes:
-        last = parts.pop()
-    if not isinstance(last, slice) or last.indices(classes)[::2] != (0, 1):
-        raise _NeedsValues(f"the class index {last!r}")
+    parts, classes = split_index(index, logits.shape, logits.formula.device)
     formula = logits._read().on_tokens(lambda hidden: hidden[(*parts, slice(None))])
-    if last.indices(classes)[1] != classes:  # a model may slice off its head's padding
-        formula = formula.on_classes(lambda rows: rows[last])
-    return logits._view(formula)
+    if classes != logits.shape[-1]:  # a model may slice off its head's padding
+        formula = formula.on_classes(lambda rows: rows[:classes])
+    return logits._view(formula, copy=makes_a_copy(parts))
+
+
+def _set(function: Any, *args: Any) -> Any:
+    """An assignment to `.data` passes by `__torch_dispatch__`, and would leave the formula."""
+    if function.__self__.__name__ == "data":
+        raise NeedsValues("an assignment to .data")
+    return _plainly(function, *args)
+
+
+def _plain_operand(operand: Any) -> Any:
+    """NumPy's scalars would take the arithmetic on the formula into their own dtype."""
+    if isinstance(operand, numbers.Real):
+        return float(operand)
+    if not isinstance(operand, Tensor) or operand.is_complex():
+        raise NeedsValues
+    return operand
 
 
 def _by_class(logits: LazyLogits, operand: Any, operation: str) -> Tensor:
     """Return an operand that is the same for every token, with the shape (1,) or (V,)."""
     if logits.formula.cap is not None:
-        raise _NeedsValues(f"{operation} after tanh")
+        raise NeedsValues(f"{operation} after tanh")
     if not isinstance(operand, Tensor):
         return torch.full((1,), operand, dtype=torch.float64, device=logits.formula.device)
     fits = operand.shape[-1:] in ((), (1,), logits.shape[-1:]) and operand.ndim <= logits.ndim
     if isinstance(operand, LazyLogits) or not fits or operand.shape[:-1].numel() != 1:
-        raise _NeedsValues(f"{operation} with a tensor of shape {tuple(operand.shape)}")
+        raise NeedsValues(f"{operation} with a tensor of shape {tuple(operand.shape)}")
     return operand.reshape(-1).to(logits.formula.device)
+
+
+def _scale(logits: LazyLogits, operation: Callable[..., Tensor], operand: Tensor) -> LazyLogits:
+    by = _by_class(logits, operand, "a product")
+    formula = logits._read().each(lambda product: product.scaled(operation, by))
+    return logits._derive(formula, operand)
 
 
 def _multiply(left: Any, right: Any) -> LazyLogits:
     logits, factor = (left, right) if isinstance(left, LazyLogits) else (right, left)
-    formula, is_number = logits._read(), not isinstance(factor, Tensor)
-    if formula.cap is not None and is_number and factor > 0:
-        return logits._derive(formula._replace(cap=formula.cap * factor))
-    plain = is_number and formula.cap is None
-    by_class = factor if plain else _by_class(logits, factor, "a product")
-    return logits._derive(formula.each(lambda product: product.times(by_class)), factor)
+    if isinstance(factor, Tensor):
+        return _scale(logits, torch.mul, factor)
+    formula = logits._read()
+    if not math.isfinite(factor):
+        raise NeedsValues(f"a product with {factor}")
+    if formula.cap is None:
+        return logits._derive(formula.each(lambda product: product.times(factor)))
+    if factor <= 0:
+        raise NeedsValues("a product after tanh")
+    return logits._derive(formula._replace(cap=formula.cap * factor))
 
 
-def _add(left: Any, right: Any) -> LazyLogits:
+def _divide(left: Any, right: Any) -> LazyLogits:
+    if isinstance(right, LazyLogits):
+        raise NeedsValues
+    if isinstance(right, Tensor):
+        return _scale(left, torch.div, right)
+    return _multiply(left, 1 / right if right else math.inf)
+
+
+def _add(left: Any, right: Any, subtract: bool = False) -> LazyLogits:
     logits, term = (left, right) if isinstance(left, LazyLogits) else (right, left)
     (first, *others), cap = logits._read()
     alike = isinstance(term, LazyLogits) and term.shape == logits.shape
     if alike and cap is None and term.formula.cap is None:
         return logits._derive(Formula((first, *others, *term._read().products)), term)
-    bias = _by_class(logits, term, "an addition")
-    return logits._derive(Formula((first.plus(bias), *others)), term)
+    bias = first.widened(_by_class(logits, term, "an addition"))
+    return logits._derive(Formula((first.plus(-bias if subtract else bias), *others)), term)
 
 
 def _subtract(left: Any, right: Any) -> LazyLogits:
-    return _add(left, _multiply(right, -1) if isinstance(right, LazyLogits) else -right)
-
-
-def _divide(left: Any, right: Any) -> LazyLogits:
     if isinstance(right, LazyLogits):
-        raise _NeedsValues
-    return _multiply(left, 1 / right)
+        return _add(left, _multiply(right, -1.0))
+    return _add(left, right, subtract=True)
 
 
 def _tanh(logits: LazyLogits) -> LazyLogits:
     if logits.formula.cap is not None:
-        raise _NeedsValues("a second tanh")
+        raise NeedsValues("a second tanh")
     return logits._derive(logits._read()._replace(cap=1.0))
 
 
 def _arithmetic(rule: Callable[..., LazyLogits], operands: int, in_place: bool) -> Any:
     def apply(_: Any, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs or len(args) != operands or (in_place and not isinstance(args[0], LazyLogits)):
-            raise _NeedsValues
-        result = rule(*args)
+            raise NeedsValues
+        if in_place and args[0].requires_grad and not torch.is_grad_enabled():
+            raise NeedsValues("a change in place under no_grad")  # the gradient would ignore it
+        result = rule(*map(_plain_operand, args))
         return args[0]._become(_cast(Tensor.to, result, args[0].dtype)) if in_place else result
 
     return apply
@@ -289,9 +320,9 @@ def _cross_entropy(
     **own: Any,
 ) -> Tensor:
     if logits.ndim != 2 or size_average is not None or reduce is not None:
-        raise _NeedsValues(f"a cross_entropy not over the last dimension of {tuple(logits.shape)}")
+        raise NeedsValues(f"a cross_entropy not over the last dimension of {tuple(logits.shape)}")
     if target.is_floating_point():
-        raise _NeedsValues("a cross_entropy with class probabilities")
+        raise NeedsValues("a cross_entropy with class probabilities")
     formula, recording = logits._read(), logits.recording
     smoothings = {own["label_smoothing"], recording.options["label_smoothing"]} - {0}
     if len(smoothings) > 1:
@@ -302,10 +333,17 @@ def _cross_entropy(
     options = {**own, **recording.options, "label_smoothing": sum(smoothings)}
     if own["weight"] is not None:
         options["weight"] = own["weight"].to(formula.device)
+    if recording.target is not None and recording.target.numel() == len(target):
+        target = recording.target.flatten()
+    if recording.divisor is not None and own["reduction"] == "mean":
+        options["divisor"] = divisor = recording.divisor
+        if isinstance(divisor, Tensor):  # DataParallel gives it a dimension
+            options["divisor"] = divisor.reshape(()).to(formula.device)
     target = target.to(formula.device)
     loss = formula.cross_entropy(target, **options)
     if options["return_stats"]:
-        loss, recording.predictions = loss.loss, recording.predictions or (loss.argmax, target)
+        recording.predictions = recording.predictions or (loss.argmax, target.clone())
+        loss = loss.loss
     recording.losses += 1
     return End.apply(loss.to(logits.device), logits)
 
@@ -321,10 +359,12 @@ _ARITHMETIC: dict[str, tuple[Callable[..., LazyLogits], int]] = {
 _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["to", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"], _cast),
     **dict.fromkeys(["view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze"], _reshape),
-    **dict.fromkeys(["contiguous", "clone"], _reshape),
+    "contiguous": _reshape,
+    "clone": _cast,
     **dict.fromkeys(["data_ptr", "untyped_storage", "tolist", "numpy", "__array__"], _values),
     **{name: _arithmetic(*rule, in_place=False) for name, rule in _ARITHMETIC.items()},
     **{f"{name}_": _arithmetic(*rule, in_place=True) for name, rule in _ARITHMETIC.items()},
     "__getitem__": _index,
+    "__set__": _set,
     "cross_entropy": _cross_entropy,
 }

@@ -10,6 +10,27 @@ from tiny_models import VOCAB, make_inputs, make_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flce
+from flce.integrations.lazy_formula import Product
+from flce.integrations.lazy_logits import LazyLogits, Recording
+
+
+def lazy_linear(hidden, weight, bias=None, **options):
+    recording = Recording({"label_smoothing": 0.0, "return_stats": False, **options})
+    return LazyLogits.of(Product.of(hidden, weight, bias), recording)
+
+
+def cross_entropy(logits, labels):
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+
+
+def with_its_own_forward(finish):
+    """Return a Llama whose output is `finish(model, hidden, labels)`."""
+
+    class Own(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None):
+            return finish(self, self.model(input_ids).last_hidden_state, labels)
+
+    return Own(make_model().config).train()
 
 
 def step(model, inputs):

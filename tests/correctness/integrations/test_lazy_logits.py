@@ -1,22 +1,14 @@
 """Lazy logits follow real ones through what they accept, and name anything else."""
 
-import random
-
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import assert_near
+from patched import lazy_linear
 
 import flce
-from flce.integrations.lazy_formula import Product
-from flce.integrations.lazy_logits import LazyLogits, Recording
 
 CLASSES = 11
-
-
-def lazy_linear(hidden, weight, bias=None, **options):
-    recording = Recording({"label_smoothing": 0.0, "return_stats": False, **options})
-    return LazyLogits.of(Product(hidden, weight, bias), recording)
 
 
 def leaves():
@@ -38,42 +30,18 @@ def assert_follows(operation):
         torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-11)
 
 
-def halved_in_place(logits):
-    logits.div_(2)  # the name is not bound anew
-    return logits
-
-
-BEFORE_TANH = [
-    lambda z, vector, number: z + vector[: z.shape[-1]],
-    lambda z, vector, number: vector[None, : z.shape[-1]] * z,
-    lambda z, vector, number: z - 0.5 * z.detach(),
-    lambda z, vector, number: z * number,
-    lambda z, vector, number: 1 + z * -0.7,
-    lambda z, vector, number: torch.add(z, z / 3),
-]
-ANYWHERE = [
-    lambda z, *_: z[..., :-1] if z.shape[-1] > 4 else z,
-    lambda z, *_: z[..., 1:, :].contiguous() if z.shape[-2] > 1 else z,
-    lambda z, *_: z.view(-1, z.size(-1)) if z.is_contiguous() else z.flatten(0, -2),
-    lambda z, *_: z.unsqueeze(0).to("cpu", torch.float64),
-    lambda z, *_: z[torch.ones(z.shape[:-1], dtype=torch.bool)],
-    lambda z, *_: halved_in_place(z.clone()),
-    lambda z, *_: 1.7 * z,
-]
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_a_random_chain_of_operations(seed):
-    choose = random.Random(seed)
-    chain = choose.choices(BEFORE_TANH + ANYWHERE, k=4)
-    if seed % 2:
-        chain += [lambda z, *_: torch.tanh(z), *choose.choices(ANYWHERE, k=2)]
-
-    def operation(logits, vector, number):
-        for link in chain:
-            logits = link(logits, vector, number)
-        return logits
-
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda z, vector, number: z * number / (number + 3),
+        lambda z, vector, number: number - z * 0,
+        lambda z, vector, number: vector - z,
+        lambda z, vector, number: z.double() - torch.tensor(-128, dtype=torch.int8) * (vector > 0),
+        lambda z, vector, number: z.clone().mul_(2) + z[[1, 0]].sub_(vector) + z,
+        lambda z, vector, number: [z.double().mul_(2), z][1],
+    ],
+)
+def test_operands_and_copies_at_the_edges(operation):
     assert_follows(operation)
 
 
@@ -120,7 +88,14 @@ def test_the_models_own_tanh_lifts_a_masked_class():
         (lambda z: z.view(-1), "a reshape"),
         (lambda z: z[..., 1:], "the class index"),
         (lambda z: z[:, :, 0], "the class index"),
+        (lambda z: z[torch.ones(z.shape, dtype=torch.bool).numpy()], "the class index"),
+        (lambda z: z[[[0, 1], [1, 2]]], "an index that is a list of indices"),
         (lambda z: z.__setitem__(0, 1), "setitem"),
+        (lambda z: setattr(z, "data", z.data / 2), r"an assignment to \.data"),
+        (lambda z: setattr(z, "data", torch.zeros(z.shape)), r"an assignment to \.data"),
+        (torch.no_grad()(lambda z: z.mul_(2)), "a change in place under no_grad"),
+        (lambda z: z * 1j, "mul"),
+        (lambda z: z / 0, "a product with inf"),
         (lambda z: F.cross_entropy(z[0], torch.ones(3, CLASSES)), "a cross_entropy with class"),
     ],
 )
@@ -129,9 +104,10 @@ def test_anything_else_is_named(operation, name):
         operation(lazy_linear(*leaves()[:2]))
 
 
-def test_a_view_that_missed_a_change_in_place_is_refused():
+@pytest.mark.parametrize("view", [lambda z: z[0], lambda z: z.data, torch.Tensor.detach])
+def test_a_view_that_missed_a_change_in_place_is_refused(view):
     logits = lazy_linear(*leaves()[:2])
-    logits[0].mul_(2)
+    view(logits).mul_(2)
     with pytest.raises(flce.FusionError, match="in place through one view"):
         F.cross_entropy(logits.view(6, -1), torch.arange(6))
 

@@ -130,6 +130,21 @@ def test_a_head_of_several_layers():
     assert_fused_like_stock(flce.patch(model))
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        torch.Tensor.norm,
+        lambda inner: inner.mul_(2),
+        lambda inner: setattr(inner, "data", inner + 1),
+    ],
+)
+def test_an_inner_layer_that_is_used_under_no_grad_keeps_its_gradient(use):
+    model = make_model()
+    model.lm_head = torch.nn.Sequential(torch.nn.Linear(32, 20), torch.nn.Linear(20, VOCAB))
+    model.lm_head[0].register_forward_hook(torch.no_grad()(lambda *call: [use(call[2]), None][1]))
+    assert_fused_like_stock(flce.patch(model))
+
+
 def test_hooks_run_once_and_what_they_do_to_the_output_counts():
     model, calls = make_model(), []
     model.lm_head.register_forward_pre_hook(lambda *_: calls.append("before"))
