@@ -14,7 +14,7 @@ from flce import _compat
 from flce.integrations.lazy_gradient import refuse
 from flce.integrations.lazy_logits import Recording
 from flce.integrations.patch_capture import Capture, is_capturing
-from flce.integrations.patch_output import finished, holds_logits
+from flce.integrations.patch_output import holds_logits, with_statistics, without_lazy_logits
 
 # The model's attribute that holds `patch`'s arguments: a plain dict, which pickles keep.
 SETTINGS = "_flce_settings"
@@ -32,28 +32,37 @@ def call_patched(
     with_logits = not (model.training or settings["loss_only"])
     if with_logits and not any(settings[name] for name in _CHANGE_THE_OUTPUT):
         return forward(*args, **kwargs)
-    if _labels(model, args, kwargs) is None:
-        if model.training and torch.is_grad_enabled():
-            _warn(
-                "a training call without labels computes the full logits. Trainer withholds them "
-                "under compute_loss_func, and under label_smoothing_factor, for which flce.patch "
-                f"has label_smoothing. {_FOR_TRL}"
-            )
+    has_labels = _labels(model, args, kwargs) is not None
+    if not has_labels and kwargs.get("shift_labels") is None:
+        _warn_of_full_logits(model)
         return forward(*args, **kwargs)
 
-    capture = _start(model, forward, kwargs, settings)
+    capture = _start(model, forward, args, kwargs, settings)
     try:
         output = forward(*args, **kwargs)
     finally:
         _stop(capture)
-    return _finish(capture, forward, output, with_logits)
+    return _finish(capture, forward, output, with_logits, has_labels)
 
 
 def _labels(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if "labels" in kwargs or len(args) < 2:
         return kwargs.get("labels")
+    return _by_name(model, args).get("labels")
+
+
+def _by_name(model: nn.Module, args: tuple[Any, ...]) -> dict[str, Any]:
     names = list(inspect.signature(type(model).forward).parameters)[1:]
-    return dict(zip(names, args, strict=False)).get("labels")
+    return dict(zip(names, args, strict=False))
+
+
+def _warn_of_full_logits(model: nn.Module) -> None:
+    if model.training and torch.is_grad_enabled():
+        _warn(
+            "a training call without labels computes the full logits. Trainer withholds them "
+            "under compute_loss_func, and under label_smoothing_factor, for which flce.patch "
+            f"has label_smoothing. {_FOR_TRL}"
+        )
 
 
 # torch.compile breaks its graph at these three, and so never guards on the objects of one call.
@@ -61,12 +70,22 @@ def _labels(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 @_compat.disable_dynamo
 def _start(
-    model: nn.Module, forward: Callable[..., Any], kwargs: dict[str, Any], settings: dict[str, Any]
+    model: nn.Module,
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    settings: dict[str, Any],
 ) -> Capture:
-    if "skip_logits" in _parameter_names(forward):
+    recording = Recording({name: value for name, value in settings.items() if name != "loss_only"})
+    for function in filter(_can_skip_logits, _functions(forward)):
         kwargs["skip_logits"] = False  # Liger's forward then calls the head, as the model's does
-    options = {name: value for name, value in settings.items() if name != "loss_only"}
-    capture = Capture(model, Recording(options))
+        if _module_of(function).startswith("liger_kernel."):
+            # Several of its forwards then drop these two, or take no loss without `labels`.
+            recording.target = kwargs.get("shift_labels")
+            recording.divisor = kwargs.get("num_items_in_batch")
+            if kwargs.get("labels") is None and "labels" not in _by_name(model, args):
+                kwargs["labels"] = recording.target
+    capture = Capture(model, recording)
     capture.start()
     return capture
 
@@ -77,16 +96,21 @@ def _stop(capture: Capture) -> None:
 
 
 @_compat.disable_dynamo
-def _finish(capture: Capture, forward: Callable[..., Any], output: Any, with_logits: bool) -> Any:
+def _finish(
+    capture: Capture, forward: Callable[..., Any], output: Any, with_logits: bool, has_labels: bool
+) -> Any:
     name, recording = type(capture.model).__name__, capture.recording
     if not capture.head_was_called:
-        if holds_logits(output):
+        if has_labels and holds_logits(output):
             refuse(f"{name} makes its logits without calling its LM head")
         _warn(
             f"the forward from {_author(forward)} never calls the LM head, so its own loss runs, "
             f"without the options of flce.patch. {_FOR_TRL}"
         )
         return output
+    if not (recording.losses or has_labels):  # most models take no loss from shift_labels alone
+        _warn_of_full_logits(capture.model)
+        return without_lazy_logits(output, with_logits=True)
     if not recording.losses:
         refuse(f"{name} was given labels, but takes no F.cross_entropy of its logits")
     is_bare = not (capture.model.training or with_logits or recording.options["return_stats"])
@@ -95,30 +119,41 @@ def _finish(capture: Capture, forward: Callable[..., Any], output: Any, with_log
             "under loss_only=True there are no logits, so Trainer gets no predictions. Patch with "
             "return_stats=True for the predicted tokens, or without loss_only for the logits."
         )
-    return finished(output, recording, with_logits)
+    output = without_lazy_logits(output, with_logits)
+    if recording.predictions is None:
+        return output
+    return with_statistics(output, *recording.predictions)
 
 
 def _warn(message: str) -> None:
     warnings.warn(f"flce.patch: {message}", stacklevel=2)
 
 
-def _function_of(forward: Any) -> Any:
-    return getattr(forward, "func", forward)
+def _functions(forward: Any) -> list[Any]:
+    """Return a stack of forwards, from the outermost in."""
+    stack = [forward]
+    for each in stack:
+        inner = (getattr(each, name, None) for name in ("func", "__wrapped__"))
+        stack += [function for function in inner if callable(function) and function not in stack]
+    return stack
 
 
-def _parameter_names(forward: Callable[..., Any]) -> tuple[str, ...]:
-    code = getattr(inspect.unwrap(_function_of(forward)), "__code__", None)
-    return () if code is None else code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+def _can_skip_logits(function: Any) -> bool:
+    code = getattr(function, "__code__", None)
+    names = () if code is None else code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return "skip_logits" in names
+
+
+def _module_of(function: Any) -> str:
+    """`__module__` would not do for a function: `functools.wraps` copies it."""
+    return getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
 
 
 def _author(forward: Callable[..., Any]) -> str:
     """Return the innermost package of a stack of forwards, bar the model's own."""
-    modules, function = [type(forward).__module__], _function_of(forward)
-    while function is not None:  # __module__ would not do: functools.wraps copies it
-        modules.append(getattr(function, "__globals__", {}).get("__name__", "flce"))
-        function = getattr(function, "__wrapped__", None)
-    foreign = [name for name in modules if name.split(".")[0] not in ("flce", "transformers")]
-    return foreign[-1]
+    modules = [_module_of(function) for function in _functions(forward)]
+    ours = ("flce", "transformers", "functools")
+    return ([modules[-1]] + [name for name in modules if name.split(".")[0] not in ours])[-1]
 
 
 def _trainer_wants_predictions() -> bool:

@@ -5,6 +5,7 @@ wrappers have all done their work by the time that the operands get here.
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,7 +19,6 @@ from flce import _compat
 from flce.integrations.lazy_formula import Product
 from flce.integrations.lazy_gradient import FusionError, refuse
 from flce.integrations.lazy_logits import LazyLogits, Recording, latest, refuse_operation
-from flce.ops.checks import dtype_under_autocast
 from flce.ops.sharded_heads import is_dtensor
 
 _hooking = threading.Lock()
@@ -59,7 +59,7 @@ class Capture:
         self.head_was_called, self.exits = False, contextlib.ExitStack()
 
     def start(self) -> None:
-        add_hooks(self.head)  # anew, since resizing or a new adapter replaces the head
+        add_hooks(self.model)  # anew, since resizing or a new adapter replaces the head
         self.outer, _running.capture = _running.capture, self
 
     def stop(self) -> None:
@@ -77,10 +77,7 @@ class Capture:
         _check_plain("weight", weight)
         if bias is not None:
             _check_plain("bias", bias)
-        hidden = input.to(dtype_under_autocast(input))
-        weight = weight.to(dtype_under_autocast(weight), copy=self.copies)
-        bias = None if bias is None else bias.to(dtype_under_autocast(bias), copy=self.copies)
-        return LazyLogits.of(Product(hidden, weight, bias), self.recording)
+        return LazyLogits.of(Product.of(input, weight, bias, self.copies), self.recording)
 
     @_compat.disable_dynamo
     def enter_head(self) -> None:
@@ -103,14 +100,16 @@ class Capture:
 
 
 def is_capturing(model: nn.Module) -> bool:
-    return _running.capture is not None and _running.capture.model is model
+    """A shallow copy of a model has its head, and may have a `forward` that leads back to it."""
+    capture = _running.capture
+    return capture is not None and (capture.model is model or capture.head is head_of(model))
 
 
 def head_of(model: Any) -> nn.Module:
     head = model.get_output_embeddings()
     if not isinstance(head, nn.Module):
         refuse(f"the LM head must be a module, got {type(head).__name__}")
-    return head
+    return _compat.uncompiled(head)
 
 
 # These stay on the head, and do nothing outside a fused call on their own thread.
@@ -126,16 +125,35 @@ def _after_head(module: nn.Module, _: Any, output: Any) -> None:
         _running.capture.leave_head(output)
 
 
-def add_hooks(head: nn.Module) -> None:
+def _eager_if_capturing(
+    eager: Callable[..., Any], compiled: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """No graph can return lazy logits, and the head has little else to compile."""
+    return (compiled if _running.capture is None else eager)(*args, **kwargs)
+
+
+def _has_a_way_around(call: Any) -> bool:
+    return getattr(call, "func", None) is _eager_if_capturing
+
+
+def add_hooks(model: Any) -> None:
+    head = head_of(model)
     with _hooking:
         if _before_head not in _compat.forward_pre_hooks(head).values():
             head.register_forward_pre_hook(_before_head)
         if _after_head not in _compat.forward_hooks(head).values():
             head.register_forward_hook(_after_head, prepend=True, always_call=True)
+        for module in model.get_output_embeddings().modules():
+            if (call := _compat.compiled_call(module)) is not None:
+                name, eager = call
+                if not _has_a_way_around(compiled := vars(module)[name]):
+                    vars(module)[name] = functools.partial(_eager_if_capturing, eager, compiled)
 
 
 def remove_hooks(module: nn.Module) -> None:
     _compat.remove_forward_hooks(module, (_before_head, _after_head))
+    if (call := _compat.compiled_call(module)) and _has_a_way_around(vars(module)[call[0]]):
+        vars(module)[call[0]] = vars(module)[call[0]].args[1]
 
 
 def _may_lose_its_weights(model: nn.Module, head: nn.Module) -> bool:

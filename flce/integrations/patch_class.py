@@ -13,14 +13,14 @@ from typing import Any
 from torch import nn
 
 from flce.integrations.patch_call import SETTINGS, call_patched
-from flce.integrations.patch_capture import add_hooks, head_of, remove_hooks
+from flce.integrations.patch_capture import add_hooks, remove_hooks
 
 _OWN_CLASS = "_flce_own_class"
 _OLD_ATTRIBUTE = "_flce_forward"
 
 
 def install(model: nn.Module, settings: dict[str, Any]) -> None:
-    add_hooks(head_of(model))
+    add_hooks(model)
     _take_patched_class(model)
     vars(model)[SETTINGS] = settings
     if "forward" in vars(model):
@@ -81,7 +81,11 @@ def _new(own: type) -> Any:
 
 def _patched_forward(model: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     if not (isinstance(forward, MethodType) and forward.__self__ is model):
-        return functools.update_wrapper(functools.partial(call_patched, model, forward), forward)
+        is_bound = (
+            isinstance(forward, functools.partial) and next(iter(forward.args), None) is model
+        )
+        call = _call_on if is_bound else call_patched
+        return functools.update_wrapper(functools.partial(call, model, forward), forward)
     function = forward.__func__  # a deep copy binds a method to the copy
 
     @functools.wraps(function)
@@ -91,9 +95,20 @@ def _patched_forward(model: nn.Module, forward: Callable[..., Any]) -> Callable[
     return MethodType(patched, model)
 
 
+def _call_on(model: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Pickles name this function.
+
+    accelerate binds a `forward` to its shallow copy of a model, but only the outermost partial.
+    """
+    if forward.args[0] is not model:
+        bound = functools.partial(forward.func, model, *forward.args[1:], **forward.keywords)
+        forward = functools.update_wrapper(bound, forward)
+    return call_patched(model, forward, *args, **kwargs)
+
+
 def _is_patched(forward: Any) -> bool:
     if isinstance(forward, functools.partial):
-        return forward.func is call_patched
+        return forward.func in (_call_on, call_patched)
     return getattr(forward, "__globals__", None) is globals()
 
 

@@ -1,60 +1,158 @@
-"""A model's output, with its lazy logits taken out and the statistics put in."""
+"""A model's output, with its lazy logits taken out and the statistics put in.
 
+An output is changed in place where it can be, so it keeps its type and all that it holds.
+"""
+
+import collections
 import dataclasses
 import functools
-from collections.abc import Mapping
+import types
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
 from typing import Any
 
 from torch import Tensor
 
-from flce.integrations.lazy_logits import LazyLogits, Recording, latest
+from flce.integrations.lazy_gradient import FusionError
+from flce.integrations.lazy_logits import LazyLogits, latest
 
 _STATISTICS = ("token_accuracy", "predicted_tokens")
+_LEAVES = (types.NoneType, int, float, str, bytes, Tensor, types.ModuleType)
 
 
-def finished(output: Any, recording: Recording, with_logits: bool) -> Any:
-    def real(value: Any) -> Any:
+def without_lazy_logits(output: Any, with_logits: bool) -> Any:
+    """Put real logits or None in the place of lazy ones, however deep they lie."""
+    return _Replacement(with_logits)(output)
+
+
+class _Replacement:
+    def __init__(self, with_logits: bool) -> None:
+        self.with_logits = with_logits
+        self.seen: dict[int, tuple[Any, Any]] = {}  # it holds each object, so no id is used twice
+
+    def __call__(self, value: Any) -> Any:
         value = latest(value)
-        if not isinstance(value, LazyLogits):
+        if isinstance(value, _LEAVES) and not isinstance(value, LazyLogits):
             return value
-        return value.compute() if with_logits else None
+        if id(value) not in self.seen:
+            self.seen[id(value)] = value, value  # an object may refer back to itself
+            self.seen[id(value)] = value, self._replaced(value)
+        return self.seen[id(value)][1]
 
-    statistics = {} if recording.predictions is None else _statistics(*recording.predictions)
-    if isinstance(output, tuple):
-        return (*map(real, output), *statistics.values())
-    if not isinstance(output, Mapping):
-        return output
-    kind: Any = type(output)
-    if statistics and dataclasses.is_dataclass(output):
-        kind = _with_statistics(kind)
-    return kind(**{name: real(value) for name, value in output.items()} | statistics)
+    def _changes(self, entries: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {key: new for key, old in list(entries.items()) if (new := self(old)) is not old}
+
+    def _replaced(self, value: Any) -> Any:
+        if isinstance(value, LazyLogits):
+            return value.compute() if self.with_logits else None
+        if callable(value) and not dataclasses.is_dataclass(value):  # a module is no container
+            return value
+        is_sequence = isinstance(value, tuple | list | collections.deque)
+        items = dict(enumerate(value)) if is_sequence else _items(value)
+        if changes := self._changes(items):
+            value = _with_items(value, changes)
+        for name, new in self._changes(_attributes(value)).items():
+            object.__setattr__(value, name, new)  # a dataclass may be frozen
+        return value
 
 
-def holds_logits(output: Any) -> bool:
-    if isinstance(output, tuple):
-        return len(output) > 1 and isinstance(output[1], Tensor)
-    return isinstance(output, Mapping) and output.get("logits") is not None
+def _items(value: Any) -> Mapping[Any, Any]:
+    return value if isinstance(value, Mapping) else {}
 
 
-def _statistics(argmax: Tensor, target: Tensor) -> dict[str, Tensor]:
-    counted = argmax >= 0
-    accuracy = ((argmax == target) & counted).sum() / counted.sum().clamp_min(1)
-    return dict(zip(_STATISTICS, (accuracy, argmax), strict=True))
+def _attributes(value: Any) -> dict[str, Any]:
+    slots = {name: getattr(value, name, None) for name in _slots(value.__class__)}
+    return {**slots, **getattr(value, "__dict__", {})}
 
 
 @functools.cache
-def _with_statistics(kind: type) -> type:
+def _slots(kind: Any) -> list[str]:
+    return [
+        name
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+
+
+def _with_items(container: Any, changes: dict[Any, Any]) -> Any:
+    kind = type(container)
+    if isinstance(container, tuple):
+        items = [changes.get(place, old) for place, old in enumerate(container)]
+        return _build(kind, items, _attributes(container))
+    if not isinstance(container, MutableMapping | MutableSequence):
+        return kind({**container, **changes})
+    for key, new in changes.items():
+        container[key] = new
+        # transformers' outputs have no key for a field that is None, and forbid `del`.
+        is_field = key in getattr(container, "__dataclass_fields__", ())
+        if new is None and is_field and isinstance(container, collections.OrderedDict):
+            collections.OrderedDict.__delitem__(container, key)
+    return container
+
+
+def _build(kind: Any, items: Any, attributes: dict[str, Any]) -> Any:
+    """Return an instance with these contents. A constructor may take only some of them."""
+    is_tuple = issubclass(kind, tuple)
+    built = tuple.__new__(kind, items) if is_tuple else kind.__new__(kind)
+    for name, value in attributes.items():
+        object.__setattr__(built, name, value)
+    return built if is_tuple or not items else _with_items(built, items)
+
+
+def holds_logits(output: Any) -> bool:
+    if isinstance(output, tuple | list):
+        return len(output) > 1 and isinstance(output[1], Tensor)
+    return _items(output).get("logits", getattr(output, "logits", None)) is not None
+
+
+def with_statistics(output: Any, argmax: Tensor, target: Tensor) -> Any:
+    counted = argmax >= 0
+    accuracy = ((argmax == target) & counted).sum() / counted.sum().clamp_min(1)
+    statistics = dict(zip(_STATISTICS, (accuracy, argmax), strict=True))
+    if isinstance(output, tuple):
+        if not hasattr(output, "_fields"):
+            return _build(type(output), (*output, accuracy, argmax), _attributes(output))
+        fields = dict(zip(output._fields, output, strict=True)) | statistics
+        return _extended(type(output), tuple(fields.values()), _attributes(output))
+    if isinstance(output, list):
+        output.extend(statistics.values())
+        return output
+    if dataclasses.is_dataclass(output):
+        output = _extended(type(output), _contents(output), _attributes(output))
+    if isinstance(output, Mapping):
+        return _with_items(output, statistics)
+    has_room = hasattr(output, "__dict__") or set(_slots(output.__class__)) >= set(_STATISTICS)
+    if isinstance(output, Tensor) or not has_room:
+        raise FusionError(f"return_stats=True finds no place in a {type(output).__name__}")
+    for name, value in statistics.items():
+        object.__setattr__(output, name, value)
+    return output
+
+
+def _contents(output: Any) -> Any:
+    return tuple(output) if isinstance(output, tuple) else dict(_items(output))
+
+
+def _extended(kind: type, items: Any, attributes: dict[str, Any]) -> Any:
+    return _build(_class_with_statistics(kind), items, attributes)
+
+
+@functools.cache
+def _class_with_statistics(kind: Any) -> type:
     """Wrappers build an output again from its fields, so the statistics must be fields."""
-    known = {field.name for field in dataclasses.fields(kind)}
-    if known >= set(_STATISTICS):
+    is_tuple = issubclass(kind, tuple)
+    known = kind._fields if is_tuple else [field.name for field in dataclasses.fields(kind)]
+    added = [name for name in _STATISTICS if name not in known]
+    if not added:
         return kind
+    name = f"{kind.__name__}WithStats"
+    namespace: dict[str, Callable[..., Any]] = {
+        "__reduce__": lambda self: (_extended, (kind, _contents(self), _attributes(self)))
+    }
+    if is_tuple:
+        return type(name, (collections.namedtuple(name, [*known, *added]), kind), namespace)
     return dataclasses.make_dataclass(
-        f"{kind.__name__}WithStats",
-        [(name, Tensor | None, None) for name in _STATISTICS if name not in known],
-        bases=(kind,),
-        namespace={"__reduce__": lambda self: (_rebuilt, (kind, dict(self)))},
-    )
-
-
-def _rebuilt(kind: type, values: dict[str, Any]) -> Any:
-    return _with_statistics(kind)(**values)
+        name, [(each, Tensor | None, None) for each in added], bases=(kind,), namespace=namespace,
+        frozen=kind.__dataclass_params__.frozen,
+    )  # fmt: skip

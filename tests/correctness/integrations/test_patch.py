@@ -29,6 +29,17 @@ def test_the_models_own_loss_arguments_still_apply():
     assert_fused_like_stock(flce.patch(make_model()), shift_labels=shifted, num_items_in_batch=50)
 
 
+def test_shift_labels_alone_give_logits_where_the_model_takes_no_loss():
+    model, tokens = make_model("gemma2"), make_inputs()["input_ids"]
+    expected = model(tokens).logits
+    with pytest.warns(UserWarning, match="without labels computes the full logits"):
+        output = flce.patch(model, return_stats=True)(tokens, shift_labels=tokens)
+    assert output.loss is None
+    assert_near(output.logits.detach(), expected.detach(), 1e-6)
+    weight = model.lm_head.weight
+    assert_near(*(torch.autograd.grad(z.sum(), weight)[0] for z in (output.logits, expected)), 1e-5)
+
+
 def test_labels_given_by_position():
     model, inputs = flce.patch(make_model()), make_inputs()
     names = list(inspect.signature(model.forward).parameters)

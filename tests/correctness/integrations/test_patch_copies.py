@@ -1,9 +1,11 @@
 """Copies, replicas, threads and single-process wrappers of a patched model."""
 
 import copy
+import functools
 import gc
 import pickle
 import threading
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,8 +15,10 @@ import torch
 from accelerate import Accelerator, cpu_offload, dispatch_model
 from accelerate.hooks import remove_hook_from_module
 from accelerate.state import AcceleratorState
+from accelerate.utils import compile_regions
+from accelerate.utils.other import compile_regions_deepspeed
 from harness import assert_near
-from patched import HEADS, assert_fused_like_stock, step
+from patched import HEADS, NoLogits, assert_fused_like_stock, step
 from stored.toy import Toy
 from tiny_models import make_inputs, make_model
 
@@ -106,6 +110,80 @@ def test_a_head_on_another_device(head_on):
         assert_near(actual, expected, 1e-4)
 
 
+def with_a_closure(model):
+    forward = model.forward
+    model.forward = lambda **inputs: forward(**inputs)
+    return model
+
+
+def in_place(model, **options):
+    compile_regions_deepspeed(model, **options)
+    return model
+
+
+@pytest.fixture
+def _fresh_compiler():
+    torch._dynamo.reset()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "flce")
+        yield
+
+
+@in_both_orders
+@pytest.mark.usefixtures("_fresh_compiler")
+@pytest.mark.parametrize(
+    ("compile", "head", "fullgraph"),
+    [(compile_regions, "plain", True), (compile_regions, "lora", False), (in_place, "plain", True)],
+)
+def test_regional_compilation(combine, compile, head, fullgraph):
+    runs, inputs = [], make_inputs()
+
+    def counting(graph, _):
+        return lambda *args: runs.append(len(graph.graph.nodes)) or graph(*args)
+
+    model = HEADS[head]()
+    model.config.use_cache = False
+    model = combine(model, lambda model: compile(model, backend=counting, fullgraph=fullgraph))
+    step(model, inputs)
+    assert max(runs) > 30, "the layer is one graph"
+    assert model.eval()(**inputs).logits is not None
+    assert_fused_like_stock(model.train())
+
+
+@pytest.mark.usefixtures("_fresh_compiler")
+@pytest.mark.parametrize("copy_of", [copy.copy, lambda m: compile_regions(m, backend="eager")])
+@pytest.mark.parametrize("wrap", ["mixed precision", "device map", "closure"])
+@in_both_orders
+def test_a_shallow_copy_of_a_model_with_a_forward_of_its_own(accelerator, combine, wrap, copy_of):
+    wrap = {"device map": with_a_device_map, "closure": with_a_closure}.get(
+        wrap, accelerator.prepare
+    )
+    stock, inputs = make_model(), make_inputs()
+    output, gradients = step(copy_of(combine(copy.deepcopy(stock), wrap)), inputs)
+    assert output.logits is None
+    expected = step(wrap(stock), inputs)[1]
+    assert_near(gradients, expected, BFLOAT16[1] if wrap == accelerator.prepare else 1e-4)
+
+
+@pytest.mark.usefixtures("_fresh_compiler")
+def test_regions_under_a_device_map_run_compiled_as_they_do_unpatched():
+    compiled = []
+    for model in (make_model(), flce.patch(make_model())):
+        graphs = []
+        backend = functools.partial(lambda graphs, graph, _: graphs.append(graph) or graph, graphs)
+        torch._dynamo.reset()
+        step(compile_regions(with_a_device_map(model), backend=backend), make_inputs())
+        compiled.append(bool(graphs))
+    assert compiled[0] == compiled[1]
+
+
+def test_a_shallow_copy_is_unpatched_alone():
+    model = flce.patch(make_model())
+    assert_fused_like_stock(copy.copy(model))
+    with NoLogits(18):
+        step(model, make_inputs())
+
+
 def replica_of(module):
     """Do what DataParallel does for a second GPU."""
     twin = module._replicate_for_data_parallel()
@@ -158,13 +236,15 @@ def test_a_deleted_model_is_freed_at_once(head):
         gc.enable()
 
 
-def stored(name):
-    """These were written by 0.1.0 (9322faf), with `stored/write.py`."""
-    return pickle.loads((Path(__file__).parents[1] / "stored" / f"{name}.pickle").read_bytes())
+@pytest.fixture(params=["", "9da990a"], ids=["9322faf", "9da990a"])
+def stored(request):
+    """These releases wrote them, with `stored/write.py`."""
+    folder = Path(__file__).parents[1] / "stored" / request.param
+    return lambda name: pickle.loads((folder / f"{name}.pickle").read_bytes())
 
 
 @pytest.mark.parametrize("name", ["patched", "patched_then_wrapped", "wrapped_then_patched"])
-def test_a_model_pickled_by_the_first_release_trains_fused(name):
+def test_a_model_pickled_by_an_earlier_release_trains_fused(stored, name):
     model, inputs = stored(name), make_inputs()
     assert isinstance(model, Toy)
     assert model.eval()(**inputs)["logits"] is None  # it was patched with loss_only
@@ -177,13 +257,20 @@ def test_a_model_pickled_by_the_first_release_trains_fused(name):
     )
 
 
-def test_a_loss_module_pickled_by_the_first_release_keeps_its_options():
+def test_a_loss_module_pickled_by_an_earlier_release_keeps_its_options(stored):
     arguments = (torch.randn(5, 8), torch.randn(12, 8), torch.arange(5))
     expected = reference.linear_cross_entropy(*arguments, label_smoothing=0.25)
     assert_near(stored("loss_module")(*arguments), expected, 1e-5)
 
 
-def test_such_a_module_takes_a_budget():
+def test_a_distillation_module_pickled_by_an_earlier_release_keeps_its_options(stored):
+    heads = [torch.randn(rows, 8) for rows in (5, 12, 5, 12)]
+    assert_near(
+        stored("distillation_module")(*heads), reference.linear_jsd(*heads, beta=0.25), 1e-5
+    )
+
+
+def test_such_a_module_takes_a_budget(stored):
     module = stored("loss_module")
     module.max_scratch = 1
     with pytest.raises(ValueError, match="max_scratch=1 is too small"):

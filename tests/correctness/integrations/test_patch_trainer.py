@@ -1,17 +1,23 @@
 """A patched model inside a real transformers.Trainer."""
 
 import copy
+import importlib
+import types
 import warnings
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
+from accelerate import dispatch_model
+from harness import assert_near
 from manual import run_examples
 from patched import NoLogits
-from tiny_models import VOCAB, make_inputs, make_model
+from tiny_models import SMALL, VOCAB, make_inputs, make_model
 
 import flce
+from flce import reference
 
 ROWS = torch.randint(3, VOCAB, (23, 9), generator=torch.Generator().manual_seed(0))
 LABELS = ROWS.masked_fill(ROWS % 3 == 0, -100)
@@ -48,19 +54,26 @@ def test_the_trainers_label_smoothing_does_not_turn_fusion_off_silently(tmp_path
         train(flce.patch(make_model()), tmp_path, label_smoothing_factor=0.1, max_steps=1)
 
 
-def test_the_manuals_way_to_log_token_accuracy(tmp_path):
-    model = make_model()
+@pytest.mark.parametrize("kind", ["llama", "mamba", "prompt tuning"])
+def test_the_manuals_way_to_log_token_accuracy(tmp_path, kind):
+    model = make_model("mamba" if kind == "mamba" else "llama")
+    if kind == "prompt tuning":
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        model = peft.get_peft_model(model, config)
     best = model(ROWS).logits.argmax(-1)[:, :-1]
+    best = torch.nn.functional.pad(best, (1, 0), value=-100)[:, -9:]  # each beside its label
     labels = LABELS.clone()
-    labels[:, 1:3] = best[:, :2]
+    labels[:, 1:3] = best[:, 1:3]
+    best[labels == -100] = -100
     data = [{"input_ids": row, "labels": own} for row, own in zip(ROWS, labels, strict=True)]
-    expected = float((best == labels[:, 1:]).sum() / (labels[:, 1:] != -100).sum())
+    expected = float((best == labels)[best != -100].float().mean())
     args = arguments(tmp_path, learning_rate=0.0, per_device_eval_batch_size=2)
     given = {"model": model, "args": args, "train_data": data, "eval_data": data}
     trainer = run_examples("docs/transformers.md", "Trainer", flce=flce, **given)["trainer"]
     with NoLogits(18):
         trainer.train()
         assert trainer.evaluate()["eval_token_accuracy"] == pytest.approx(expected)
+        assert np.array_equal(trainer.predict(data).predictions, best)
     assert len(logged(trainer, "token_accuracy")) == len(logged(trainer, "loss")) == 4
     assert np.mean(logged(trainer, "token_accuracy")) == pytest.approx(expected, abs=0.03)
 
@@ -89,6 +102,42 @@ def test_ligers_forward_keeps_flces_loss(tmp_path, monkeypatch, liger_first):
     losses = train(model, tmp_path, **settings)
     assert model.forward.__name__ == "lce_forward"
     assert losses == pytest.approx(train(flce.patch(stock, z_loss=0.1), tmp_path), rel=1e-5)
+
+
+def with_ligers_forward(family):
+    """Where they make logits, Falcon's drops `shift_labels`, and Qwen's `num_items_in_batch`."""
+    pytest.importorskip("liger_kernel.transformers")
+    if family == "llama":
+        model = make_model()
+    elif family == "falcon_h1":
+        mamba = {"mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 4}
+        model = transformers.FalconH1ForCausalLM(transformers.FalconH1Config(**SMALL, **mamba))
+    else:
+        rope = {"rope_type": "default", "mrope_section": [2, 3, 3]}
+        config = transformers.Qwen2VLConfig(
+            text_config={**SMALL, "rope_parameters": rope},
+            vision_config={"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2},
+        )
+        model = transformers.Qwen2VLForConditionalGeneration(config)
+    stock, module = copy.deepcopy(model), f"liger_kernel.transformers.model.{family}"
+    model.forward = types.MethodType(importlib.import_module(module).lce_forward, model)
+    return model.train(), stock
+
+
+@pytest.mark.parametrize("family", ["llama", "falcon_h1", "qwen2_vl"])
+@pytest.mark.parametrize("given", ["shift_labels", "both", "both, with a device map"])
+def test_ligers_forward_keeps_the_arguments_of_the_loss(family, given):
+    (model, stock), inputs = with_ligers_forward(family), make_inputs()
+    tokens, target = inputs["input_ids"], make_inputs()["labels"]
+    if "device map" in given:
+        dispatch_model(model, {"model": "cpu", "lm_head": "cpu"}, force_hooks=True)
+    output = flce.patch(model, z_loss=0.1)(
+        **{"input_ids": tokens} if given == "shift_labels" else inputs,
+        shift_labels=target, num_items_in_batch=torch.tensor(50), return_dict=True,
+    )  # fmt: skip
+    expected = reference.cross_entropy(stock(tokens).logits, target, z_loss=0.1, divisor=50)
+    assert output.logits is None
+    assert_near(output.loss.detach(), expected.detach(), 1e-5)
 
 
 def test_a_forward_with_a_loss_of_its_own_is_named(trl_utils):
