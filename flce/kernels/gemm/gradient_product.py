@@ -150,11 +150,10 @@ def _gradient_product(
             out.store([j * pitch + i * ROWS, 0], narrow(gradient, out.dtype))
         else:
             if RAGGED:
-                inside = tl.arange(0, COLUMNS) < width - j * COLUMNS
-                gradient = tl.where(inside[None, :], gradient, 0.0)
+                gradient = tl.where((classes < first_class + width)[None, :], gradient, 0.0)
             stored, remainders = split_bfloat16(gradient)
-            lost = tl.sum(remainders, 1)
             out.store([j * pitch + i * ROWS, 0], stored)
+            lost = tl.sum(remainders, 1)
             # One program owns each sum in a launch, so its order is fixed.
             tl.atomic_add(rounding + j * rounding_stride + rows, lost, sem="relaxed")
 
