@@ -204,7 +204,8 @@ class LoadedKernel:
 def _split_launcher(run: Any) -> tuple[Any, Any]:
     """Split NVIDIA's launcher: return a function to the arguments of its C half, and that half.
 
-    Any other launcher, or one that allocates on each launch, stays whole.
+    Any other launcher stays whole, as does one that allocates on each launch, or numbers its
+    launches for Triton's race detector.
     """
     allocates = getattr(run, "global_scratch_size", 1) or getattr(run, "profile_scratch_size", 1)
     native, front, kept = getattr(run, "launch", None), copy.copy(run), threading.local()
@@ -212,7 +213,7 @@ def _split_launcher(run: Any) -> tuple[Any, Any]:
     def keep(*arguments: Any) -> None:
         kept.arguments = arguments
 
-    if allocates or type(run).__name__ != "CudaLauncher":
+    if allocates or getattr(run, "gsan_enabled", False) or type(run).__name__ != "CudaLauncher":
         return None, None
     front.launch = keep
     if isinstance(native, types.FunctionType):  # it encodes descriptors, then calls `launcher`

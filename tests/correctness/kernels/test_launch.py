@@ -70,6 +70,9 @@ def test_this_tritons_launcher_splits_into_its_two_halves(monkeypatch):
     del tensor
     assert is_alive() is None
 
+    launcher.gsan_enabled = True
+    assert _compat._split_launcher(launcher) == (None, None)
+
 
 def test_threads_never_get_each_others_launchers(monkeypatch):
     imported = {}  # as in Triton 3.6, where each launcher is a module of the same name
