@@ -1,4 +1,4 @@
-"""DPO. A row is one pair, so that its two answers meet in one chunk."""
+"""DPO. A row is one pair, so that no row's gradient depends on another row."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,7 +15,6 @@ def dpo_loss(
 ) -> tuple[Tensor, flce.TokenScores]:
     def objective(scores: flce.TokenScores, reference: Tensor) -> Tensor:
         chosen, rejected = (scores.logprobs.sum(2) - reference).unbind(1)
-        return -F.logsigmoid(beta * (chosen - rejected)).sum()
+        return -F.logsigmoid(beta * (chosen - rejected)).mean()
 
-    total, scores = flce.linear_objective(hidden, head, labels, objective, reference_logprobs)
-    return total / len(labels), scores
+    return flce.linear_objective(hidden, head, labels, objective, reference_logprobs)

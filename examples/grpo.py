@@ -24,11 +24,10 @@ def grpo_loss(
         gain = torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
         kl = gap.exp() - gap - 1
         assert scores.entropy is not None
-        return (kl_weight * kl - gain - entropy_bonus * scores.entropy).where(mask, 0).sum()
+        losses = kl_weight * kl - gain - entropy_bonus * scores.entropy
+        return losses.where(mask, 0).sum() / count
 
     mask = labels != -100
-    total, scores = flce.linear_objective(
-        hidden, head, labels, objective, advantages[:, None], old_logprobs, reference_logprobs,
-        mask, entropy=True,
-    )  # fmt: skip
-    return total / mask.sum().clamp_min(1), scores
+    count = mask.sum().clamp_min(1)
+    per_row = (advantages[:, None], old_logprobs, reference_logprobs, mask)
+    return flce.linear_objective(hidden, head, labels, objective, *per_row, entropy=True)

@@ -18,11 +18,9 @@ def gspo_loss(
         scores: flce.TokenScores, advantages: Tensor, old: Tensor, mask: Tensor
     ) -> Tensor:
         ratio = ((scores.logprobs - old).where(mask, 0).sum(1) / mask.sum(1).clamp_min(1)).exp()
-        return -torch.minimum(
-            ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages
-        ).sum()
+        clipped = ratio.clamp(1 - clip, 1 + clip)
+        return -torch.minimum(ratio * advantages, clipped * advantages).mean()
 
-    total, scores = flce.linear_objective(
+    return flce.linear_objective(
         hidden, head, labels, objective, advantages, old_logprobs, labels != -100
     )
-    return total / len(labels), scores

@@ -40,6 +40,24 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def checkpoint_phase() -> str:
+    """Return "forward" or "recompute" inside PyTorch's non-reentrant checkpoint, and else ""."""
+    if (hooks := saved_tensor_hooks()) is None:
+        return ""
+    owner = getattr(hooks[0], "__qualname__", "").partition(".")[0]
+    return {"_checkpoint_hook": "forward", "_recomputation_hook": "recompute"}.get(owner, "")
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Unlike a pair of hooks that do nothing, this keeps autograd's check for overwrites."""
+    with contextlib.ExitStack() as restore:
+        while (hooks := saved_tensor_hooks()) is not None:
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            restore.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
 def allowing_graphs(count: int) -> Any:
     return torch._dynamo.config.patch(recompile_limit=count, accumulated_recompile_limit=count)
 

@@ -64,6 +64,7 @@ class Results(NamedTuple):
     unit: Tensor | None = None  # in float16, what the stored gradients are multiples of
     kept: Any = None  # where forward keeps E: from a grad_output to the head's gradients
     most_counted: Any = None  # the number that max_counted="count" has read
+    excess_error: Tensor | None = None  # see `Exchange`
     grad_input: Tensor | None = None
     grad_weight: Tensor | None = None
     grad_bias: Tensor | None = None
@@ -274,8 +275,11 @@ class Exchange(NamedTuple):
     picks: Picks | None
     grad_output: Tensor  # (N,)
     score_factors: Tensor
+    # Terms of a sum: the gradients' estimated squared error, less what the bound allows. Unless
+    # that sum is at most 0, the gradients are made again. The first N terms are the tokens'.
+    excess_error: Tensor
 
     @classmethod
     def of(cls, parts: Parts) -> "Exchange":
-        gradients = parts["grad_output"], parts["score_factors"]
+        gradients = parts["grad_output"], parts["score_factors"], parts["excess_error"]
         return cls(TokenResults.of(parts), Picks.of(parts), *gradients)

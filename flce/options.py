@@ -30,7 +30,8 @@ class BaseOptions:
     counting: str = ""  # max_counted is "promised" as a number, or is to be "read"
     max_counted: int | None = None  # the number, once it is known. No plan sees it
     fp8: bool = False  # grad_precision="fp8"
-    traced: bool = False  # the call runs as a custom operator
+    traced: bool = False  # an operator or a checkpoint must know the results' shapes beforehand
+    checkpoint: str = ""  # which run of an activation checkpoint it is: "forward" or "recompute"
     has_picks: bool = False  # there are K targets a token
     objective: bool = False  # one runs inside the pass
     # Of a head whose rows are spread over the ranks of a process group:

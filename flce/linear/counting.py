@@ -33,6 +33,11 @@ class Bound(NamedTuple):
         return results._replace(most_counted=self.most) if was_read else results
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Return whether a CUDA graph is being recorded, in which nothing may wait."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def counted_tokens(operands: Operands, options: BaseOptions) -> Tensor | None:
     """Return whether each token counts. Without labels, all do."""
     ids = operands.target if operands.picks is None else operands.picks
@@ -50,7 +55,7 @@ def bound_of(step: Pass, operands: Operands, options: BaseOptions) -> Bound:
         return Bound(min(most, step.tokens))
     if not (step.compacts and step.tokens):
         return Bound(step.tokens)
-    if operands.input.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(operands.input.device):
         raise RuntimeError(
             'max_counted="count" waits for the GPU, which a CUDA graph cannot capture; '
             "pass a number of tokens instead"

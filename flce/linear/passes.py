@@ -9,7 +9,7 @@ from flce.linear import shards
 from flce.linear.counting import BOUND, Bound, bound_of, counted_tokens
 from flce.linear.engines import unfused
 from flce.memory import Memory, carry_out
-from flce.operands import OBJECTIVE, Exchange, Operands, Results, Wanted
+from flce.operands import GRADIENTS, OBJECTIVE, Exchange, Operands, Results, Wanted
 from flce.options import Options
 from flce.plan.linear import plan_linear
 from flce.plan.passes import Pass
@@ -36,7 +36,18 @@ def run_objective(
     _check_tokens(operands, options)
     bound = bound_of(step, operands, options)
     results = carry_out(step, operands, _run_pass, **{BOUND: bound, OBJECTIVE: objective})
+    if step.waits_to_redo:
+        assert results.excess_error is not None
+        if not _all_ranks(results.excess_error.sum() <= 0, options):  # backward makes them instead
+            results = results._replace(**dict.fromkeys(GRADIENTS))
     return bound.noted_in(results, step)
+
+
+def _all_ranks(holds: Tensor, options: Options) -> bool:
+    """A backward that makes dX adds it up over the shards, so they must decide alike."""
+    return bool(
+        shards.gather(holds[None], shards.group_of(options)).all() if options.shards else holds
+    )
 
 
 def run(operands: Operands, wanted: Wanted, options: Options) -> Results:

@@ -5,13 +5,14 @@ returns the first `RETURNED` members of `Results`.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from flce.operands import Operands, Results, Wanted
-from flce.ops import tracing
+from flce.ops import checkpoint, tracing
 from flce.ops.operators import Operator
 from flce.ops.sharded_heads import check_whole
 from flce.ops.stored import StoredGradients
@@ -50,6 +51,8 @@ def apply(name: str, operator: Operator, call: Call) -> Any:
         operands = operands._replace(divisor=one * divisor)
     wanted = wanted_gradients(operands)
     tracing.refuse_other_derivatives(name, operands)
+    if True in wanted:
+        options = checkpoint.noted_in(options)
     if tracing.is_traced(operands):
         return operator(operands, wanted, options)
     if True in wanted:
@@ -65,18 +68,29 @@ def save(
     differentiable: int = 1,  # how many of the results are
     more: tuple[Tensor | None, ...] = (),
 ) -> None:
+    stored: Any = checkpoint.NOTHING_STORED
+    if options.checkpoint:
+        shapes = checkpoint.stored_shapes(operands, ctx.needs_input_grad[:3], options)
+        stored = checkpoint.to_save(results, shapes, operands.input)
+    scale = results.scale if options.reduction == "mean" else None
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*operands[:_SOFTMAX], results.softmax, results.scale, *more)
+    ctx.save_for_backward(*operands[:_SOFTMAX], results.softmax, scale, *stored, *more)
     ctx.mark_non_differentiable(*[x for x in results[differentiable:] if isinstance(x, Tensor)])
-    ctx.options, ctx.stored = options, None
-    if results.most_counted is not None:
-        ctx.options = dataclasses.replace(options, max_counted=results.most_counted)
+    ctx.options, ctx.stored = with_count(options, results), None
     # An exported graph stores the gradients that the inputs needed when it was traced.
     for gradient, needed in zip(results[-3:], ctx.needs_input_grad, strict=False):
         if needed and gradient is None and results.kept is None:
             return
     # Not through save_for_backward: autograd clones a gradient that something else holds.
-    ctx.stored = StoredGradients(operands, results, options)
+    if not options.checkpoint:
+        ctx.stored = StoredGradients(operands, results, options)
+
+
+def with_count(options: Any, results: Results) -> Any:
+    """Hand backward the count that forward has read, so that it need not wait again."""
+    if results.most_counted is None:
+        return options
+    return dataclasses.replace(options, max_counted=results.most_counted)
 
 
 def refuse_double_backward(name: str) -> None:
@@ -85,46 +99,62 @@ def refuse_double_backward(name: str) -> None:
         raise RuntimeError(f"flce.{name} does not support double backward, got create_graph=True")
 
 
-def load(ctx: Any, grad_output: Tensor) -> Operands:
-    """Return the operands of a backward pass that makes the gradients."""
-    return load_with_more(ctx, grad_output)[0]
-
-
-def load_with_more(ctx: Any, grad_output: Tensor | None = None) -> tuple[Operands, Any]:
-    """Also return what else was saved. A checkpoint lets a backward read all this only once."""
-    saved = ctx.saved_tensors
-    scale, *more = saved[_SOFTMAX + 1 :]
-    if ctx.options.reduction == "mean":
-        grad_output = grad_output * scale
-    operands = Operands(*saved[: _SOFTMAX + 1])._replace(grad_output=grad_output)
-    if operands.linear_weight is not None:
-        for name in _HEAD_PARAMETERS:  # a sharding wrapper may have freed them since
-            if (parameter := getattr(operands, name)) is not None:
-                check_whole(name, parameter)
-    return operands, more
-
-
 def needs_operator(operands: Operands) -> bool:
     """Whether a backward must go through the custom operator: it is traced, or its forward was."""
     return tracing.is_traced(operands) or operands.floats is not None
 
 
-def compute_gradients(ctx: Any, operator: Operator, operands: Operands) -> tuple[Any, ...]:
-    run = operator if needs_operator(operands) else operator.run
-    return (*run(operands, tuple(ctx.needs_input_grad[:3]), ctx.options)[-3:], None, None, None)
+class Saved(NamedTuple):
+    operands: Operands
+    scale: Any
+    recomputed: Results | None
+    more: Any
 
 
-def can_use_stored(ctx: Any, grad_output: Tensor) -> bool:
-    """A tracer cannot follow a pass over a kept E, which is no operator."""
-    if ctx.stored is not None and ctx.stored.kept is not None and tracing.is_traced((grad_output,)):
-        ctx.stored = None
-    return ctx.stored is not None
+class Backward:
+    """One backward through what `save` has saved."""
 
+    def __init__(self, ctx: Any, operator: Operator) -> None:
+        self.ctx, self.operator = ctx, operator
 
-def scale_stored(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
-    stored, ctx.stored = ctx.stored, None  # a second backward computes them
-    if ctx.options.reduction == "none":  # only dX is stored, and perhaps E
-        target = Operands(*ctx.saved_tensors[:_SOFTMAX]).target
-        assert target is not None
-        grad_output = grad_output.where(target.long() != ctx.options.ignore_index, 0)[..., None]
-    return (*stored.times(grad_output), None, None, None)
+    @functools.cached_property
+    def saved(self) -> Saved:
+        """A checkpoint lets a backward read the saved tensors only once."""
+        tensors = self.ctx.saved_tensors
+        (scale, *rest), count = tensors[_SOFTMAX + 1 :], len(checkpoint.NOTHING_STORED)
+        operands = Operands(*tensors[: _SOFTMAX + 1])
+        return Saved(operands, scale, checkpoint.recomputed(rest[:count]), rest[count:])
+
+    def gradients(self, grad_output: Tensor) -> tuple[Any, ...]:
+        return self.from_stored(grad_output) or self.computed(self.operands(grad_output))
+
+    def from_stored(self, grad_output: Tensor) -> tuple[Any, ...] | None:
+        """Scale the gradients that forward has made, if it has. A second backward finds none."""
+        options, stored, self.ctx.stored = self.ctx.options, self.ctx.stored, None
+        if options.checkpoint and self.saved.recomputed is not None:
+            stored = StoredGradients(self.saved.operands, self.saved.recomputed, options)
+        # A tracer cannot follow a pass over a kept E, which is no operator.
+        if stored is None or (stored.kept is not None and tracing.is_traced((grad_output,))):
+            return None
+        if options.reduction == "none":  # only dX is stored, and perhaps E
+            target = self.saved.operands.target
+            assert target is not None
+            grad_output = grad_output.where(target.long() != options.ignore_index, 0)[..., None]
+        return (*stored.times(grad_output), None, None, None)
+
+    def operands(self, grad_output: Tensor | None = None) -> Operands:
+        """Return the operands of a pass that makes the gradients."""
+        if self.ctx.options.reduction == "mean":
+            grad_output = grad_output * self.saved.scale
+        operands = self.saved.operands._replace(grad_output=grad_output)
+        if operands.linear_weight is not None:
+            for name in _HEAD_PARAMETERS:  # a sharding wrapper may have freed them since
+                if (parameter := getattr(operands, name)) is not None:
+                    check_whole(name, parameter)
+        return operands
+
+    def computed(self, operands: Operands) -> tuple[Any, ...]:
+        self.ctx.stored = None
+        run = self.operator if needs_operator(operands) else self.operator.run
+        results = run(operands, tuple(self.ctx.needs_input_grad[:3]), self.ctx.options)
+        return (*results[-3:], None, None, None)

@@ -125,9 +125,10 @@ class CrossEntropy(torch.autograd.Function):
         autograd.refuse_double_backward("cross_entropy")
         if grad_output is None:
             return autograd.NO_GRADIENTS
-        operands = autograd.load(ctx, grad_output)
+        backward = autograd.Backward(ctx, OPERATOR)
+        operands = backward.operands(grad_output)
         if not (ctx.options.inplace_backward and autograd.needs_operator(operands)):
-            return autograd.compute_gradients(ctx, OPERATOR, operands)
+            return backward.computed(operands)
         logits = operands.input.detach()
         _OVERWRITE(operands._replace(input=logits), (True, False, False), ctx.options)
         return (logits, *autograd.NO_GRADIENTS[1:])

@@ -182,9 +182,7 @@ class Divergence(torch.autograd.Function):
         autograd.refuse_double_backward(ctx.function)
         if grad_output is None:
             return autograd.NO_GRADIENTS
-        if ctx.stored is not None:
-            return autograd.scale_stored(ctx, grad_output)
-        return autograd.compute_gradients(ctx, OPERATOR, autograd.load(ctx, grad_output))
+        return autograd.Backward(ctx, OPERATOR).gradients(grad_output)
 
 
 OPERATOR = Operator("jsd", _run, DivergenceOptions, Divergence)

@@ -85,7 +85,7 @@ def linear_cross_entropy(
 
     Args:
         input: Hidden states, `(..., H)`.
-        linear_weight: The head, `(V, H)`.
+        linear_weight: The head, `(V, H)`. A module's `weight` leaves out any LoRA adapter on it.
         target: Class indices, `(...)`.
         linear_bias: `(V,)`.
         weight: Class weights, `(V,)`, as in `F.cross_entropy`.
@@ -107,7 +107,7 @@ def linear_cross_entropy(
         accum_dtype: The dtype in which the chunks of the weight gradient are added up.
         recompute: Make the logits again in backward: slower, with no gradient held until then.
         backend: `"triton"`, `"cublas"`, `"torch"`, `"compile"`, or `"auto"`: the quickest there is.
-        options: Only None, so that a call of PyTorch's function of this name carries over.
+        options: Only None. In place of PyTorch's `options`, pass `chunk_size` and `accum_dtype`.
 
     Returns:
         The loss in float32, or in float64 for float64 input.
@@ -162,9 +162,7 @@ class LinearCrossEntropy(torch.autograd.Function):
         autograd.refuse_double_backward("linear_cross_entropy")
         if grad_output is None:
             return autograd.NO_GRADIENTS
-        if autograd.can_use_stored(ctx, grad_output):
-            return autograd.scale_stored(ctx, grad_output)
-        return autograd.compute_gradients(ctx, OPERATOR, autograd.load(ctx, grad_output))
+        return autograd.Backward(ctx, OPERATOR).gradients(grad_output)
 
 
 OPERATOR = Operator("linear_cross_entropy", passes.run, Options, LinearCrossEntropy)

@@ -112,28 +112,27 @@ class LinearLogprobs(torch.autograd.Function):
         autograd.refuse_double_backward("linear_logprobs")
         if not ctx.options.entropy:
             of_entropy = None  # the operator's placeholder for an output nobody asked for
+        backward = autograd.Backward(ctx, OPERATOR)
         if of_lse is None and of_entropy is None:
             if of_logprobs is None:
                 return autograd.NO_GRADIENTS
-            if autograd.can_use_stored(ctx, of_logprobs):
-                return autograd.scale_stored(ctx, -of_logprobs)
-        return sweep(ctx, (of_logprobs, of_lse, of_entropy))
+            may_have_stored = ctx.stored is not None or ctx.options.checkpoint
+            if may_have_stored and (scaled := backward.from_stored(-of_logprobs)):
+                return scaled
+        operands, (entropy, picked) = backward.operands(), backward.saved.more
+        assert operands.softmax is not None
+        grad_output, factors, pick_gradient = as_pass_gradients(
+            (of_logprobs, of_lse, of_entropy), operands.softmax[..., 0], entropy, operands.picks,
+            ctx.options.ignore_index,
+        )  # fmt: skip
+        operands = operands._replace(
+            grad_output=grad_output, score_factors=factors, picked=picked,
+            pick_gradient=pick_gradient,
+        )  # fmt: skip
+        return backward.computed(operands)
 
 
 ScoreGradients = tuple[Tensor | None, ...]  # of the log-probabilities, lse and the entropy
-
-
-def sweep(ctx: Any, gradients: ScoreGradients) -> tuple[Tensor | None, ...]:
-    """Make the logits again, and from them the gradients of what `LinearLogprobs` has saved."""
-    ctx.stored, (operands, (entropy, picked)) = None, autograd.load_with_more(ctx)
-    assert operands.softmax is not None
-    grad_output, factors, pick_gradient = as_pass_gradients(
-        gradients, operands.softmax[..., 0], entropy, operands.picks, ctx.options.ignore_index
-    )
-    operands = operands._replace(
-        grad_output=grad_output, score_factors=factors, picked=picked, pick_gradient=pick_gradient
-    )
-    return autograd.compute_gradients(ctx, OPERATOR, operands)
 
 
 def as_pass_gradients(

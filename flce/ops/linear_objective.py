@@ -7,15 +7,28 @@ import torch
 from torch import Tensor
 
 from flce.linear import passes
-from flce.ops import autograd, linear_logprobs, tracing
+from flce.linear.counting import is_capturing
+from flce.operands import Operands, Results
+from flce.ops import autograd, checkpoint, linear_logprobs, tracing
 from flce.ops.autograd import Call
+from flce.ops.chunked_objective import ChunkedObjective
 from flce.ops.linear_logprobs import LinearLogprobs, TokenScores
-from flce.ops.objective import ChunkedObjective, Objective, PerRow, check_objective, evaluate
+from flce.ops.objective import (
+    Differentiator,
+    Evaluation,
+    Objective,
+    PerRow,
+    check_objective,
+    evaluate,
+)
 from flce.ops.stored import StoredGradients
 from flce.options import Backend, ChunkSize, GradPrecision, MaxCounted, MaxScratch
 from flce.plan.objective import plan_objective
 from flce.plan.passes import Pass
+from flce.plan.results import gradient_shapes
 from flce.plan.spec import Spec
+
+_ROUNDINGS = 8  # by which two orders of multiplying a gradient may differ
 
 
 def linear_objective(
@@ -36,13 +49,16 @@ def linear_objective(
     chunk_size: ChunkSize = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, TokenScores]:
-    """Sum `objective(scores, *per_row)` over chunks of whole rows of dimension 0.
+    """Compute `objective(linear_logprobs(...), *per_row)`, with one matrix product less.
+
+    That saving needs each row of dimension 0 to have a gradient that does not depend on the other
+    rows' scores. Any other objective gets the same result, more slowly than from `linear_logprobs`.
 
     Args:
-        objective: Takes a chunk's `TokenScores` and its rows of `per_row`, and returns a scalar:
-            a sum over those rows, never their mean. It may close over no tensor that needs a
-            gradient.
-        per_row: Tensors that are cut along dimension 0 like the target, and get their gradients.
+        objective: Takes the `TokenScores` of all rows, and `per_row`, and returns a scalar. It is
+            called once for each chunk, and only the last call has the true scores in every row.
+            So it should have no side effects: take metrics from the returned scores.
+        per_row: Tensors with the target's rows in dimension 0, which get their gradients.
 
     The other arguments are those of `linear_logprobs`.
 
@@ -79,45 +95,120 @@ def apply(
     tracing.refuse_other_derivatives(name, (*operands, *per_row))
     if not tracing.is_traced((*operands, *per_row)):
         spec = Spec.of(operands, autograd.wanted_gradients(operands), options)
-        if (step := plan_objective(spec).step) is not None:
-            arguments = (*operands[:3], call, step, objective, *per_row)
-            loss, *scores = LinearObjective.apply(*arguments)
-            return loss, TokenScores(*scores)
+        step = plan_objective(spec).step
+        if step is not None and not (step.waits_to_redo and is_capturing(operands.input.device)):
+            return _inside_the_pass(step, call, objective, per_row)
     whole = TokenScores(*autograd.apply(name, linear_logprobs.OPERATOR, call)[:4])
     detached = TokenScores._make([None if x is None else x.detach() for x in whole])
     return evaluate(objective, whole, per_row), detached
 
 
-class LinearObjective(torch.autograd.Function):
-    """Forward makes every gradient. A first backward scales them, and a later one sweeps."""
+def _inside_the_pass(
+    step: Pass, call: Call, objective: Objective, per_row: PerRow
+) -> tuple[Tensor, TokenScores]:
+    operands, options, _ = call
+    differentiate, noted = (
+        Differentiator(objective, operands.input.device),
+        checkpoint.noted_in(options),
+    )
+
+    def attach(results: Results) -> TokenScores:
+        with torch.enable_grad():
+            return TokenScores(*_Scores.apply(*operands[:3], operands, results, options))
+
+    if noted.checkpoint == "forward":
+        wanted = autograd.wanted_gradients(operands)
+        with torch.no_grad():
+            results = passes.run(operands, wanted, dataclasses.replace(noted, fp8=False))
+        evaluation = differentiate(attach(results), per_row)
+    else:
+        chunked = ChunkedObjective(differentiate, per_row, call, attach)
+        with torch.no_grad():
+            results = passes.run_objective(step, operands, options, chunked)
+        evaluation = chunked.evaluation
+    loss = evaluation.loss if evaluation.uses_others else evaluation.loss.detach()
+    arguments = (*operands[:3], loss, evaluation, results, noted, *evaluation.arguments)
+    return _Loss.apply(*arguments), TokenScores._make(results[:4])
+
+
+class _Scores(torch.autograd.Function):
+    """`linear_logprobs` on results that are made already. Its backward makes the logits again.
+
+    A first backward of the loss does not get here. A second one does, and so does a term that the
+    caller has taken out of the objective.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None,
-        call: Call, step: Pass, objective: Objective, *per_row: Tensor | None,
+        operands: Operands, results: Results, options: Any,
     ) -> tuple[Tensor | None, ...]:  # fmt: skip
-        operands, options, _ = call
-        chunked = ChunkedObjective(objective, per_row, input, options.ignore_index)
-        results = passes.run_objective(step, operands, options, chunked)
-        LinearLogprobs.save(ctx, operands, results, options)
-        ctx.mark_non_differentiable(*[x for x in results[:4] if x is not None])
-        summed = dataclasses.replace(options, reduction="sum")
-        ctx.stored, ctx.gradients = StoredGradients(operands, results, summed), chunked.gradients
-        return torch.stack(chunked.losses).sum(), *results[:4]
+        scores = [None if x is None else x.detach() for x in results[:4]]
+        LinearLogprobs.save(ctx, operands, Results._make([*scores, *results[4:]]), options)
+        ctx.offer = None
+        return tuple(scores)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         autograd.refuse_double_backward("linear_objective")
-        if grad_output is None:
-            return (*autograd.NO_GRADIENTS, *[None] * (len(ctx.gradients) - 3))
-        grad_output = grad_output.to(ctx.options.loss_dtype)
+        offer, ctx.offer = ctx.offer, None
+        if offer is not None:
+            stored, grad_output, expected = offer
+            if not is_capturing(grad_output.device) and all(map(_agree, expected, gradients)):
+                return (*stored.times(grad_output), None, None, None)
+            del stored, offer  # before the sweep takes a dW of its own
+        return LinearLogprobs.backward(ctx, *gradients)
 
-        def scaled(gradients: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-            return tuple(None if x is None else x * grad_output for x in gradients)
 
-        stored, ctx.stored = ctx.stored, None
+def _agree(expected: Tensor | None, given: Tensor | None) -> bool:
+    """This waits for the device."""
+    if expected is None or given is None:
+        return expected is given
+    allowed = _ROUNDINGS * torch.finfo(expected.dtype).eps * expected.abs().max()
+    return bool((given - expected).abs().max() <= allowed)
+
+
+class _Loss(torch.autograd.Function):
+    """The objective's value. A first backward only scales the gradients that forward has made."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, loss: Tensor,
+        evaluation: Evaluation, results: Results, options: Any, *arguments: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        head = Operands(input, linear_weight, linear_bias)
+        ctx.set_materialize_grads(False)
+        ctx.options, ctx.stored = dataclasses.replace(options, reduction="sum"), None
+        ctx.gradients, ctx.uses_others = evaluation.gradients, evaluation.uses_others
+        assert arguments[0] is not None
+        ctx.scores = arguments[0].grad_fn  # the context of `_Scores`
+        ctx.scores.options = autograd.with_count(ctx.scores.options, results)
+        if options.checkpoint:
+            shapes = gradient_shapes(head._asdict(), ctx.needs_input_grad[:3])
+            ctx.save_for_backward(*head[:3], *checkpoint.to_save(results, shapes, input))
+        elif any(x is not None for x in results[-3:]):
+            ctx.stored = StoredGradients(head, results, ctx.options)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, of_loss: Tensor | None) -> tuple[Tensor | None, ...]:
+        autograd.refuse_double_backward("linear_objective")
+        nothing = (None,) * 3
+        if of_loss is None:
+            return (None,) * len(ctx.needs_input_grad)
+        grad_output, stored, ctx.stored = of_loss.to(ctx.options.loss_dtype), ctx.stored, None
+        if ctx.options.checkpoint:
+            saved = ctx.saved_tensors
+            if (results := checkpoint.recomputed(saved[3:])) is not None:
+                stored = StoredGradients(Operands(*saved[:3]), results, ctx.options)
+
+        def scaled(gradients: list[Tensor | None]) -> list[Tensor | None]:
+            return [None if x is None else x * grad_output for x in gradients]
+
+        if ctx.uses_others:  # only autograd reaches them, so the scores get a gradient as well
+            ctx.scores.offer = stored and (stored, grad_output, scaled(ctx.gradients[:3]))
+            return (*nothing, of_loss, *nothing, *[None] * len(ctx.gradients))
         if stored is None:
-            of_head = linear_logprobs.sweep(ctx, scaled(ctx.gradients[:3]))[:3]
-        else:
-            of_head = stored.times(grad_output)
-        return (*of_head, None, None, None, *scaled(ctx.gradients[3:]))
+            return (*nothing, None, *nothing, *scaled(ctx.gradients))
+        of_per_row = scaled(ctx.gradients[3:])
+        return (*stored.times(grad_output), None, *nothing, *nothing, *of_per_row)

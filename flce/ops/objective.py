@@ -1,14 +1,14 @@
-"""Call a user's objective: on all scores under autograd, or on a chunk's inside a pass."""
+"""Check a user's objective, call it on all rows, and differentiate it by the scores."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from flce.operands import Exchange
-from flce.ops.linear_logprobs import ScoreGradients, TokenScores, as_pass_gradients
+from flce import _compat
+from flce.ops.linear_logprobs import TokenScores
 
 Objective = Callable[..., Tensor]
 PerRow = Sequence[Tensor | None]
@@ -34,106 +34,73 @@ def check_objective(objective: Any, per_row: PerRow, input: Tensor) -> None:
 
 def evaluate(objective: Objective, scores: TokenScores, per_row: PerRow) -> Tensor:
     """The objective gets copies of the scores, which it may overwrite."""
-    own = TokenScores._make([None if x is None else x.clone() for x in scores])
-    rows = [x.view_as(x) if x is not None and x.requires_grad else x for x in per_row]
-    if torch.compiler.is_compiling():  # which leaves the objective to autograd, and has no nodes
-        return _checked(objective(own, *rows))
-    arguments = {x.grad_fn for x in (*own, *rows) if x is not None}
-    loss = _checked(objective(own, *rows))
-    _refuse_other_inputs(loss, arguments)
-    return loss
-
-
-def _checked(loss: Any) -> Tensor:
+    loss = objective(
+        TokenScores._make([None if x is None else x.clone() for x in scores]), *per_row
+    )
     if not isinstance(loss, Tensor) or not loss.is_floating_point():
         what = loss.dtype if isinstance(loss, Tensor) else type(loss).__name__
         raise TypeError(f"objective must return a floating-point scalar tensor, got {what}")
     if loss.ndim != 0:
-        raise ValueError(
-            "objective must return a scalar, the sum over the rows that it is given, "
-            f"got shape {tuple(loss.shape)}"
-        )
-    return loss
+        raise ValueError(f"objective must return a scalar, got shape {tuple(loss.shape)}")
+    if loss.is_cpu and not scores.lse.is_cpu:  # a copy would wait for the GPU
+        return scores.lse.new_zeros((), dtype=loss.dtype) + loss
+    return loss.to(scores.lse.device)
 
 
-def _refuse_other_inputs(loss: Tensor, arguments: set[Any]) -> None:
+class Evaluation(NamedTuple):
+    loss: Tensor  # with its graph, from which the caller may have taken other terms
+    arguments: list[Tensor | None]  # the log-probabilities, lse, the entropy, and `per_row`
+    gradients: list[Tensor | None]  # of those
+    uses_others: bool  # tensors that need a gradient, and are none of the arguments
+
+
+class Differentiator:
+    """Runs an objective as its caller would have, from inside a pass."""
+
+    def __init__(self, objective: Objective, device: torch.device) -> None:
+        self.objective = objective
+        casts = device.type != "meta" and torch.is_autocast_enabled(device.type)
+        self.autocast = (device.type, torch.get_autocast_dtype(device.type)) if casts else None
+
+    def __call__(self, scores: TokenScores, per_row: PerRow) -> Evaluation:
+        with _own_graph():
+            arguments = [*scores[:3], *map(_own_view, per_row)]
+            wanted = {at: x for at, x in enumerate(arguments) if x is not None and x.requires_grad}
+            ends = {x.grad_fn for x in wanted.values()}
+            with torch.autocast(*self.autocast) if self.autocast else contextlib.nullcontext():
+                loss = evaluate(self.objective, scores, arguments[3:])
+            found: dict[int, Tensor | None] = {}
+            if loss.requires_grad:
+                found = dict(zip(wanted, _gradients(loss, [*wanted.values()]), strict=True))
+            uses_others = _reaches_a_leaf(loss, ends)
+        return Evaluation(loss, arguments, [*map(found.get, range(len(arguments)))], uses_others)
+
+
+def _gradients(loss: Tensor, inputs: list[Tensor]) -> Sequence[Tensor | None]:
+    """Retain the graph, for terms that are taken out of it. A compiled objective may refuse to."""
+    try:
+        return torch.autograd.grad(loss, inputs, retain_graph=True, allow_unused=True)
+    except RuntimeError as error:
+        if "donated buffers" not in str(error):
+            raise
+    return torch.autograd.grad(loss, inputs, allow_unused=True)
+
+
+def _own_view(tensor: Tensor | None) -> Tensor | None:
+    return tensor.view_as(tensor) if tensor is not None and tensor.requires_grad else tensor
+
+
+def _reaches_a_leaf(loss: Tensor, ends: set[Any]) -> bool:
     waiting: list[Any] = [loss.view_as(loss).grad_fn]  # the loss may be a leaf itself
-    seen = {None, *arguments}
+    seen = {None, *ends}
     while waiting:
         if (node := waiting.pop()) in seen:
             continue
         if hasattr(node, "variable"):
-            raise ValueError(
-                "objective uses a tensor that needs a gradient and is none of its arguments; "
-                "pass it in per_row, expanded to one row each if need be, or detach it"
-            )
+            return True
         seen.add(node)
         waiting += [earlier for earlier, _ in node.next_functions]
-
-
-class ChunkedObjective:
-    """A pass calls this for each chunk. It keeps the losses, and their gradients for backward."""
-
-    def __init__(
-        self, objective: Objective, per_row: PerRow, input: Tensor, ignore_index: int
-    ) -> None:
-        self.objective, self.per_row, self.ignore_index = objective, per_row, ignore_index
-        self.rows, self.row_shape = input.shape[0], input.shape[1:-1]
-        self.losses: list[Tensor] = []
-        self.gradients: list[Tensor | None] = [None] * (3 + len(per_row))  # the scores' come first
-        kind = input.device.type
-        casts = kind != "meta" and torch.is_autocast_enabled(kind)
-        self.autocast = (kind, torch.get_autocast_dtype(kind)) if casts else None
-
-    def __call__(self, tokens: range, exchange: Exchange) -> None:
-        own, size = slice(tokens.start, tokens.stop), self.row_shape.numel()
-        rows, scores = slice(own.start // size, own.stop // size), _scores_of(exchange, own)
-        by_row = [None if x is None else x.view(-1, *self.row_shape, *x.shape[1:]) for x in scores]
-        gradients = self._differentiate(by_row, rows)
-        flat = (None if x is None else x.flatten(0, len(self.row_shape)) for x in gradients)
-        picks = exchange.picks
-        grad_output, factors, pick_gradient = as_pass_gradients(
-            tuple(flat), scores.lse, scores.entropy, picks and picks.ids[own], self.ignore_index
-        )
-        exchange.grad_output[own] = grad_output
-        exchange.score_factors[own] = 0 if factors is None else factors
-        if picks and picks.gradient is not None and pick_gradient is not None:
-            picks.gradient[own] = pick_gradient
-
-    def _differentiate(self, scores: list[Tensor | None], rows: slice) -> ScoreGradients:
-        leaves = [None if x is None else x.detach().requires_grad_() for x in scores[:3]]
-        leaves += [
-            None if x is None else x[rows].detach().requires_grad_(x.requires_grad)
-            for x in self.per_row
-        ]
-        wanted = {at: x for at, x in enumerate(leaves) if x is not None and x.requires_grad}
-        found: dict[int, Tensor | None] = {}
-        with _own_graph():
-            with torch.autocast(*self.autocast) if self.autocast else contextlib.nullcontext():
-                own = TokenScores._make([*leaves[:3], scores[3]])
-                loss = evaluate(self.objective, own, leaves[3:])
-            if loss.requires_grad:
-                gradients = torch.autograd.grad(loss, [*wanted.values()], allow_unused=True)
-                found = dict(zip(wanted, gradients, strict=True))
-        self.losses.append(loss.detach())
-        for at, gradient in found.items():
-            if gradient is not None:
-                if (whole := self.gradients[at]) is None:
-                    whole = self.gradients[at] = gradient.new_zeros(self.rows, *gradient.shape[1:])
-                whole[rows] = gradient
-        return tuple(map(found.get, range(3)))
-
-
-def _scores_of(exchange: Exchange, tokens: slice) -> TokenScores:
-    """They have the bits that the pass will return."""
-    (loss, softmax, argmax, entropy), picks = exchange.results, exchange.picks
-    assert argmax is not None
-    return TokenScores(
-        0 - loss[tokens] if picks is None else picks.logprobs[tokens],
-        softmax[tokens, 0] + softmax[tokens, 1],
-        None if entropy is None else entropy[tokens],
-        argmax[tokens],
-    )
+    return False
 
 
 @contextlib.contextmanager
@@ -141,7 +108,7 @@ def _own_graph() -> Iterator[None]:
     """Record a graph that is hidden from a checkpoint around the call, and stay on this thread."""
     with (
         torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+        _compat.without_saved_tensor_hooks(),
         torch.autograd.set_multithreading_enabled(False),
     ):
         yield

@@ -95,7 +95,8 @@ def _why_this_schedule(forward: Pass, backward: Pass | None) -> str:
         if isinstance(options, Options) and sweeps_in_forward(forward):
             return "so much smoothing must be subtracted before rounding, so forward sweeps again"
         if options.objective:
-            return f"forward runs the objective and makes the gradients, {_how(forward)}"
+            waits = ", and waits once to learn whether they are right" * forward.waits_to_redo
+            return f"forward runs the objective and makes the gradients, {_how(forward)}{waits}"
         return f"forward makes the gradients with the loss, {_how(forward)}"
     if backward is None:
         return f"no gradient is needed, so forward makes only the loss, {_how(forward)}"
@@ -111,7 +112,9 @@ def _why_this_schedule(forward: Pass, backward: Pass | None) -> str:
 
 def _of_precision(step: Pass) -> str:
     if step.in_fp8:
-        return "; the gradient products run in FP8"
+        return "; the gradient products run in FP8, and again in bfloat16 if they miss its bound"
+    if step.asks_for_fp8 and step.options.has_picks:
+        return "; the gradient products stay in bfloat16, since FP8 is too coarse for K targets"
     if step.asks_for_fp8 and step.tokens:
         return "; the gradient products stay in bfloat16, since FP8 would not pay at this size"
     return ""

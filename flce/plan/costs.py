@@ -52,6 +52,10 @@ class Costs(abc.ABC):
         """Return whether a "softmax" stage can take the vocabulary in slices."""
         return not self.options.objective  # whose gradient is unknown until the last slice
 
+    def may_redo(self, stage: Stage) -> bool:
+        """Return whether a stage's gradients may turn out wrong or inexact, and be made again."""
+        return stage.kind == "softmax" and self.options.objective and self.chunks(stage) > 1
+
     def softmax_chunks(self, choices: Iterable[int]) -> Iterable[int]:
         """Return the numbers of tokens near these that a "softmax" stage can take."""
         if not self.options.objective:

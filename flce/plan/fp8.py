@@ -58,7 +58,7 @@ def paying_stages(step: Pass, usual: Stage) -> Iterator[Stage]:
     """Yield the stages that should be quicker than the usual one, from the quickest down."""
     costs = Fp8Costs(step)
     total, hidden, _ = sizes = costs.sizes
-    if hidden < _LEAST_HIDDEN:
+    if hidden < _LEAST_HIDDEN or step.options.has_picks:
         return
     # Each chunk rounds dW twice, so there are half as many.
     count = max(ceil_div(costs.chunks(usual), 2), ceil_div(total, FP8_MOST_TOKENS))

@@ -1,5 +1,6 @@
 """What is particular to the fused route in the costs of a stage: its split-K, and its time."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -44,7 +45,22 @@ class FusedCosts(TiledCosts):
 
     def buffers(self, stage: Stage) -> Shapes:
         splits: Shapes = {"splits": ((), torch.int32)} if stage.with_input else {}
-        return super().buffers(stage) | splits
+        shapes = super().buffers(stage) | splits
+        if not self.may_redo(stage):
+            return shapes
+        # A redo is a sweep over the stage's own buffers, and these in place of their namesakes.
+        floats = self._sweep(stage, round_up(stage.tokens, TILE_ROWS))
+        if stage.with_input:  # its rounding takes the start of the partial sums
+            one_split = round_up(stage.tokens, TILE_COLUMNS) * self.sizes.hidden
+            least = math.prod(floats.pop("rounding")) + one_split
+            shapes["shared"] = (max(shapes["shared"][0], (least,)), torch.float32)
+            del floats["shared"]
+        own = {f"redo {name}": (shape, torch.float32) for name, shape in floats.items()}
+        return shapes | own | {"redo counted_tokens": ((), torch.int32)}
+
+    def launches(self, stage: Stage) -> int:
+        of_redo = self.may_redo(stage) and 1 + super().launches(stage.as_sweep())
+        return super().launches(stage) + of_redo
 
     def _products_1_2(self, stage: Stage, classes: int) -> float:
         hidden, tokens = self.sizes.hidden, stage.tokens

@@ -1,5 +1,6 @@
 """Plan the passes of the cross-entropy and the scores of a linear head."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -23,6 +24,7 @@ from flce.plan.search import Search, Stages, clipped
 from flce.plan.spec import ALIGNMENT, Spec
 from flce.plan.stages import Cut, Stage
 from flce.plan.tiled import MOST_ROUNDED_SMOOTHING
+from flce.plan.tiles import FP8_DEPTH
 from flce.plan.unfused import UnfusedCosts
 
 # By default, E is kept where it is a quarter of dW or less, or no larger than a sweep's block.
@@ -64,6 +66,9 @@ class LinearPlanner(HeadPlanner):
         return step
 
     def plan(self) -> Pass:
+        if self.options.checkpoint == "forward":  # refuse now what its second run would
+            again = dataclasses.replace(self.options, checkpoint="recompute")
+            plan_linear(self.spec._replace(options=again))
         if self.first.asks_for_fp8:
             fp8.refuse_unserved(self.first, stores=self.timing(with_budget=False) == "stored")
         self.hold_fp8_to_the_budget(step := super().plan())
@@ -214,6 +219,7 @@ class LinearPlanner(HeadPlanner):
                 scalar = step.scratch("lifted", options.loss_dtype)
                 step.launches += 1
             step.buffers["grad_output"] = scalar.recast(scalar.dtype, (step.tokens,), (0,))
+        plan_excess_error(step, in_fp8=bool(stages) and stages[0].in_fp8)
         made = GRADIENTS[:1] if timing == "kept" else GRADIENTS
         plan_gradients(step, {name: shapes[name] for name in made if name in shapes}, choice)
         lay_out = step.keep if timing == "kept" else step.scratch
@@ -249,6 +255,15 @@ class LinearPlanner(HeadPlanner):
 def sweeps_in_forward(step: Pass) -> bool:
     """The fused forward rounds p, then subtracts the smoothing. Too much would cancel p."""
     return step.route == "fused" and step.options.label_smoothing > MOST_ROUNDED_SMOOTHING
+
+
+def plan_excess_error(step: Pass, in_fp8: bool) -> None:
+    """Lay out a term for each token, and one for each strip of classes that is rounded to FP8."""
+    strips = in_fp8 * ceil_div(len(step.buffers["linear_weight"]), FP8_DEPTH)
+    if step.options.objective and step.route != "fused":  # the host reads it after the pass
+        step.output("excess_error", (step.tokens,), torch.float32)
+    elif step.options.objective or in_fp8:
+        step.scratch("excess_error", torch.float32, step.tokens + strips)
 
 
 def plan_gradients(step: Pass, gradients: Shapes, choice: Choice) -> None:

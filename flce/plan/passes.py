@@ -41,6 +41,7 @@ class Pass:
         self.temporary_bytes = 0  # that PyTorch's own operations take on top
         self.stages: list[Placed] = []  # of a pass over a head
         self.uses_room = False
+        self.may_redo = False  # see `Costs.may_redo`
         self.later: Pass | None = None  # the backward of a pass that keeps E
         self.seconds = 0.0  # an estimate, only to rank passes by
         self.products = 0.0
@@ -61,12 +62,18 @@ class Pass:
 
     @property
     def asks_for_fp8(self) -> bool:
-        """A later backward sweeps in bfloat16."""
-        return self.options.fp8 and "grad_output" not in self.layouts and any(self.spec.wanted[:2])
+        """A later backward sweeps in bfloat16, and a checkpoint's forward makes no gradient."""
+        is_first = "grad_output" not in self.layouts and self.options.checkpoint != "forward"
+        return self.options.fp8 and is_first and any(self.spec.wanted[:2])
 
     @property
     def in_fp8(self) -> bool:
         return any(placed.stage.in_fp8 for placed in self.stages)
+
+    @property
+    def waits_to_redo(self) -> bool:
+        """Only the fused products can be skipped by a decision on the device."""
+        return self.may_redo and self.route != "fused"
 
     @property
     def compacts(self) -> bool:

@@ -44,6 +44,7 @@ def place(step: Pass, costs: Costs, stages: Sequence[Stage]) -> Pass:
     start = step.workspace_bytes
     for stage in stages:
         step.stages.append(_place_stage(step, costs, stage, start))
+        step.may_redo |= costs.may_redo(stage)
         step.launches += costs.launches(stage)
         step.products += costs.products(stage)
         step.seconds += costs.seconds(stage)

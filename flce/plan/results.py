@@ -15,7 +15,7 @@ _TRAINED = ("input", "linear_weight", "linear_bias")
 
 def stores_gradients(has_head: bool, wanted: Wanted, options: Any, with_budget: bool) -> bool:
     """Return whether forward makes the gradients, so that backward only has to scale them."""
-    if not any(wanted):
+    if not any(wanted) or options.checkpoint == "forward":
         return False
     if isinstance(options, DivergenceOptions):
         # In float16, gradients made ahead of the loss scale would underflow.

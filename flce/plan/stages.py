@@ -50,6 +50,9 @@ class Stage(NamedTuple):
     def is_sliced(self) -> bool:
         return self.width < len(self.classes)
 
+    def as_sweep(self) -> "Stage":
+        return self._replace(kind="sweep", in_fp8=False)
+
 
 class Placed(NamedTuple):
     """A stage with its memory."""

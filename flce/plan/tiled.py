@@ -38,6 +38,13 @@ def gradient_form(step: Pass) -> Form:
     return "rescaled" if smoothing or options.compute_dtype == torch.float16 else "scaled"
 
 
+def takes_log_of_rounded(step: Pass) -> bool:
+    """Whether the gradient needs the logits, and has only the logarithm of a 16-bit E for them."""
+    options = step.options
+    needs_logits = options.objective and (options.entropy or options.softcap is not None)
+    return needs_logits and options.compute_dtype.itemsize == 2
+
+
 def tile_statistics(step: Pass, stage: Stage) -> list[str]:
     """Return the members of the kernels' `TileStatistics` that a "softmax" stage keeps."""
     wanted = {
@@ -73,6 +80,10 @@ class TiledCosts(Costs):
         self.is_scaled = gradient_form(step) == "scaled"
         self.smooths = self.is_scaled and bool(step.options.label_smoothing)  # by rank-one terms
         self.hidden_tiles = ceil_div(self.sizes.hidden, TILE_ROWS)
+
+    def may_redo(self, stage: Stage) -> bool:
+        is_inexact = stage.in_fp8 or (stage.kind == "softmax" and takes_log_of_rounded(self.step))
+        return is_inexact or super().may_redo(stage)
 
     def widths_near(self, width: int) -> Iterable[int]:
         tiles = ceil_div(width, TILE_COLUMNS)
@@ -194,6 +205,7 @@ class TiledCosts(Costs):
         a_chunk += 2 * (scales_x and self.smooths) + 2 * (
             stage.makes_gradients and not self.is_scaled
         )
+        once += self.may_redo(stage)  # it clears `excess_error`
         return once + 2 * (stage.with_input and self.smooths) + self.chunks(stage) * a_chunk
 
     def gpu_seconds(self, stage: Stage) -> float:

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import flce
 from flce.bench.operations.linear_cross_entropy import eager, floor, make_inputs
@@ -70,6 +71,14 @@ def test_frozen_head(gate):
 
 def test_recompute(gate):
     gate(*beside_the_floor(make_inputs(Workload(*SHAPES[0]), CUDA), recompute=True))
+
+
+def test_under_a_checkpoint(gate):
+    def checkpointed(*inputs):
+        return checkpoint(flce.linear_cross_entropy, *inputs, use_reentrant=False)
+
+    inputs = make_inputs(Workload(*SHAPES[1]), CUDA)
+    gate(loss_step(checkpointed, inputs, "full"), floor(inputs, "full"))
 
 
 def test_in_place(gate):

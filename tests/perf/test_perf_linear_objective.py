@@ -43,3 +43,11 @@ def test_objective(gate, objective):
 
 def test_k_targets(gate):
     gate(*beside_the_floor(weighted, ids_a_token=32))
+
+
+def with_rows_that_meet(scores, weights):
+    return weighted(scores, weights).square()
+
+
+def test_gradients_made_again(gate):
+    gate(*beside_the_floor(with_rows_that_meet))

@@ -25,6 +25,7 @@ _BLOCK_ROWS = 64 if INTERPRETED else 4
 _SEARCHED_TILES = tl.constexpr(4 if INTERPRETED else 128)
 _MEASURED_TILES = tl.constexpr(4 if INTERPRETED else 8)
 _ROUNDED_UP = tl.constexpr(1 + 2**-7)  # the most by which bfloat16 does
+_ALLOWED_ERROR = tl.constexpr(3.5e-3)  # that the tail may add, relative to the large terms
 
 
 class LargeTerms(NamedTuple):
@@ -76,6 +77,7 @@ def _take_large_terms(
     pitch: tl.tensor,
     tile_count: tl.tensor,
     out: LargeTerms,
+    excess_error: tl.tensor,
     SLOPED: tl.constexpr,
     REWRITTEN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -98,6 +100,7 @@ def _take_large_terms(
 
     columns, slots = tl.arange(0, COLUMNS)[None, :], (rows * SLOTS)[:, None]
     taken, tail_sum = tl.zeros((BLOCK_ROWS,), tl.int32), tl.zeros_like(mass)
+    allowance, squares = load_wide(row_scale + rows, counted) * _ALLOWED_ERROR, tl.zeros_like(mass)
     for first in range(0, tile_count, _SEARCHED_TILES):
         tiles = first + tl.arange(0, _SEARCHED_TILES)[None, :]
         own, searched = (
@@ -124,6 +127,8 @@ def _take_large_terms(
             large &= slot < SLOTS
             tl.store(out.classes + slots + slot, classes, mask=large)
             tl.store(out.terms + slots + slot, terms, mask=large)
+            allowed = tl.where(large, terms * allowance[:, None], 0.0)
+            squares += tl.sum(allowed * allowed, 1)
             tail = tl.where(large, 0.0, terms)
             tl.store(at, narrow(tail, at.dtype.element_ty), mask=tile >= 0)
             taken, tail_sum = taken + tl.sum(large.to(tl.int32), 1), tail_sum + tl.sum(tail, 1)
@@ -131,6 +136,7 @@ def _take_large_terms(
     tl.store(out.classes + slots + slot, NO_CLASS, mask=slot >= taken[:, None])
     tl.store(out.limit + rows, limit)
     tl.store(out.tail_sum + rows, tail_sum)
+    tl.atomic_add(excess_error + tokens, -squares, counted, sem="relaxed")
 
 
 def take_large_terms(
@@ -141,6 +147,7 @@ def take_large_terms(
     row_scale: Array,
     exps: Array,
     out: LargeTerms,
+    excess_error: Array,  # see `Exchange`; each token's term loses what its large terms allow
     sloped: bool,  # E has a softcap's slope, so the statistics do not describe it
     rewritten: bool,  # likewise for any row that `weigh_exps` left with a scale of 1
 ) -> Launch:
@@ -148,6 +155,6 @@ def take_large_terms(
     return Launch(
         _take_large_terms, (len(out.classes) // _BLOCK_ROWS,),
         *chunk, gathered, statistics, statistics.peak.stride(0), softmax, row_scale, Exps.of(exps),
-        tile_pitch(exps), len(exps), out, SLOPED=sloped, REWRITTEN=rewritten,
+        tile_pitch(exps), len(exps), out, excess_error, SLOPED=sloped, REWRITTEN=rewritten,
         BLOCK_ROWS=_BLOCK_ROWS, **OVERLAPPED,
     )  # fmt: skip

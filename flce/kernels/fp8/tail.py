@@ -22,6 +22,8 @@ from flce.plan.tiles import FP8_DEPTH
 
 SIDE = tl.constexpr(FP8_DEPTH)
 _SCANNED_ROWS = tl.constexpr(1024)
+# The root mean square of a product's relative error: of e4m3 by e4m3, and of e5m2 by e4m3.
+_INPUT_ERROR, _WEIGHT_ERROR = tl.constexpr(0.037), tl.constexpr(0.059)
 
 
 class ClassTail(NamedTuple):
@@ -53,7 +55,7 @@ def _largest_term(limit: tl.tensor, row_scale: tl.tensor, live: tl.tensor) -> tl
     return tl.max(largest, 0)
 
 
-@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "pitch"])
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "pitch", "first_term"])
 def _narrow_tail(
     order: TokenOrder,
     start: tl.tensor,
@@ -65,11 +67,14 @@ def _narrow_tail(
     limit: tl.tensor,
     row_scale: tl.tensor,
     tail: ClassTail,  # None when `by_class` is
+    excess_error: tl.tensor,
+    first_term: tl.tensor,
 ) -> None:
     await_predecessor()
     live, strip = live_rows(order, start, size), tl.program_id(0)
     fourths, columns = tl.arange(0, SIDE // 4), tl.arange(0, SIDE)
     sums = tl.zeros((SIDE // 4, SIDE), tl.float32)
+    squares = tl.zeros_like(sums)
     if by_class is not None:
         unit = _largest_term(limit, row_scale, live) / E5M2_LARGEST
         tl.store(tail.unit, unit, mask=strip == 0)
@@ -85,12 +90,14 @@ def _narrow_tail(
         tl.debug_barrier()  # other threads overwrite what these have read
         for place in tl.static_range(4):
             rows, terms = 4 * fourths[:, None] + place, widen(parts[place])
+            scale = tl.load(row_scale + token + rows)
+            squares += (terms * scale) * (terms * scale)
             if by_token is not None:
                 lifted = terms * (E4M3_LARGEST * fast_reciprocal(tl.load(limit + token + rows)))
                 at = rows * (2 * COLUMNS) + columns[None, :]
                 tl.store(by_token + square * (2 * SIDE) + at, to_fp8(lifted, tl.float8e4nv))
             if by_class is not None:
-                terms *= tl.load(row_scale + token + rows) * lift
+                terms *= scale * lift
                 sums += terms
                 words |= as_byte(terms, tl.float8e5, place)
         if by_class is not None:
@@ -98,6 +105,9 @@ def _narrow_tail(
             tl.store(by_class + square * (SIDE // 2) + SIDE // 4 + at, words)
     if by_class is not None:
         tl.store(tail.sums + strip * SIDE + columns, tl.sum(sums, 0))
+    error = _INPUT_ERROR if by_class is None else _WEIGHT_ERROR
+    squared_error = tl.sum(tl.sum(squares, 1), 0) * error * error
+    tl.atomic_add(excess_error + first_term + strip, squared_error, sem="relaxed")
 
 
 def narrow_tail(
@@ -108,10 +118,12 @@ def narrow_tail(
     row_scale: Array,  # zero past the counted rows
     by_token: bool,
     tail: ClassTail | None,  # None makes no transposed copy
+    excess_error: Array,  # see `Exchange`; its last terms gain the strips' errors
 ) -> Launch:
+    strips = ceil_div(classes, FP8_DEPTH)
     return Launch(
-        _narrow_tail, (ceil_div(classes, FP8_DEPTH),),
+        _narrow_tail, (strips,),
         *chunk, exps, tile_pitch(exps), exps.recast(torch.float8_e4m3fn, ()) if by_token else None,
-        exps.recast(torch.int32, ()) if tail else None, limit, row_scale, tail,
-        num_warps=8, **OVERLAPPED,
+        exps.recast(torch.int32, ()) if tail else None, limit, row_scale, tail, excess_error,
+        len(excess_error) - strips, num_warps=8, **OVERLAPPED,
     )  # fmt: skip

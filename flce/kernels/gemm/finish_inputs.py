@@ -54,6 +54,7 @@ def _finish_inputs(
     scales: RowScales,  # None unless SCALED
     hidden: tl.tensor,
     SCALED: tl.constexpr,
+    ZEROES_IGNORED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
@@ -94,9 +95,10 @@ def _finish_inputs(
             if scales.weight_sum is not None:
                 weight_sum = load_wide(scales.weight_sum + columns, valid)
                 total -= load_wide(scales.uniform + rows, counted) * weight_sum
-        tokens = tl.load(order.tokens + start + rows, mask=rows < size, other=0)
+        written = rows < size if ZEROES_IGNORED else counted
+        tokens = tl.load(order.tokens + start + rows, mask=written, other=0)
         total = tl.where(counted, total, 0.0)
-        store_narrow(out + tokens * hidden + columns, total, (rows < size) & valid)
+        store_narrow(out + tokens * hidden + columns, total, written & valid)
 
 
 def finish_inputs(
@@ -104,8 +106,9 @@ def finish_inputs(
     hidden: int,
     split_k: SplitK | None,
     rounding: Rounding | None,
-    out: Array | None,  # dX; the chunk's ignored tokens get zeros
+    out: Array | None,  # dX
     scales: RowScales | None,
+    zeroes_ignored: bool,  # or else it leaves their rows of dX alone
 ) -> Launch:
     layout = (0, 0, 0, 0, 0)
     if rounding is not None:
@@ -114,6 +117,6 @@ def finish_inputs(
     return Launch(
         _finish_inputs, (ceil_div(chunk.size, _BLOCK_ROWS) * ceil_div(hidden, _BLOCK_COLUMNS),),
         *chunk, split_k, rounding, *layout, out, scales, hidden,
-        SCALED=scales is not None, BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS,
-        **OVERLAPPED,
+        SCALED=scales is not None, ZEROES_IGNORED=zeroes_ignored, BLOCK_ROWS=_BLOCK_ROWS,
+        BLOCK_COLUMNS=_BLOCK_COLUMNS, **OVERLAPPED,
     )  # fmt: skip

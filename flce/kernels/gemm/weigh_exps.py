@@ -1,7 +1,8 @@
 """After an objective: E turned into the logit gradient, for any gradient of a token's scores.
 
 Most rows need only a scale and E[target]. A row whose gradient is no multiple of its softmax, as
-through the entropy, is rewritten.
+through the entropy, is rewritten. That takes the logits from the rounded E, which is too coarse for
+a nearly flat softmax, so the kernel also estimates its error.
 """
 
 import triton
@@ -30,6 +31,8 @@ from flce.plan.tiles import TILE_ROWS
 _BLOCK_ROWS = 64 if INTERPRETED else 2
 _BLOCK_TILES = tl.constexpr(4 if INTERPRETED else 16)
 _VECTOR = tl.constexpr(8)  # classes that one thread reads at once
+# The root mean square of bfloat16's relative rounding, and the error that it may add in log(E).
+_ROUNDING, _ALLOWED_ERROR = tl.constexpr(1.65e-3), tl.constexpr(2.5e-3)
 
 
 @triton.jit
@@ -49,14 +52,16 @@ def _rewrite(
     constant: tl.tensor,
     of_log: tl.tensor,
     transform: Transform,
+    ESTIMATES: tl.constexpr,
 ) -> tl.tuple:
     """E becomes E * (constant + of_log * log(E)), times the softcap's slope.
 
-    Return each row's sum before the slope, and what rounding took from it afterwards.
+    Return each row's sum before the slope, what rounding took from it afterwards, and its excess
+    error.
     """
     offsets = tl.arange(0, _BLOCK_TILES * COLUMNS)[None, :]
     total = tl.zeros((shift.shape[0], _BLOCK_TILES * COLUMNS // _VECTOR), tl.float32)
-    lost = tl.zeros_like(total)
+    lost, excess = tl.zeros_like(total), tl.zeros_like(total)
     for first in range(0, tile_count, _BLOCK_TILES):
         tiles = first + offsets // COLUMNS
         at = exps_at(exps, pitch, tiles, rows[:, None], offsets % COLUMNS)
@@ -66,9 +71,17 @@ def _rewrite(
         gradient = terms * (constant[:, None] + of_log[:, None] * exponents)
         total += _thread_sums(gradient)
         logits = untempered(shift[:, None] + exponents, transform, tokens, rewritten)
-        lost += _thread_sums(store_narrow(at, through_softcap(gradient, logits, transform), inside))
+        sloped = through_softcap(gradient, logits, transform)
+        lost += _thread_sums(store_narrow(at, sloped, inside))
+        if ESTIMATES:
+            by_log = through_softcap(terms * of_log[:, None], logits, transform)
+            if transform.softcap is not None:  # whose slope is taken from log(E) too
+                bend = untempered(logits, transform, tokens, rewritten) / transform.softcap
+                by_log -= gradient * bend * (2.0 / transform.softcap)
+            error, allowed = by_log * _ROUNDING, sloped * _ALLOWED_ERROR
+            excess += _thread_sums(error * error - allowed * allowed)
     tl.debug_barrier()  # another thread writes E[target] next
-    return tl.sum(total, 1), tl.sum(lost, 1)
+    return tl.sum(total, 1), tl.sum(lost, 1), tl.sum(excess, 1)
 
 
 @triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "pitch", "tile_count"])
@@ -88,6 +101,7 @@ def _weigh_exps(
     tile_count: tl.tensor,
     rounding: "tl.tensor | None",
     row_scale: tl.tensor,
+    excess_error: "tl.tensor | None",
     REWRITE_ALL: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ) -> None:
@@ -103,14 +117,15 @@ def _weigh_exps(
     # E[target] is divided by the factor of p, which a gradient through lse can cancel.
     rewritten = (of_log != 0.0) | (tl.abs(of_probability) < tl.abs(at_target) * 1e-7)
     rewritten = counted if REWRITE_ALL else counted & rewritten
-    amount = tl.zeros_like(shift)
+    amount, excess = tl.zeros_like(shift), tl.zeros_like(shift)
     if rounding is not None:
         amount = load_wide(rounding + rows, counted)
     if tl.max(rewritten.to(tl.int32), 0) > 0:
         constant, of_log = (of_probability - of_log * log_total) * share, of_log * share
-        total, lost = _rewrite(
-            exps, pitch, rows, tile_count, rewritten, tokens, shift, constant, of_log, transform
-        )
+        total, lost, excess = _rewrite(
+            exps, pitch, rows, tile_count, rewritten, tokens, shift, constant, of_log, transform,
+            excess_error is not None,
+        )  # fmt: skip
         if rounding is not None:  # E was rounded once already, but its sums were not
             peak, rest, _logit_sum, _argmax, moment, own_shift = join_tiles(
                 statistics, statistics_stride, tile_count, rows, rewritten, target_logit
@@ -123,8 +138,11 @@ def _weigh_exps(
     scale = tl.where(rewritten, 1.0, of_probability * share)
     target_logit = untempered(target_logit, transform, tokens, counted)
     at_target = through_softcap(at_target, target_logit, transform)
-    at_target = tl.where(scale == 0.0, 0.0, at_target / scale)
     column = tl.load(gathered.labels + rows, mask=counted, other=-1)
+    if excess_error is not None:
+        allowed = tl.where(column >= 0, at_target * _ALLOWED_ERROR, 0.0)
+        tl.atomic_add(excess_error + tokens, excess - allowed * allowed, counted, sem="relaxed")
+    at_target = tl.where(scale == 0.0, 0.0, at_target / scale)
     at = exps_at(exps, pitch, column // COLUMNS, rows, column % COLUMNS)
     amount += store_narrow(at, at_target, column >= 0)
     tl.store(row_scale + rows, tl.where(counted, scale, 0.0))
@@ -143,12 +161,13 @@ def weigh_exps(
     exps: Array,  # settled, and without the softcap's slope
     rounding: Array | None,
     row_scale: Array,
+    excess_error: Array | None,  # see `Exchange`
     unscaled: bool,  # every row gets a scale of 1
 ) -> Launch:
     return Launch(
         _weigh_exps, (round_up(chunk.size, TILE_ROWS) // _BLOCK_ROWS,),
         *chunk, gathered, statistics._replace(argmax=None), statistics.peak.stride(0), softmax,
         grad_output, transform, criterion, Exps.of(exps), tile_pitch(exps), len(exps), rounding,
-        row_scale, REWRITE_ALL=unscaled or transform.softcap is not None, BLOCK_ROWS=_BLOCK_ROWS,
-        **OVERLAPPED,
+        row_scale, excess_error, REWRITE_ALL=unscaled or transform.softcap is not None,
+        BLOCK_ROWS=_BLOCK_ROWS, **OVERLAPPED,
     )  # fmt: skip

@@ -33,11 +33,11 @@ class Fp8Chunks(Chunks):
         self.steps += [
             take_large_terms(
                 self.chunk, self.gathered, self.statistics, buffers["softmax"], row_scale, exps,
-                self.large, is_sloped, rewritten=self.options.objective,
+                self.large, buffers["excess_error"], is_sloped, rewritten=self.options.objective,
             ),
             narrow_tail(
                 self.chunk, exps, len(classes), self.large.limit, row_scale, stage.with_input,
-                self.tail,
+                self.tail, buffers["excess_error"],
             ),
         ]  # fmt: skip
 

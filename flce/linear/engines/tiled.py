@@ -116,6 +116,8 @@ class Weights(_Tiled):
 
 
 class Chunks(_Tiled):
+    zeroes_ignored = True  # tokens' rows of dX
+
     def __init__(self, step: Pass, placed: Placed, steps: Steps) -> None:
         super().__init__(step, placed, steps)
         buffers, options, stage = self.buffers, self.options, self.stage
@@ -267,8 +269,9 @@ class Chunks(_Tiled):
         if stage.with_input:
             rounding = Rounding(buffers["rounding"], self.gathered.labels, self.head.weight)
             out = self.out.input
+        sums = self._input_sums()
         self.steps.append(
-            finish_inputs(self.chunk, self.hidden, self._input_sums(), rounding, out, scales)
+            finish_inputs(self.chunk, self.hidden, sums, rounding, out, scales, self.zeroes_ignored)
         )
 
     def _input_sums(self) -> SplitK | None:

@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Iterator
 
+from torch import Tensor
+
 from flce._compat import Ready
 from flce.integers import ceil_div, round_up
 from flce.kernels.gemm.chunk import TokenOrder, order_tokens
@@ -14,6 +16,7 @@ from flce.kernels.rows.totals import smoothing_weights, total_tokens
 from flce.linear import float16, schedules, shards
 from flce.linear.counting import BOUND, Bound
 from flce.linear.engines.fp8 import Fp8Chunks, Fp8ObjectiveChunks
+from flce.linear.engines.redo import Redo
 from flce.linear.engines.tiled import Chunks, Weights
 from flce.linear.engines.tiled_scores import ObjectiveChunks, picking
 from flce.operands import Criterion, Mean, Picks, Totals
@@ -70,6 +73,8 @@ def _steps(step: Pass, evened: tuple[_Evened, ...] | None = None) -> Steps:
                 *cut(places[count * size :], placed.stage.tokens),
             ]
             schedules.run_chunks(engine(step, placed, steps), chunks)
+            if "redo counted_tokens" in placed.buffers:
+                schedules.run_chunks(Redo(step, placed, steps), chunks)
     if step.schedule == "loss":
         steps += picking(step, range(step.tokens))
     if "token_loss" in buffers and (totals := Totals.of(buffers, options)).is_wanted:
@@ -95,6 +100,8 @@ def _begin(step: Pass) -> Iterator[Step]:
     temperatures, is_mean = buffers.get("temperatures"), options.reduction == "mean"
     launch = order_tokens(criterion, temperatures, order, range(step.tokens), vocab, mean, is_mean)
     yield Expansion(_holding_to, (BOUND,), launch) if options.counting == "promised" else launch
+    if step.may_redo:
+        yield Call(Tensor.zero_, (buffers["excess_error"],))
     if "unit" in buffers:
         yield Call(float16.lift, float16.lift_arguments(buffers, options))
 

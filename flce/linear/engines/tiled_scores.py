@@ -9,6 +9,7 @@ from flce.linear.engines.tiled import Chunks
 from flce.linear.engines.tiled_products import Places
 from flce.operands import OBJECTIVE, Criterion, Exchange, Head, Picks, Transform
 from flce.plan.passes import Pass
+from flce.plan.tiled import takes_log_of_rounded
 
 
 def picking(step: Pass, tokens: range) -> Steps:
@@ -37,11 +38,13 @@ class ObjectiveChunks(Chunks):
         buffers = self.buffers
         self.steps += picking(self.step, self.rows.places)
         self.steps.append(Call(OBJECTIVE, (self.rows.places, Exchange.of(buffers))))
+        excess_error = buffers["excess_error"] if takes_log_of_rounded(self.step) else None
         self.steps.append(
             weigh_exps(
                 self.chunk, self.gathered, self.statistics, buffers["softmax"],
                 buffers["grad_output"], self.transform, self.criterion, self._exps(classes),
-                buffers.get("rounding"), buffers["row_scale"], unscaled="picks" in buffers,
+                buffers.get("rounding"), buffers["row_scale"], excess_error,
+                unscaled="picks" in buffers,
             )
         )  # fmt: skip
         self._mend_picks(classes)

@@ -68,6 +68,8 @@ def _begin(step: Pass, parts: Parts) -> None:
     list(scale_step(step, parts, steps, vocab))
     if "unit" in parts:
         float16.lift(*float16.lift_arguments(parts, options))
+    if step.may_redo:
+        parts["excess_error"].zero_()
     compaction.begin(step, parts)
 
 

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from budgets import assert_within
+from gemms import counted_gemms
 from harness import (
     DEVICE,
     FUSED,
@@ -27,6 +28,7 @@ from narrowing import FP8, fp8_at_any_size
 from scores import check_objective, check_scores, random_upstreams, with_k_targets
 
 import flce
+from flce import reference
 from flce.kernels.fp8.formats import to_fp8
 from flce.linear.engines import tiled_program
 
@@ -44,10 +46,12 @@ def batch_of(*sizes, **options):
     return make_batch(torch.bfloat16, *sizes, **options)
 
 
-def check(batch, upstream=None, **options):
+def check(batch, upstream=None, redone=False, **options):
     """Hold the gradients to the bare bound, and the loss to the default's bits."""
     assert "run in FP8" in planned(batch, "triton", **FP8, **options).reason
-    results = run_flce(batch, "triton", upstream, **FP8, **options)
+    with counted_gemms() as gemms:
+        results = run_flce(batch, "triton", upstream, **FP8, **options)
+    assert redone is None or gemms.redone == redone
     assert torch.equal(results[0], run_flce(batch, "triton", upstream, **options)[0])
     assert_bare_bound(results, batch, BOUND, upstream, **options)
     return results
@@ -88,10 +92,10 @@ def test_ragged_sizes(sizes, chunk_size):
     ],
 )
 def test_loss_options(names):
-    batch = batch_of(bias="bias" in names)
-    check(
-        batch, torch.tensor(-3.0, device=DEVICE), **loss_options(names.split(), batch.target, 300)
-    )
+    batch = batch_of(70, 48, 1300, bias="bias" in names)
+    batch.head *= 0.25  # with smoothing, a heavier tail would be made again
+    options = loss_options(names.split(), batch.target, 1300)
+    check(batch, torch.tensor(-3.0, device=DEVICE), **options)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -100,7 +104,7 @@ def test_random_calls(seed):
     tokens, hidden, vocab = (int(torch.randint(*x, ())) for x in [(30, 200), (3, 9), (100, 900)])
     batch = batch_of(tokens, 8 * hidden, vocab, ignored=float(torch.rand(())) * 0.7)
     batch.input *= 2 ** float(torch.randn(()))
-    check(batch, chunk_size=int(torch.randint(60, 200, ())))
+    check(batch, chunk_size=int(torch.randint(60, 200, ())), redone=None)
 
 
 @pytest.mark.parametrize("sharpness", [0.01, 4, 30, 1000], ids=["flat", "peaked", "over", "huge"])
@@ -211,7 +215,7 @@ def test_a_second_backward_sweeps_in_bfloat16():
         (["logprobs"], None, {}),
         (["logprobs", "lse", "entropy"], None, {"temperature": 0.7, "chunk_size": 40}),
         (["entropy"], None, {}),
-        (["logprobs", "entropy"], 5, {"softcap": 6.0}),
+        (["logprobs", "entropy"], None, {"softcap": 6.0}),
     ],
     ids=str,
 )
@@ -221,6 +225,45 @@ def test_an_objective(route, names, count, options):
     ours = check_objective(batch, route, upstreams, **FP8, **options)
     usual = check_objective(batch, route, upstreams, **options)
     assert list(map(torch.equal, ours, usual)) == [True] * 4 + [False] * 2
+
+
+@pytest.mark.parametrize("sharpness", [0.1, 1], ids=["flat", "peaked"])
+@pytest.mark.parametrize(
+    ("objective", "count"),
+    [
+        (lambda x: x.entropy.sum(), None),
+        (lambda x: x.lse.square().sum(), None),
+        (lambda x: (x.logprobs.detach().softmax(-1) * x.logprobs).sum(), 40),
+    ],
+    ids=["entropy", "lse squared", "top-k distillation"],
+)
+def test_an_objective_with_no_large_target_term_keeps_the_bound(objective, count, sharpness):
+    batch = with_k_targets(batch_of(), count, ignored=0)
+    batch.head *= sharpness
+    leaves, wide = batch.leaves()[:2], batch.leaves(torch.float64)[:2]
+    loss, _ = flce.linear_objective(
+        *leaves, batch.target, objective, entropy=True, backend="triton", chunk_size=40, **FP8
+    )
+    exact = objective(flce.TokenScores(*reference.linear_logprobs(*wide, batch.target)))
+    for pair in zip(
+        torch.autograd.grad(loss, leaves), torch.autograd.grad(exact, wide), strict=True
+    ):
+        assert_near(*pair, BOUND)
+
+
+@pytest.mark.parametrize(
+    "options", [{"z_loss": 0.1}, {"z_loss": 0.1, "label_smoothing": 0.2, "chunk_size": 16}], ids=str
+)
+def test_a_loss_whose_tail_outweighs_its_targets_is_made_again(options):
+    batch = batch_of(bias=True)
+    batch.bias[:] = 20
+    check(batch, redone=True, **options)
+
+
+def test_a_softcap_that_flattens_only_the_targets():
+    batch = batch_of(bias=True, ignored=0)
+    batch.bias[:], batch.bias[7], batch.target[:] = 0, 30, 7
+    check(batch, redone=True, softcap=3.0)
 
 
 def test_the_logprobs_of_a_frozen_head(route):
@@ -253,7 +296,7 @@ def test_the_plan_counts_the_programs_steps(names, trained):
 def test_a_pretrained_models_hidden_states_and_head(distilgpt2_batch):
     hidden, head, target = (tensor.to(DEVICE) for tensor in distilgpt2_batch)
     batch = Batch(hidden.bfloat16(), head.bfloat16(), target)
-    assert_bare_bound(run_flce(batch, "triton", **FP8), batch, BOUND)
+    check(batch)
 
 
 @pytest.mark.gpu

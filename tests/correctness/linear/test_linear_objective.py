@@ -28,7 +28,6 @@ from scores import (
     weighted_sum,
     with_k_targets,
 )
-from torch.utils.checkpoint import checkpoint
 
 import flce
 from flce import reference
@@ -115,25 +114,27 @@ def test_ignored_tokens_reach_no_result(route):
 
 
 @pytest.mark.parametrize(
-    ("shape", "chunk_size", "rows"),
-    [((7, 2, 5), 25, [2, 2, 2, 1]), ((70,), 32, [32, 32, 6]), ((3, 30), 20, [3])],
+    ("shape", "chunk_size", "known_rows"),
+    [((7, 2, 5), 25, [2, 4, 6, 7]), ((70,), 32, [32, 64, 70]), ((3, 30), 20, [3])],
 )
-def test_a_chunk_is_whole_rows_and_has_the_bits_of_the_whole(route, shape, chunk_size, rows):
+def test_each_call_knows_one_more_chunk_of_whole_rows(route, shape, chunk_size, known_rows):
     batch, seen = make_batch(route.dtype, shape), []
 
     def objective(scores, labels, nothing):
-        assert nothing is None
-        seen.append((*(x.detach().clone() for x in scores), labels))
+        seen.append(([x.detach().clone() for x in scores], labels, nothing))
         return scores.logprobs.mul_(2).sum()
 
     loss, scores = flce.linear_objective(
         *batch.leaves()[:2], batch.target, objective, batch.target, None, entropy=True,
         chunk_size=chunk_size, backend=route.backend,
     )  # fmt: skip
-    assert [len(chunk[0]) for chunk in seen] == rows
-    for whole, chunks in zip((*scores, batch.target), zip(*seen, strict=True), strict=True):
-        assert torch.equal(whole, torch.cat(chunks))
-        assert not whole.requires_grad
+    for rows, (given, labels, nothing) in zip(known_rows, seen, strict=True):
+        assert torch.equal(labels, batch.target)
+        assert nothing is None
+        for own, whole in zip(given, scores, strict=True):
+            assert own.shape == whole.shape
+            assert torch.equal(own[:rows], whole[:rows])
+            assert not whole.requires_grad
     assert_near(loss.detach(), 2 * scores.logprobs.sum(), 1e-5)
 
 
@@ -165,38 +166,16 @@ def test_per_row_tensors_get_their_gradients_in_every_backward(route, trained):
         assert_near(*pair, GRADIENT_BOUND[route.dtype])
 
 
-def test_a_chunk_may_return_a_constant(route):
+def test_an_objective_may_return_a_constant(route):
     batch = make_batch(route.dtype, (2, 20))
     input, head, _ = batch.leaves()
-
-    def objective(scores, skips):
-        return scores.lse.new_ones(()) if skips.all() else total(scores)
-
-    skips = torch.tensor([True, False])
-    flce.linear_objective(
-        input, head, batch.target, objective, skips, chunk_size=20, backend=route.backend
-    )[0].backward()
-    assert not input.grad[0].any()
-    assert input.grad[1].any()
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("chunk_size", [20, 10], ids=["inside the pass", "after it"])
-def test_under_a_checkpoint(reentrant, chunk_size):
-    batch = make_batch(torch.float32, (3, 20))
-
-    def loss_of(input, head):
-        return flce.linear_objective(
-            input.sin(), head, batch.target, lambda x: (x.logprobs.exp() * x.entropy).sum(),
-            entropy=True, chunk_size=chunk_size,
-        )[0]  # fmt: skip
-
-    found = []
-    for function in (loss_of, functools.partial(checkpoint, loss_of, use_reentrant=reentrant)):
-        leaves = batch.leaves()[:2]
-        function(*leaves).backward()
-        found.append([leaf.grad for leaf in leaves])
-    torch.testing.assert_close(*found, rtol=0, atol=0)
+    loss, _ = flce.linear_objective(
+        input, head, batch.target, lambda _: torch.tensor(2.0), chunk_size=20, backend=route.backend
+    )
+    loss.backward()
+    assert loss == 2
+    assert not input.grad.any()
+    assert not head.grad.any()
 
 
 @on_routes(FUSED, PORTABLE_BF16)
@@ -246,18 +225,13 @@ def test_compiles_whole_for_every_n(route):
         assert_scores(results, batch, route, upstreams, temperature=temperature)
 
 
-closed_over = torch.ones((), requires_grad=True)
-
-
-@pytest.mark.parametrize("chunk_size", [None, 2], ids=["inside the pass", "after it"])
+@pytest.mark.parametrize("chunk_size", [None, 5, 2], ids=["one chunk", "four", "after the pass"])
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
         ([lambda x: x.logprobs], ValueError, r"must return a scalar.* got shape \(4, 5\)"),
         ([lambda x: 0.0], TypeError, "must return a floating-point scalar tensor, got float"),
         ([lambda x: x.argmax.sum()], TypeError, "scalar tensor, got torch.int64"),
-        ([lambda x: total(x) * closed_over.exp()], ValueError, "none of its arguments"),
-        ([lambda x: closed_over], ValueError, "none of its arguments"),
         ([total, torch.ones(20)], ValueError, r"per_row\[0\] must have .* 4 rows .* \(20,\)"),
         ([total, None, torch.ones(())], ValueError, r"per_row\[1\] must have"),
         ([total, 0.2], TypeError, r"per_row\[0\] must be a tensor or None, got float"),

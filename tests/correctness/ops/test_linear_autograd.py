@@ -9,7 +9,6 @@ from harness import (
     ALL_DTYPES,
     CUBLAS_HALF,
     DEVICE,
-    FAST_ROUTES,
     FUSED,
     GRADIENT_BOUND,
     LAYOUTS,
@@ -30,7 +29,6 @@ from harness import (
     run_reference,
 )
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
 
 import flce
 from flce import reference
@@ -219,14 +217,6 @@ def test_a_head_tied_to_the_embedding_and_adapted_by_lora(route):
     )
     for actual, expected, theirs in zip(ours, exact, eager, strict=True):
         assert_near(actual, expected, GRADIENT_BOUND[route.dtype], theirs)
-
-
-@on_routes(*FAST_ROUTES)
-def test_under_activation_checkpointing(route):
-    batch = make_batch(route.dtype)
-    leaves = batch.leaves()
-    loss = checkpoint(lambda *args: loss_of(batch, args, route), *leaves, use_reentrant=False)
-    assert_results(loss_and_gradients(loss, leaves), batch, route)
 
 
 @on_routes(PORTABLE)

@@ -125,3 +125,10 @@ def test_an_objective_takes_whole_rows_or_raises():
     with pytest.raises(ValueError, match=r"fp8.*a row of over 8192 tokens"):
         of_an_objective(2, 8193, **FP8)
     assert "run in FP8" in of_an_objective(2, 8192, frozen=True, chunk_size=4096, **FP8).reason
+
+
+def test_k_targets_stay_in_bfloat16():
+    input, head, target = meta_call()
+    ids = target[:, None].expand(-1, 8)
+    plan = flce.explain(input, head, ids, weighted_sum, of=flce.linear_objective, **FP8)
+    assert "stay in bfloat16, since FP8 is too coarse for K targets" in plan.reason
