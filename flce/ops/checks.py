@@ -15,6 +15,7 @@ from flce.options import (
     Options,
     Reduction,
 )
+from flce.plan import limits
 from flce.plan.fp8 import refusal
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -68,6 +69,7 @@ def check_head(
             f"{input_name} must have shape (..., {weight.shape[1]}) to match {weight_name}'s "
             f"{tuple(weight.shape)}, got {tuple(input.shape)}"
         )
+    limits.check_rows(input, weight)
     if bias is not None:
         check_tensor(bias_name, bias, FLOATS, input.device, weight.shape[:1])
     autocast = _autocast_dtype(input)
@@ -87,6 +89,7 @@ def check_classes(name: str, value: Tensor) -> None:
     check_tensor(name, value, FLOATS)
     if value.ndim == 0 or value.shape[-1] == 0:
         raise ValueError(f"{name} must have shape (..., classes), got {tuple(value.shape)}")
+    limits.check_rows(value)
 
 
 def check_target(target: Tensor, input: Tensor) -> None:
@@ -104,6 +107,8 @@ def has_k_targets(target: Tensor, input: Tensor) -> bool:
         )
     if has_more and target.shape[-1] == 0:
         raise ValueError(f"target must hold at least one id a token, got {tuple(target.shape)}")
+    if has_more:
+        limits.check_k_targets(target)
     return has_more
 
 
@@ -316,8 +321,10 @@ def _check_cross_entropy_options(options: Options) -> None:
 
 
 def _check_chunk_size(chunk_size: Any) -> None:
-    if chunk_size is None or (_is_integer(chunk_size) and chunk_size > 0):
-        return
+    if chunk_size is None:
+        return None
+    if _is_integer(chunk_size) and chunk_size > 0:
+        return limits.check_limit("chunk_size", chunk_size, limits.MOST_CHUNK_TOKENS)
     error = ValueError if _is_integer(chunk_size) or isinstance(chunk_size, str) else TypeError
     raise error(f"chunk_size must be a positive integer, 'auto' or None, got {chunk_size!r}")
 

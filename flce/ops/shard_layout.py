@@ -13,6 +13,7 @@ from flce.linear.shards import gather
 from flce.operands import Head
 from flce.ops import checks
 from flce.ops.sharded_heads import is_dtensor
+from flce.plan import limits
 
 
 def local_operands(
@@ -114,3 +115,4 @@ def _check_sizes(sizes: Any, own: int, rank: int, ranks: int) -> None:
         )
     if min(sizes) < 1:
         raise ValueError(f"every rank must hold a row of linear_weight, got shards of {sizes}")
+    limits.check_shards(list(sizes))

@@ -143,5 +143,5 @@ def _how(step: Pass) -> str:
     if first.keeps:
         how += ", with the softmax kept in dW's own memory"
     if again := sum(len(stage.classes) for stage in others if stage.kind == "sweep"):
-        how += f"; to fit max_scratch, {again} classes follow in passes of their own"
+        how += f"; to save memory, {again} classes follow in passes of their own"
     return how

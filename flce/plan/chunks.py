@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from flce.integers import ceil_div, next_power_of_two, round_up
+from flce.integers import ceil_div, round_up
 from flce.options import BaseOptions, Options
 from flce.plan.devices import HOPPER_SMS, Device
 from flce.plan.routes import Route
@@ -133,10 +133,7 @@ def weight_sum_dtype(dtype: torch.dtype, chunks: int, options: BaseOptions) -> t
 
 def given_tokens(sizes: Sizes, options: BaseOptions) -> int | None:
     """Return the tokens of a chunk, if `chunk_size` sets them."""
-    total, hidden, vocab = sizes
-    if options.least_memory:
-        return min(total, next_power_of_two(ceil_div(total, ceil_div(vocab, hidden))))
-    return options.chunk_size and min(total, options.chunk_size)
+    return options.chunk_size and min(sizes.tokens, options.chunk_size)
 
 
 def _tokens_a_chunk(sizes: Sizes, options: BaseOptions, default: int) -> int:

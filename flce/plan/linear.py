@@ -85,7 +85,7 @@ class LinearPlanner(HeadPlanner):
         return [Choice("stored", [clipped(stage, 0, classes)]) for stage in stages]
 
     def hold_fp8_to_the_budget(self, step: Pass) -> None:
-        if self.in_fp8 and not step.in_fp8:
+        if self.in_fp8 and not step.in_fp8 and self.options.has_budget:
             stand_in = self.of_the_largest_shard()
             least = min(footprint.scratch_bytes(stand_in.build(x)) for x in stand_in.in_fp8)
             raise fp8.refusal(f"it needs a max_scratch of {least} bytes ({least / MIB:.1f} MiB)")
@@ -99,8 +99,7 @@ class LinearPlanner(HeadPlanner):
     def _is_set(self) -> bool:
         """Whether an option leaves only the usual schedules."""
         options = self.options
-        is_chunked = options.chunk_size or options.least_memory
-        return bool(is_chunked or options.recompute or sweeps_in_forward(self.first))
+        return bool(options.chunk_size or options.recompute or sweeps_in_forward(self.first))
 
     @property
     def _may_keep(self) -> bool:

@@ -54,16 +54,17 @@ def _plan(spec: Spec, planner: "_ObjectivePlanner") -> ObjectivePlan:
         return ObjectivePlan(None, f"a row of {row} tokens outgrows chunk_size")
     if spec.is_sparse and planner.first.compacts and planner.first.tokens > stand_in.usual_tokens:
         return ObjectivePlan(None, "a number for max_counted says nothing of each chunk")
-    if not options.has_budget:
-        if row > _MOST_CHUNKS_A_ROW * stand_in.usual_tokens:
-            return ObjectivePlan(None, f"a row of {row} tokens outgrows the default's memory")
-        return ObjectivePlan(planner.build(next(planner.by_rule("stored"))))
+    if not options.has_budget and row > _MOST_CHUNKS_A_ROW * stand_in.usual_tokens:
+        return ObjectivePlan(None, f"a row of {row} tokens outgrows the default's memory")
+    if stand_in.budget is None:
+        return ObjectivePlan(planner.uncapped)
+    limit = "max_scratch" if options.has_budget else "the cap on scratch"
     # This also refuses a budget that is too small for a second backward.
     after = plan_call(plan_linear, stand_in.spec._replace(options=spec.options))
-    if (choice := stand_in.within_budget()) is None:
-        return ObjectivePlan(None, f"the logits of a row of {row} tokens outgrow max_scratch")
+    if (choice := stand_in.fitting(stand_in.budget, quick=False)) is None:
+        return ObjectivePlan(None, f"the logits of a row of {row} tokens outgrow {limit}")
     if choice.is_searched and stand_in.build(choice).seconds > sum(x.seconds for x in after.passes):
-        return ObjectivePlan(None, "chunks of whole rows would be slower within max_scratch")
+        return ObjectivePlan(None, f"chunks of whole rows would be slower within {limit}")
     return ObjectivePlan(planner.lay_out(choice))
 
 
@@ -96,6 +97,5 @@ class _ObjectivePlanner(LinearPlanner):
     def searched(self, timing: Timing, search: Search) -> Iterator[Stages]:
         return search.with_softmax(self.spec.wanted[0])
 
-    def within_budget(self) -> Choice | None:
-        budget = self.options.max_scratch
-        return self._fitting(self._least_budget() if budget is None else budget, quick=False)
+    def default(self) -> Pass:
+        return self.build(next(self.by_rule("stored")))

@@ -21,6 +21,7 @@ _MOST_TOKENS = 16384
 _MOST_SLICES = 64  # of a stage over the whole vocabulary; more would drown in launches
 _MOST_SWEPT_LOGITS = 2**27  # a larger block is no quicker
 _WORTH_A_STAGE = 0.97
+_SHORT_CHAIN = 32  # sweeps; a huge vocabulary would take thousands of single slices
 
 
 class Search:
@@ -190,6 +191,8 @@ class Search:
             if not choices:
                 return []
             best = min(choices, key=lambda stage: self.seconds(stage) / len(stage.classes))
+            if best.sums and len(chain) >= _SHORT_CHAIN:
+                best = self._in_several_slices(best)
             if chain and chain[0].sums is None:
                 classes = range(best.classes.start, chain[0].classes.stop)
                 longer = chain[0]._replace(classes=classes, trained=classes)
@@ -201,12 +204,24 @@ class Search:
             stop = best.classes.start
         return chain
 
+    def _in_several_slices(self, stage: Stage) -> Stage:
+        """Halve a sweep's one slice, and fill the bytes that this frees with more classes' sums."""
+        stop, granule = stage.classes.stop, self.costs.granule
+        end, width = round_up(stop, granule), round_up(ceil_div(stage.width, 2), granule)
+
+        def stage_for(count: int) -> Stage:
+            classes = range(end - count, stop)
+            return stage._replace(width=width, classes=classes, trained=classes)
+
+        count = self._most(least := end - stage.classes.start, end, stage_for)
+        return stage if count is None or count == least else stage_for(count)
+
     def _ending_at(self, stop: int, tokens: int) -> Iterator[Stage]:
         end = round_up(stop, self.costs.granule)
 
         def stage_for(width: int) -> Stage:
             stage = self.training(Stage("sweep", tokens, width, range(0)), range(stop))
-            # Go on until the room has doubled. Sums of its own allow only one slice.
+            # Go on until the room has doubled. With sums of its own, take one slice.
             wanted = width if stage.sums else max(width, self.vocab - stop)
             classes = range(max(0, end - round_up(wanted, width)), stop)
             return stage._replace(classes=classes, trained=classes)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from flce.operands import Operands, Wanted
 from flce.plan.devices import Device, describe
+from flce.plan.limits import check_traced
 
 ALIGNMENT = 16  # bytes: what TMA needs, and what Triton compiles for
 _BY_TOKEN = (
@@ -58,6 +59,8 @@ class Spec(NamedTuple):
 
     @classmethod
     def of(cls, operands: Operands, wanted: Wanted, options: Any) -> "Spec":
+        if options.traced:
+            check_traced(operands)
         layouts = [
             None if x is None else (x.dtype, x.shape, x.stride(), not x.data_ptr() % ALIGNMENT)
             for x in operands

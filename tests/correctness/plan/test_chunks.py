@@ -20,11 +20,6 @@ def planned_tokens(*sizes, **options):
     return stage_of(*sizes, **options).tokens
 
 
-def test_chunk_size_auto_is_the_least_memory_rule():
-    assert planned_tokens(16384, 4096, 128256, chunk_size="auto") == 512
-    assert planned_tokens(5000, 768, 50257, chunk_size="auto") == 128
-
-
 def test_default_chunks_stop_growing_with_the_batch():
     sizes = [planned_tokens(tokens) for tokens in (100, 16384, 32768, 163840, 1638400)]
     assert sizes == [100, 2048, 4096, 4096, 4096]
