@@ -50,7 +50,9 @@ class Trace(TorchDispatchMode):
         # There is nothing to write, and PyTorch 2.11 has no meta kernel for addmm's out_dtype.
         result = kwargs["out"] if "out" in kwargs else operator(*args, **kwargs)
         is_query = isinstance(result, bool | torch.dtype)
-        if not (operator.is_view or is_query or name in _ALLOCATIONS):
+        if name == "copy_" and self.operators[-1:] == ["torch.scalar_tensor"]:
+            self.operators[-1] = "torch.fill_"  # PyTorch 2.11's `x[...] = 0`, on meta tensors only
+        elif not (operator.is_view or is_query or name in _ALLOCATIONS):
             self.operators.append(f"torch.{name}")
         return result
 
