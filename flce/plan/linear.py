@@ -227,6 +227,9 @@ class LinearPlanner(HeadPlanner):
         if step.is_tiled:
             lay_out("counted_tokens", torch.int32)
             step.launches += 1
+            if "pick_gradient" in step.buffers:
+                step.scratch("sorted_picks", torch.int64, step.tokens, step.picks_a_token)
+                step.launches += 1
             if timing == "kept" and (weights := step.buffers.get("smoothing_weight")) is not None:
                 step.keep("smoothing_weight", weights.dtype, *weights.shape)
         allow_for_pytorch(step)

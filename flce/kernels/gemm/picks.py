@@ -20,6 +20,7 @@ from flce.kernels.elementwise import (
     untempered,
 )
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
+from flce.kernels.gemm.sort_picks import NO_KEY, id_and_place, ids_below
 from flce.kernels.gemm.tiles import COLUMNS, Exps, exps_at, tile_pitch
 from flce.kernels.interpreter import INTERPRETED, await_predecessor, narrow, widen
 from flce.kernels.launch import OVERLAPPED, WITH_ASSERTS, Array, Launch, strides_of
@@ -149,24 +150,16 @@ def pick_logprobs(
 
 @triton.jit
 def _merge_repeats(
-    picks: Picks,
-    tokens: tl.tensor,
-    places: tl.tensor,
-    ids: tl.tensor,
-    counted: tl.tensor,
-    count: tl.tensor,
-    criterion: Criterion,
+    ids: tl.tensor, gradient: tl.tensor, carried_id: tl.tensor, carried: tl.tensor
 ) -> tl.tuple:
-    """Return the summed gradient of each id, and whether this is the id's first place."""
-    total, first = tl.zeros(ids.shape, tl.float32), tl.zeros(ids.shape, tl.int32) + count
-    for start in range(0, count, _IDS):
-        others = start + tl.arange(0, _IDS)
-        at, inside, other_ids = _load_ids(picks, tokens, others, counted, count, criterion)
-        same = ids.to(tl.int32)[:, :, None] == other_ids.to(tl.int32)[:, None, :]
-        same &= (other_ids != criterion.ignore_index)[:, None, :]
-        total += tl.sum(tl.where(same, load_wide(picks.gradient + at, inside)[:, None, :], 0.0), 2)
-        first = tl.minimum(first, tl.min(tl.where(same, others[None, None, :], count), 2))
-    return total, first == places[None, :]
+    """Return the summed gradient of each id in a block of sorted ones, then the next carry.
+
+    The carry is a block's last id and its sum so far, since repeats may go on in the next block.
+    """
+    total = tl.sum(tl.where(ids[:, :, None] == ids[:, None, :], gradient[:, None, :], 0.0), 2)
+    total += tl.where(ids == carried_id[:, None], carried[:, None], 0.0)
+    is_last = (tl.arange(0, _IDS) == _IDS - 1)[None, :]
+    return total, tl.max(ids, 1), tl.sum(tl.where(is_last, total, 0.0), 1)
 
 
 @triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "count", "pitch", "first_class", "width"])
@@ -175,6 +168,7 @@ def _mend_picks(
     start: tl.tensor,
     size: tl.tensor,
     picks: Picks,
+    keys: tl.tensor,
     count: tl.tensor,
     softmax: tl.tensor,
     grad_output: tl.tensor,
@@ -193,34 +187,40 @@ def _mend_picks(
     lead = tl.load(criterion.target + tokens, mask=counted, other=0)[:, None]
     of_all = load_wide(grad_output + tokens, counted)[:, None]
     lse = load_wide(softmax + 3 * tokens, counted) + load_wide(softmax + 3 * tokens + 1, counted)
-    amount = tl.zeros_like(lse)
-    for first in range(0, count, _IDS):
-        places = first + tl.arange(0, _IDS)
-        at, _inside, ids = _load_ids(picks, tokens, places, counted, count, criterion)
-        columns = ids - first_class
-        held = (ids != criterion.ignore_index) & (columns >= 0) & (columns < width)
-        if tl.max(tl.max(held.to(tl.int32), 1), 0) > 0:
-            own, is_first = _merge_repeats(picks, tokens, places, ids, counted, count, criterion)
-            logprobs, mended = load_wide(picks.logprobs + at, held), held & is_first
-            probability, complement = exp(logprobs), one_minus_exp(logprobs)
-            right = (of_all - own) * probability - own * complement
-            written = of_all * tl.where(ids == lead, -complement, probability)
-            if criterion.score_factors is not None:
-                factors = criterion.score_factors + 2 * tokens
-                of_log = load_wide(factors + 1, counted)[:, None] * finite_exponent(logprobs)
-                of_scores = probability * (load_wide(factors, counted)[:, None] + of_log)
-                right, written = right + of_scores, written + of_scores
-            scale = tempered(tl.full(ids.shape, 1.0, tl.float32), transform, tokens, counted)
-            if transform.scale is not None:
-                scale *= transform.scale
-            logits = untempered(logprobs + lse[:, None], transform, tokens, counted)
-            scale = through_softcap(scale, logits, transform)
-            elements = exps_at(exps, pitch, columns // COLUMNS, rows[:, None], columns % COLUMNS)
-            # `rounding` holds what the old element lost, and gets the new one's loss instead.
-            undone = load_wide(elements, mended) - written * scale
-            tl.debug_barrier()  # threads that share an element must all read it first
-            lost = store_narrow(elements, right * scale, mended)
-            amount += tl.sum(tl.where(mended, undone + lost, 0.0), 1)
+    keys += tokens[:, None] * count
+    begin = ids_below(keys, counted, count, first_class, _IDS)
+    end = ids_below(keys, counted, count, first_class + width, _IDS)
+    amount, carried = tl.zeros_like(lse), tl.zeros_like(lse)
+    carried_id = tl.full(lse.shape, -1, tl.int32)
+    for first in range(0, tl.max(end - begin, 0), _IDS):
+        ranks = begin[:, None] + first + tl.arange(0, _IDS)[None, :]
+        held = ranks < end[:, None]
+        ids, places = id_and_place(tl.load(keys + ranks, held, NO_KEY))
+        next_ids = id_and_place(tl.load(keys + ranks + 1, ranks + 1 < end[:, None], NO_KEY))[0]
+        at, columns = tokens[:, None] * count + places, ids - first_class
+        own = load_wide(picks.gradient + at, held)
+        own, carried_id, carried = _merge_repeats(ids, own, carried_id, carried)
+        mended = held & (ids != next_ids)  # an id's last repeat knows its whole gradient
+        logprobs = load_wide(picks.logprobs + at, mended)
+        probability, complement = exp(logprobs), one_minus_exp(logprobs)
+        right = (of_all - own) * probability - own * complement
+        written = of_all * tl.where(ids == lead, -complement, probability)
+        if criterion.score_factors is not None:
+            factors = criterion.score_factors + 2 * tokens
+            of_log = load_wide(factors + 1, counted)[:, None] * finite_exponent(logprobs)
+            of_scores = probability * (load_wide(factors, counted)[:, None] + of_log)
+            right, written = right + of_scores, written + of_scores
+        scale = tempered(tl.full(ids.shape, 1.0, tl.float32), transform, tokens, counted)
+        if transform.scale is not None:
+            scale *= transform.scale
+        logits = untempered(logprobs + lse[:, None], transform, tokens, counted)
+        scale = through_softcap(scale, logits, transform)
+        elements = exps_at(exps, pitch, columns // COLUMNS, rows[:, None], columns % COLUMNS)
+        # `rounding` holds what the old element lost, and gets the new one's loss instead.
+        undone = load_wide(elements, mended) - written * scale
+        tl.debug_barrier()  # threads that share an element must all read it first
+        lost = store_narrow(elements, right * scale, mended)
+        amount += tl.sum(tl.where(mended, undone + lost, 0.0), 1)
     if rounding is not None:
         tl.atomic_add(rounding + rows, amount, mask=counted, sem="relaxed")
 
@@ -228,6 +228,7 @@ def _mend_picks(
 def mend_picks(
     chunk: Chunk,
     picks: Picks,
+    keys: Array,  # from `sort_picks`
     softmax: Array,
     grad_output: Array,  # (N,): the sum of each token's `picks.gradient`
     transform: Transform,
@@ -238,6 +239,6 @@ def mend_picks(
 ) -> Launch:
     return Launch(
         _mend_picks, (ceil_div(chunk.size, _MENDED_ROWS.value),),
-        *chunk, picks, picks.ids.shape[1], softmax, grad_output, transform, criterion,
+        *chunk, picks, keys, picks.ids.shape[1], softmax, grad_output, transform, criterion,
         Exps.of(exps), tile_pitch(exps), classes.start, len(classes), rounding, **OVERLAPPED,
     )  # fmt: skip

@@ -237,8 +237,8 @@ class Chunks(_Tiled):
         if (picks := Picks.of(buffers)) is not None:
             self.steps.append(
                 mend_picks(
-                    self.chunk, picks, buffers["softmax"], buffers["grad_output"], self.transform,
-                    self.criterion, self._exps(classes),
+                    self.chunk, picks, buffers["sorted_picks"], buffers["softmax"],
+                    buffers["grad_output"], self.transform, self.criterion, self._exps(classes),
                     range(first + classes.start, first + classes.stop), buffers.get("rounding"),
                 )
             )  # fmt: skip

@@ -9,6 +9,7 @@ from flce._compat import Ready
 from flce.integers import ceil_div, round_up
 from flce.kernels.gemm.chunk import TokenOrder, order_tokens
 from flce.kernels.gemm.picks import lead_targets
+from flce.kernels.gemm.sort_picks import sort_picks
 from flce.kernels.launch import Call, Expansion, Launch, Relaunch, Step, Steps, launches_of
 from flce.kernels.program import Program
 from flce.kernels.rows.scale import scaling_after
@@ -97,6 +98,8 @@ def _begin(step: Pass) -> Iterator[Step]:
     vocab = options.vocab or len(buffers["linear_weight"])
     if (picks := Picks.of(buffers)) is not None:
         yield lead_targets(picks, criterion, vocab)
+        if "sorted_picks" in buffers:
+            yield sort_picks(picks.ids, options.ignore_index, buffers["sorted_picks"])
     temperatures, is_mean = buffers.get("temperatures"), options.reduction == "mean"
     launch = order_tokens(criterion, temperatures, order, range(step.tokens), vocab, mean, is_mean)
     yield Expansion(_holding_to, (BOUND,), launch) if options.counting == "promised" else launch

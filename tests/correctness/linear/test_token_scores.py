@@ -62,6 +62,22 @@ def test_gradients_of_a_tokens_ids_may_cancel(route, check):
     check(batch, route, {"logprobs": upstream})
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(
+    ("check", "budget"),
+    [(check_scores, None), (check_scores, "least"), (check_objective, None)],
+    ids=["logprobs", "in slices", "objective"],
+)
+@pytest.mark.parametrize("count", [150, pytest.param(5001, marks=pytest.mark.gpu)])
+def test_many_ids_with_long_runs_of_repeats(route, check, budget, count):
+    batch = make_batch(route.dtype, 6, 16, 1500, ignored=0)
+    batch.target = ids = torch.randint(1500, (6, count), device=DEVICE)
+    ids[0], ids[1, 40:], ids[2, 1:], ids[3] = 1499, 0, -100, 250 + ids[3] % 12
+    upstreams = {"logprobs": torch.rand(ids.shape, device=DEVICE)}
+    first, again = (check(batch, route, upstreams, max_scratch=budget) for _ in range(2))
+    assert all(map(torch.equal, first, again))
+
+
 @on_routes(FUSED, PORTABLE_BF16)
 def test_a_student_near_its_teacher_keeps_the_digits_of_its_gradient(route):
     batch = make_batch(route.dtype, vocab=600, ignored=0)
