@@ -17,7 +17,7 @@ from flce.ops.vocab_parallel import (
 )
 from flce.plan.call import Plan
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CrossEntropyLoss",

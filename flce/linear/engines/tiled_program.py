@@ -44,7 +44,7 @@ def program(step: Pass, bound: Bound | None = None) -> Program:
 def _evened(step: Pass, stage: Stage, bound: Bound) -> _Evened:
     """A last chunk of a few counted tokens would still read W twice, and rewrite dW."""
     chunks, options = ceil_div(bound.most, stage.tokens), step.options
-    if chunks < 2 or options.objective or options.chunk_size or options.least_memory:
+    if chunks < 2 or options.objective or options.chunk_size:
         return 0, stage.tokens
     return chunks, min(stage.tokens, round_up(ceil_div(bound.most, chunks), TILE_ROWS))
 
