@@ -1,7 +1,7 @@
 """Fused loss kernels for language-model training."""
 
-from flce.integrations.lazy_logits import FusionError
-from flce.integrations.transformers import patch, unpatch
+from flce.lazy.gradient import FusionError
+from flce.lazy.patch import patch, unpatch
 from flce.nn import CrossEntropyLoss, JSDLoss, LinearCrossEntropyLoss, LinearJSDLoss
 from flce.ops.cross_entropy import cross_entropy
 from flce.ops.explain import explain

@@ -10,8 +10,8 @@ from tiny_models import VOCAB, make_inputs, make_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flce
-from flce.integrations.lazy_formula import Product
-from flce.integrations.lazy_logits import LazyLogits, Recording
+from flce.lazy.formula import Product
+from flce.lazy.logits import LazyLogits, Recording
 
 
 def lazy_linear(hidden, weight, bias=None, **options):

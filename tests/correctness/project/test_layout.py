@@ -8,7 +8,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[3] / "flce"
 LAYERS = [
-    "integrations", "bench", "nn", "ops", "linear", "rowwise", "kernels", "memory", "plan",
+    "integrations", "bench", "lazy", "nn", "ops", "linear", "rowwise", "kernels", "memory", "plan",
     "operands", "options", "integers", "_compat", "reference",
 ]  # fmt: skip
 

@@ -9,12 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from flce.integrations.patch_class import OldForward, install, uninstall
+from flce.lazy.patched_class import install, uninstall
 from flce.ops import checks
 from flce.options import Backend, ChunkSize, GradPrecision, MaxCounted, MaxScratch, Options
 
 Model = TypeVar("Model", bound=nn.Module)
-_FusedForward = OldForward  # its name in pickles
 
 
 def patch(

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from flce import _compat
-from flce.integrations.lazy_formula import Product
-from flce.integrations.lazy_gradient import FusionError, refuse
-from flce.integrations.lazy_logits import LazyLogits, Recording, latest, refuse_operation
+from flce.lazy.formula import Product
+from flce.lazy.gradient import FusionError, refuse
+from flce.lazy.logits import LazyLogits, Recording, latest, refuse_operation
 from flce.ops.sharded_heads import is_dtensor
 
 _hooking = threading.Lock()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flce.integrations.lazy_weight import WeightGuard
+from flce.lazy.weight_guard import WeightGuard
 from flce.ops.checks import dtype_under_autocast
 from flce.ops.linear_cross_entropy import linear_cross_entropy
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
-from flce.integrations.lazy_gradient import FusionError
-from flce.integrations.lazy_logits import LazyLogits, latest
+from flce.lazy.gradient import FusionError
+from flce.lazy.logits import LazyLogits, latest
 
 _STATISTICS = ("token_accuracy", "predicted_tokens")
 _LEAVES = (types.NoneType, int, float, str, bytes, Tensor, types.ModuleType)

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from flce.integrations.patch_call import SETTINGS, call_patched
-from flce.integrations.patch_capture import add_hooks, remove_hooks
+from flce.lazy.capture import add_hooks, remove_hooks
+from flce.lazy.patched_call import SETTINGS, call_patched
 
 _OWN_CLASS = "_flce_own_class"
 _OLD_ATTRIBUTE = "_flce_forward"
@@ -140,3 +140,6 @@ class OldForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """A wrapper that was put around it may still call it."""
         return self.__wrapped__(*args, **kwargs)
+
+
+_FusedForward = OldForward  # its name in those pickles

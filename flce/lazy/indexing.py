@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flce.integrations.lazy_gradient import NeedsValues
+from flce.lazy.gradient import NeedsValues
 
 
 def split_index(index: Any, shape: torch.Size, device: torch.device) -> tuple[list[Any], int]:

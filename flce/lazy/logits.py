@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from flce import _compat
-from flce.integrations.lazy_formula import Formula, Product
-from flce.integrations.lazy_gradient import (
+from flce.lazy.formula import Formula, Product
+from flce.lazy.gradient import (
     End,
     FusionError,
     Link,
@@ -22,9 +22,7 @@ from flce.integrations.lazy_gradient import (
     only_aliases,
     refuse,
 )
-from flce.integrations.lazy_index import makes_a_copy, split_index
-
-__all__ = ["FusionError", "LazyLogits", "Recording"]
+from flce.lazy.indexing import makes_a_copy, split_index
 
 
 @dataclasses.dataclass

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flce import _compat
-from flce.integrations.lazy_gradient import refuse
+from flce.lazy.gradient import refuse
 
 _CHANGED = (
     "the LM head's weight was changed in place after the head's call, and before its logits were "

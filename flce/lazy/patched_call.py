@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from flce import _compat
-from flce.integrations.lazy_gradient import refuse
-from flce.integrations.lazy_logits import Recording
-from flce.integrations.patch_capture import Capture, is_capturing
-from flce.integrations.patch_output import holds_logits, with_statistics, without_lazy_logits
+from flce.lazy.capture import Capture, is_capturing
+from flce.lazy.gradient import refuse
+from flce.lazy.logits import Recording
+from flce.lazy.model_output import holds_logits, with_statistics, without_lazy_logits
 
 # The model's attribute that holds `patch`'s arguments: a plain dict, which pickles keep.
 SETTINGS = "_flce_settings"

@@ -4,6 +4,8 @@ import copy
 import functools
 import gc
 import pickle
+import subprocess
+import sys
 import threading
 import warnings
 import weakref
@@ -254,6 +256,24 @@ def test_a_model_pickled_by_an_earlier_release_trains_fused(stored, name):
     assert theirs["logits"] is not None
     assert_near(
         *(torch.autograd.grad(x["loss"], model.head.weight)[0] for x in (ours, theirs)), 1e-5
+    )
+
+
+def test_such_models_open_before_anything_has_imported_flce():
+    folder = Path(__file__).parents[1]
+    paths = list(folder.glob("stored/**/*patched*.pickle"))
+    assert len(paths) == 6
+    program = """
+import pickle, sys
+sys.path.append(sys.argv[1])
+for path in sys.argv[2:]:
+    for name in [name for name in sys.modules if name.startswith("flce.integrations")]:
+        del sys.modules[name]
+    with open(path, "rb") as file:
+        assert pickle.load(file)._flce_settings["chunk_size"] == 4
+"""
+    subprocess.run(
+        [sys.executable, "-c", program, folder, *paths], cwd=folder.parents[1], check=True
     )
 
 

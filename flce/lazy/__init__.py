@@ -1,0 +1,1 @@
+"""Logits that are never materialized, and `patch`, which puts them into a model."""
