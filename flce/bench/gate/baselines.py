@@ -1,23 +1,20 @@
 """Baselines: pytest-benchmark's files, in one folder a GPU model, with flce's figures added."""
 
 import contextlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from pytest_benchmark.stats import normalize_stats
+from typing import NamedTuple
 
 from flce.bench.errors import BenchError
 from flce.bench.files import write_atomically
-from flce.bench.gate.figures import Figures, check_number
+from flce.bench.gate.figures import Figures
+from flce.bench.run_file import Entry, cases_of, reading
 
-FORMAT_KEY, FORMAT_VERSION = "flce_format", 1
 RESULT_KEY, RENEWED = "flce_result", "renewed"  # or "passed", "partial" or "failed"
-ORDINARY_KEY = "flce_ordinary"  # the benchmarks of a file that are no cases
 RENEW = "record one with --renew-baseline"
 _NUMBER = "[0-9][0-9][0-9][0-9]"
-_STATS = ("min", "max", "mean", "stddev", "median", "iqr", "rounds", "iterations")
+# pytest-benchmark shows these in its table.
+_STATS = ("min", "max", "mean", "stddev", "median", "iqr", "rounds", "iterations", "ops")
 
 
 class Baseline(NamedTuple):
@@ -70,48 +67,22 @@ def named_run(name: str, matches: Sequence[Path]) -> Path:
 
 
 def load(path: Path, gpu: str | None = None) -> Baseline:
-    """Read a run whole or not at all: pytest-benchmark would skip a broken one for an older."""
-    try:
-        run = _a(dict, "the file", json.loads(path.read_text("utf-8")))
-        version = run[FORMAT_KEY]
-        if version != FORMAT_VERSION:
-            raise BenchError(f"{path} has format {version!r}; this flce reads {FORMAT_VERSION}")
-        recorded_on = _a(dict, "machine_info", run["machine_info"])["gpu"]
-        ordinary = _a(list, ORDINARY_KEY, run.get(ORDINARY_KEY, []))
-        cases = _cases(_a(list, "benchmarks", run["benchmarks"]), ordinary)
-    except (OSError, ValueError, RecursionError) as error:
-        raise BenchError(f"baseline {path} is damaged ({error}); {RENEW}") from None
-    except KeyError as error:
-        raise BenchError(f"baseline {path} has no {error} entry; {RENEW}") from None
+    """Validate the whole file, since pytest-benchmark would skip a broken run for an older one."""
+    with reading(path, RENEW, "utf-8") as run:  # the only encoding that pytest-benchmark reads
+        recorded_on = run["machine_info"]["gpu"].typed(str)
+        cases = {test: _figures(case) for test, case in cases_of(run).items()}
     if gpu not in (None, recorded_on):
         raise BenchError(f"baseline {path} is for {recorded_on}, not for {gpu}; {RENEW}")
     if not cases:
         raise BenchError(f"baseline {path} holds no cases; {RENEW}")
-    return Baseline(path, cases, run.get(RESULT_KEY))
+    return Baseline(path, cases, run.value.get(RESULT_KEY))
 
 
-def _a(kind: type, name: str, value: Any) -> Any:
-    if not isinstance(value, kind):
-        raise ValueError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
-    return value
-
-
-def _cases(benchmarks: list[Any], ordinary: list[Any]) -> dict[str, Figures]:
-    cases = {}
-    for case in benchmarks:
-        test = _a(str, "fullname", _a(dict, "a benchmark", case)["fullname"])
-        if test in ordinary:
-            continue
-        if test in cases:
-            raise ValueError(f"{test} is there twice")
-        try:
-            cases[test] = Figures.from_json(_a(dict, "extra_info", case["extra_info"]))
-            for name in _STATS:  # pytest-benchmark shows them in its table
-                check_number(name, _a(dict, "stats", case["stats"])[name])
-            check_number("ops", normalize_stats(case["stats"])["ops"])
-        except ValueError as error:
-            raise ValueError(f"{test}: {error}") from None
-    return cases
+def _figures(case: Entry) -> Figures:
+    for name in _STATS:
+        if name != "ops" or name in case["stats"]:  # pytest-benchmark derives a missing ops
+            case["stats"][name].number()
+    return Figures.from_json(case["extra_info"])
 
 
 def renew(folder: Path, run: str) -> Path:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flce.bench.gate.meter import Sample
+from flce.bench.run_file import Entry
 
 CompileTimes = Mapping[str, Sequence[tuple[float, float]]]  # of a kernel and its calibration
 
@@ -30,23 +31,18 @@ class Figures(NamedTuple):
         return {name: value for name, value in self._asdict().items() if value is not None}
 
     @classmethod
-    def from_json(cls, entries: dict[str, Any]) -> "Figures":
-        """Raise KeyError, TypeError or ValueError unless all of them are sound."""
-        known = [name for name in cls._fields if name in entries or name not in cls._field_defaults]
-        for name in known:
-            value, by_kernel = entries[name], name.startswith("kernel_")
-            if by_kernel != isinstance(value, dict):
-                raise ValueError(f"{name} is {value!r}")
-            for number in value.values() if by_kernel else [value]:
-                check_number(name, number)
-        if not entries["time_ratio"]:
-            raise ValueError("time_ratio is 0")
-        return cls(**{name: entries[name] for name in known})
-
-
-def check_number(name: str, value: Any) -> None:
-    if type(value) not in (int, float) or not 0 <= value < math.inf:
-        raise ValueError(f"{name} is {value!r}")
+    def from_json(cls, info: Entry) -> "Figures":
+        figures: dict[str, Any] = {}
+        for name in cls._fields:
+            if name in info or name not in cls._field_defaults:
+                entry = info[name]
+                if name.startswith("kernel_"):
+                    figures[name] = {kernel: entry[kernel].number() for kernel in entry.typed(dict)}
+                else:
+                    figures[name] = entry.number()
+        if not figures["time_ratio"]:
+            raise info["time_ratio"].error("positive")
+        return cls(**figures)
 
 
 def pooled(samples: Sequence[Sample]) -> Figures:

@@ -12,6 +12,7 @@ from flce.bench.errors import BenchError
 from flce.bench.files import slug, write_atomically
 from flce.bench.gate import baselines, checkout
 from flce.bench.gate.meter import GateMeter
+from flce.bench.run_file import FORMAT_KEY, FORMAT_VERSION, ORDINARY_KEY
 
 
 def benchmark_session(config: pytest.Config) -> Any:
@@ -39,7 +40,7 @@ class Storage:
             raise BenchError("the gate needs a folder as --benchmark-storage")
         self.folder = Path(self.session.storage.path) / slug(meter.name)
         self.commit = checkout.Commit()
-        self.entries: dict[str, Any] = {baselines.FORMAT_KEY: baselines.FORMAT_VERSION}
+        self.entries: dict[str, Any] = {FORMAT_KEY: FORMAT_VERSION}
         self.cases: Collection[str] = ()
 
     @contextmanager
@@ -67,7 +68,7 @@ class Storage:
         output_json.update(self.entries)
         names = [each["fullname"] for each in output_json["benchmarks"]]
         if ordinary := [name for name in names if name not in self.cases]:
-            output_json[baselines.ORDINARY_KEY] = ordinary
+            output_json[ORDINARY_KEY] = ordinary
 
     def renew_baseline(self) -> Path:
         with self.for_cases():

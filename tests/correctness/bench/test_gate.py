@@ -98,6 +98,9 @@ def test_a_baseline_of_another_gpu(project):
     )
 
 
+DAMAGED = "is damaged (tests/perf/test_cases.py::test_loss[small]"
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -116,8 +119,13 @@ def test_a_baseline_of_another_gpu(project):
             lambda text: text.replace("loss[small]", "loss[large]"),
             "is damaged (tests/perf/test_cases.py::test_loss[large] is there twice)",
         ),
-        (lambda text: text.replace("peak_bytes", "peak"), "has no 'peak_bytes' entry"),
-        (lambda text: text.replace('"stats"', '"lost"'), "has no 'stats' entry"),
+        (lambda text: text.replace("peak_bytes", "peak"), f"{DAMAGED}.extra_info.peak_bytes is"),
+        (lambda text: text.replace('"stats"', '"lost"'), f"{DAMAGED}.stats is missing"),
+        (
+            lambda text: text.replace('"time_ratio": 2.0', '"time_ratio": 0'),
+            "is damaged (tests/perf/test_cases.py::test_loss[large].extra_info.time_ratio must be",
+        ),
+        (lambda text: "\ufeff" + text, "is damaged (not JSON"),
         (lambda text: json.dumps({**json.loads(text), "benchmarks": []}), "holds no cases"),
         (lambda text: json.dumps({**json.loads(text), "flce_format": 2}), "has format 2"),
     ],

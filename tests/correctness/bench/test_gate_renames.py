@@ -9,6 +9,7 @@ from gate_harness import COMPARE, Project
 
 from flce.bench.gate.changes import TIME_LIMIT, changes, unmatched_kernels
 from flce.bench.gate.figures import Figures
+from flce.bench.run_file import Entry
 
 ROOT = Path(__file__).parents[3]
 BASELINES = sorted(ROOT.glob(".benchmarks/*/*_baseline.json"))
@@ -74,7 +75,7 @@ def test_a_kernel_that_drops_out_of_the_compile_time_is_no_gain(project):
 def test_no_renaming_of_real_kernels_changes_a_limit(path):
     generator = random.Random(0)
     for case in json.loads(path.read_text())["benchmarks"]:
-        old = Figures.from_json(case["extra_info"])
+        old = Figures.from_json(Entry(case["extra_info"]))
         seconds = {name: x * generator.uniform(0.9, 1.1) for name, x in old.kernel_seconds.items()}
         expected = changes(old, old._replace(kernel_seconds=seconds), TIME_LIMIT)
         for part in (0.2, 0.6, 1):

@@ -106,19 +106,19 @@ def test_each_case_on_each_gpu_has_a_picture_of_its_own(flce, save):
     [
         (json.dumps(run(case()))[:-9], "not JSON"),
         ("", "not JSON"),
-        ([], "top level"),
-        ({**run(), "flce_format": 2}, "flce_format: Input should be 1"),
-        ({**run(), "machine_info": {}}, "machine_info.gpu: Field required"),
-        (run(time="last night"), "datetime: Input should be a valid datetime"),
-        (run(case(time_ratio=math.nan)), "0.extra_info.time_ratio: Input should be a finite"),
-        (run(case(launches=True)), "0.extra_info.launches: Input should be a valid number"),
-        (run(case(), case()), "repeats the case 'tests/perf/test_a.py::test_one'"),
-        (run(case(time_ratio=None)), "0.extra_info.time_ratio: Input should be a valid number"),
-        (run(case(launches=10**400)), "0.extra_info.launches: Input should be a finite"),
-        (run(case(launches=-1)), "0.extra_info.launches: Input should be a finite number, at"),
-        (run("a case"), "benchmarks.0.fullname: Field required"),
-        (run(commit=7), "commit_info.id: Input should be a valid string"),
-        (run(time="0001-01-01T00:00:00+09:00"), "datetime: Input should be a valid datetime"),
+        ([], "the file must be an object"),
+        ({**run(), "flce_format": 2}, "has format 2; this flce reads 1"),
+        ({**run(), "machine_info": {}}, "machine_info.gpu is missing"),
+        (run(time="last night"), "datetime must be a date and time, got 'last night'"),
+        (run(case(time_ratio=math.nan)), "test_one.extra_info.time_ratio must be a finite number"),
+        (run(case(launches=True)), "test_one.extra_info.launches must be a finite number"),
+        (run(case(), case()), "tests/perf/test_a.py::test_one is there twice"),
+        (run(case(time_ratio=None)), "test_one.extra_info.time_ratio must be a finite number"),
+        (run(case(launches=10**400)), "test_one.extra_info.launches must be a finite number"),
+        (run(case(launches=-1)), "launches must be a finite number, at least 0, got -1"),
+        (run("a case"), "benchmarks.0 must be an object"),
+        (run(commit=7), "commit_info.id must be a string"),
+        (run(time="0001-01-01T00:00:00+09:00"), "datetime must be a date and time"),
     ],
     ids=range(15),
 )
@@ -126,7 +126,7 @@ def test_a_damaged_run_gets_one_line(flce, save, content, cause):
     save("good.json", run(case()))
     save("bad.json", content)
     (line,) = flce("plot history", status=1).splitlines()
-    assert line.startswith("flce plot: history/bad.json is not a readable run")
+    assert line.startswith("flce plot: history/bad.json ")
     assert cause in line
 
 
