@@ -1,4 +1,4 @@
-"""GRPO with a KL term and an entropy bonus, in three matrix products."""
+"""GRPO with a KL term and an entropy bonus, in three GEMMs."""
 
 import torch
 from torch import Tensor

@@ -1,7 +1,7 @@
 """Measure the calls that real jobs make, beside the peers that are installed.
 
 Each call runs back to back, forward and backward. Its time is a multiple of the head's three bare
-products in bfloat16, and its peak memory is above the inputs. It needs a GPU with 80 GB.
+GEMMs in bfloat16, and its peak memory is above the inputs. It needs a GPU with 80 GB.
 """
 
 import argparse

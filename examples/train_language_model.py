@@ -1,7 +1,7 @@
 """Train one small language model twice, with eager PyTorch's loss and with flce's, and compare.
 
 The text is the Python language reference that ships with Python, or any file you name. The script
-fails if the two loss curves part.
+fails if the two loss curves diverge.
 """
 
 import argparse
@@ -99,7 +99,7 @@ def main() -> None:
     gap = float(((fused - eager).abs() / eager).max())
     print(f"largest gap between the curves: {gap:.3%}")
     if not gap <= LARGEST_GAP:
-        raise SystemExit(f"the curves part by more than {LARGEST_GAP:.0%}")
+        raise SystemExit(f"the curves differ by more than {LARGEST_GAP:.0%}")
 
 
 if __name__ == "__main__":

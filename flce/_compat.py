@@ -1,6 +1,6 @@
 """Every private name of PyTorch and Triton that flce uses.
 
-Each is there from PyTorch 2.11 and Triton 3.6 to the newest release, and has no public equal.
+Each exists from PyTorch 2.11 and Triton 3.6 to the newest release, and has no public equivalent.
 """
 
 import contextlib
@@ -74,7 +74,7 @@ CK_BLAS = torch._C._BlasBackend.Ck
 
 
 def without_ownership(tensor: Tensor) -> Tensor:
-    """Return a view that does not keep the memory alive: an address, for PyTorch's operators."""
+    """Return a non-owning view, so that PyTorch's operators can take a bare address."""
     storage = tensor.untyped_storage()
     construct: Any = torch._C._construct_storage_from_data_pointer
     borrowed = construct(storage.data_ptr(), tensor.device, storage.nbytes())
@@ -100,7 +100,7 @@ def group_named(name: Any) -> "dist.ProcessGroup":
 
 # Tensor subclasses and modules, for `patch`
 
-NATIVE_LINEAR = torch._C._nn.linear  # F.linear, whatever has been put in its place since
+NATIVE_LINEAR = torch._C._nn.linear  # the original F.linear, even if that name has been patched
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 make_wrapper_subclass = Tensor._make_wrapper_subclass
@@ -185,7 +185,7 @@ def a_profiler_listens() -> bool:
 
 
 def compiler_option(name: str, _semantic: Any = None) -> Any:
-    """In a kernel: an option that it is being compiled with, or None if its target has no such."""
+    """In a kernel: an option that it is being compiled with, or None if the target lacks it."""
     triton = sys.modules["triton"]
     return triton.language.constexpr(getattr(_semantic.builder.options, name.value, None))  # type: ignore[attr-defined]
 
@@ -194,23 +194,23 @@ vars(compiler_option)["__triton_builtin__"] = True
 
 
 def build_launcher(kernel: Any) -> None:
-    """Leave a kernel's launcher in Triton's cache. Triton 3.6 runs a C compiler for each."""
+    """Build a kernel's launcher into Triton's cache. Triton 3.6 runs a C compiler for each."""
     sys.modules["triton"].runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
 
 
-Ready = tuple[Callable[..., Any], tuple[Any, ...]]  # a launch: call the first with the second
+Ready = tuple[Callable[..., Any], tuple[Any, ...]]  # a launch function and its arguments
 
 
 class LoadedKernel:
-    """A compiled kernel, launched around the JIT wrapper, which would look it up each time."""
+    """A compiled kernel that launches directly, without the JIT wrapper's lookup on each call."""
 
     def __init__(self, kernel: Any) -> None:
-        self._kernel, self._run = kernel, kernel.run  # which loads it
+        self._kernel, self._run = kernel, kernel.run  # reading `run` loads the kernel
         self._handles = (kernel.function, kernel.packed_metadata, None, None, None)
         self._expand, self._native = _split_launcher(self._run)
 
     def ready(self, grid: tuple[int, ...], stream: int, arguments: Sequence[Any]) -> Ready:
-        """Return a launch that may be repeated. Its TMA descriptors are encoded only now."""
+        """Return a launch that may be repeated. Its TMA descriptors are encoded once, here."""
         if a_profiler_listens():
             return functools.partial(self._kernel[grid], stream=stream), tuple(arguments)
         arguments = (*grid, stream, *self._handles, *arguments)
@@ -220,10 +220,10 @@ class LoadedKernel:
 
 
 def _split_launcher(run: Any) -> tuple[Any, Any]:
-    """Split NVIDIA's launcher: return a function to the arguments of its C half, and that half.
+    """Split NVIDIA's launcher into a function that prepares the arguments, and the C launch call.
 
-    Any other launcher stays whole, as does one that allocates on each launch, or numbers its
-    launches for Triton's race detector.
+    Return (None, None) for any other launcher, and for one that allocates on each launch or numbers
+    its launches for Triton's race detector.
     """
     allocates = getattr(run, "global_scratch_size", 1) or getattr(run, "profile_scratch_size", 1)
     native, front, kept = getattr(run, "launch", None), copy.copy(run), threading.local()
@@ -250,7 +250,7 @@ def _split_launcher(run: Any) -> tuple[Any, Any]:
 
 
 def with_base(descriptor: Any, base: Any) -> Any:
-    """Return a tensor descriptor for other memory, without checking its shape again."""
+    """Return a copy of a TMA descriptor with a new base, without checking its shape again."""
     moved = object.__new__(type(descriptor))
     moved.__dict__ = {**vars(descriptor), "base": base}
     return moved
@@ -278,7 +278,7 @@ def make_interpreted_comparisons_boolean() -> None:
 
 
 def is_batched(tensor: Tensor) -> bool:
-    """Return whether vmap wraps the tensor, which then shows neither its graph nor its need."""
+    """Return whether vmap wraps the tensor. That hides its `grad_fn` and `requires_grad`."""
     return in_functorch_transform() and torch._C._functorch.is_batchedtensor(tensor)
 
 
@@ -309,12 +309,12 @@ def gradient_shape(node: Any, output: int) -> tuple[int, ...]:
 
 
 def wraps_replicas(node: Any) -> bool:
-    """Of the node of `DTensor.from_local`."""
+    """Return whether a `DTensor.from_local` node has only replicated placements."""
     return all(placement.is_replicate() for placement in node.forward_input_placements)
 
 
 def partial_gradient_groups(node: Any) -> list["dist.ProcessGroup"]:
-    """Of the node of `DTensor.to_local`: the groups that its `grad_placements` will sum over."""
+    """Return the groups over which a `DTensor.to_local` node's `grad_placements` will sum."""
     spec = node.dtensor_spec
     pairs = enumerate(zip(spec.placements, node.grad_placements or (), strict=False))
     summed = [

@@ -18,7 +18,7 @@ class _Loss(torch.nn.Module):
     _later_options: ClassVar[dict[str, Any]] = {}  # added since the first release, with defaults
 
     def __init__(self, arguments: dict[str, Any]) -> None:
-        """Take the `locals()` of a constructor that has only its arguments."""
+        """`arguments` is the `locals()` of a subclass's constructor, with no other variables."""
         super().__init__()
         self._option_names = tuple(name for name in arguments if name not in ("self", "__class__"))
         for name in self._option_names:
@@ -26,7 +26,7 @@ class _Loss(torch.nn.Module):
             (self.register_buffer if name == "weight" else self.__setattr__)(name, arguments[name])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A module pickled before an option existed gets it, or setting it would do nothing."""
+        """Add the options that an older pickle lacks. Otherwise setting them would do nothing."""
         super().__setstate__(state)
         for name, default in self._later_options.items():
             if name not in self._option_names:

@@ -1,6 +1,6 @@
 """Each loss in a few lines of plain PyTorch: the definition, and the oracle of the tests.
 
-These hold all the logits and check nothing. They compute in the dtype they are given.
+These materialize all the logits and check no arguments. They compute in the dtype they are given.
 """
 
 import math
@@ -23,7 +23,7 @@ def transform_logits(
 
 
 def _masked_by(bias: Tensor | None) -> Tensor | None:
-    """Return the classes that a bias of -inf takes out, if there are any."""
+    """Return the classes that a bias of -inf masks, if there are any."""
     return bias.isneginf() if bias is not None and bias.isneginf().any() else None
 
 
@@ -49,7 +49,7 @@ def cross_entropy(
         losses = F.cross_entropy(
             logits, labels, weight, reduction="none", label_smoothing=label_smoothing
         )
-    else:  # the smoothing goes to the other classes alone
+    else:  # the smoothing is spread over the unmasked classes only
         uniform = -logits.log_softmax(-1)[:, ~masked] * (1 if weight is None else weight[~masked])
         losses = F.cross_entropy(logits, labels, weight, reduction="none")
         losses = (1 - label_smoothing) * losses + label_smoothing * uniform.mean(-1)
@@ -108,13 +108,13 @@ def logprobs(
         temperature = temperature.to(input.dtype).expand(counted.shape)[counted][:, None]
     logits = transform_logits(input[counted], logit_scale, softcap, masked) / temperature
     log_p = logits.log_softmax(-1)
-    picked = log_p.gather(1, ids.long().where(known, 0)[counted])[known[counted]]
+    gathered = log_p.gather(1, ids.long().where(known, 0)[counted])[known[counted]]
     scores = (
         logits.logsumexp(-1),
         -(log_p.exp() * log_p.masked_fill(log_p.isneginf(), 0)).sum(-1),
     )
     return (
-        logits.new_zeros(ids.shape).masked_scatter(known, picked).view(target.shape),
+        logits.new_zeros(ids.shape).masked_scatter(known, gathered).view(target.shape),
         *(logits.new_zeros(counted.shape).masked_scatter(counted, score) for score in scores),
         torch.full_like(counted, -1, dtype=torch.int64).masked_scatter(counted, logits.argmax(-1)),
     )

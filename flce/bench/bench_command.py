@@ -16,7 +16,7 @@ from flce.bench.results import locked_rows, merge_rows
 from flce.bench.sweep import FLOOR, Settings, measure_workload
 from flce.bench.workloads import MODELS, Operation, Workload, along
 
-# What a CPU gets through in seconds.
+# Sizes that a CPU measures in seconds.
 _CPU_SIZES: dict[str, Any] = {"tokens": 4096, "hidden": 64, "vocab": 16000, "dtype": torch.float32}
 
 
@@ -106,6 +106,6 @@ def _workloads(
     if not arguments.sweep:
         return axis, [base]
     workloads = operation.sweeps[axis](base)
-    if "N" in given:  # a sweep may shorten its widest workloads, unless told the tokens
+    if "N" in given:  # an explicit N overrides a sweep's smaller N for wide workloads
         workloads = [dataclasses.replace(w, tokens=base.tokens) for w in workloads]
     return axis, workloads

@@ -22,12 +22,12 @@ STYLE: dict[Any, Any] = {
     "axes.prop_cycle": cycler(color=_COLOURS, marker=list("osD^vP*X<>" * 2)),
     "axes.grid": True,
     "grid.alpha": 0.3,
-    "text.parse_math": False,  # a user's dollar sign stays one
+    "text.parse_math": False,  # a dollar sign in a label is plain text
 }
 
 
 class Chart(NamedTuple):
-    key: Key  # tells it from every other chart, which its file name may not
+    key: Key  # unique among the charts, unlike the name
     name_parts: tuple[str, ...]
     title: str
     panels: Sequence[Panel]  # from top to bottom, over one x axis

@@ -60,7 +60,7 @@ def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("measurement").add_argument
     add("--providers", nargs="+", metavar="NAME",
-        help="whom to measure, or 'all' (default: all but those in brackets below)")  # fmt: skip
+        help="what to measure, or 'all' (default: all but those in brackets below)")  # fmt: skip
     add("--modes", nargs="+", choices=get_args(Mode), default=["full"], metavar="MODE",
         help="%(choices)s (default: full, which is forward and backward)")  # fmt: skip
     add("--window", type=_SECONDS, default=1.5, metavar="SECONDS",

@@ -1,5 +1,5 @@
 class BenchError(Exception):
-    """Something the user can put right. The command line and the gate show it as one line."""
+    """An error that the user can fix. The command line and the gate show it as one line."""
 
 
 class WriteError(BenchError, OSError):

@@ -35,7 +35,7 @@ def _draw(runs: list[Run], values: numpy.ndarray, label: str, axes: Axes) -> Non
     measured = numpy.flatnonzero(~numpy.isnan(values))
     axes.plot(values, markersize=4, label=f"latest: {values[measured[-1]]:.5g}")
     steps = numpy.abs(numpy.diff(values[measured]))
-    if steps.any():  # named here, as a long history has no tick for most runs
+    if steps.any():  # name these commits, since a long history has no tick for most runs
         before, after = measured[steps.argmax() :][:2]
         step = f"largest step: {values[before]:.5g} to {values[after]:.5g}"
         commits = f"from {_commit(runs[before])}\nto {_commit(runs[after])}"

@@ -31,7 +31,7 @@ class Step(NamedTuple):
 
 
 def queued(step: Step, backlog: torch.Tensor) -> Step:
-    """Return `step` behind reads of `backlog`: the host gets ahead, and L2 forgets the inputs."""
+    """Queue `step` behind reads of `backlog`, which hide the host's time and flush L2."""
 
     def prepare() -> None:
         if step.prepare is not None:

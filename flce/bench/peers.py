@@ -27,7 +27,7 @@ def liger_module(name: str, **options: Any) -> Provider:
 
 
 def flce_providers(function: LossFunction, **options: Any) -> dict[str, Provider]:
-    """Return "flce", which leaves the backend to flce, and a provider for each named backend."""
+    """Return "flce", which leaves the backend to flce, and a provider for each `backend=`."""
 
     def provider(name: str) -> Provider:
         backend = name.partition("-")[2] or "auto"
@@ -43,8 +43,8 @@ def budget_providers(function: LossFunction) -> dict[str, Provider]:
     return {"flce-least": provider("least")} | {name: provider(x) for name, x in _BUDGETS.items()}
 
 
-def route_of(function: LossFunction, inputs: Inputs) -> str:
-    """Return the route that one of flce's providers takes, or nothing for a peer."""
+def backend_of(function: LossFunction, inputs: Inputs) -> str:
+    """Return the backend that one of flce's providers runs on, or "" for a peer."""
     call = inspect.unwrap(function)
     if not (isinstance(call, functools.partial) and call.func.__module__.startswith("flce.")):
         return ""

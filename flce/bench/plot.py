@@ -105,7 +105,7 @@ def _draw_trade_off(pairs: list[tuple[Row, Row]], axes: Axes) -> None:
     for time, memory in pairs:
         if len(curve) > 1 and (time, memory) in curve:
             continue
-        if time["kernel_provider"] == "floor":  # its memory, the logits', says nothing of a loss
+        if time["kernel_provider"] == "floor":  # its memory is only the logits, so omit it
             axes.axhline(float(time["y_value_50"]), label="floor", **_FLOOR_STYLE)
         else:
             _draw_bars(axes, [float(memory["y_value_50"])], [time], linestyle="none", markersize=9)

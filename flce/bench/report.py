@@ -46,7 +46,7 @@ def table(operation: Operation, workload: Workload, results: list[Result], devic
     grid = Table(
         Column("provider", no_wrap=True),
         *(Column(heading, justify="right", no_wrap=True) for heading in figures),
-        Column("route", no_wrap=True),
+        Column("backend", no_wrap=True),
         title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True,
         caption=Text("\n".join(f"{r.provider}: {r.failure}" for r in results if r.failure)),
         caption_justify="left",
@@ -65,13 +65,13 @@ def table(operation: Operation, workload: Workload, results: list[Result], devic
             f"{metrics['throughput'][0]:.4g}" if "throughput" in metrics else "",
             f"{metrics['memory'][0]:.0f}",
             "" if result.error is None else f"{result.error:.1e}",
-            result.route,
+            result.backend,
         )
     return grid
 
 
 def print_whole(console: Console, grid: Table) -> None:
-    """A narrow terminal wraps the lines, where Rich would cut digits off."""
+    """Print at full width, since Rich would cut digits off to fit a narrow terminal."""
     grid.width = console.measure(grid, options=console.options.update_width(1000)).maximum
     console.print(grid, crop=False)
 

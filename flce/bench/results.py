@@ -50,8 +50,8 @@ def read_rows(path: Path) -> list[Row]:
 def locked_rows(path: Path) -> Iterator[list[Row]]:
     """Yield the rows of a file to merge into, which may be missing, while other writers wait."""
     with writing(path) as target:
-        tempfile.TemporaryFile(dir=target.parent).close()  # does the folder take new files?
-        # The lock is a file of its own, as each merge replaces the results; any user may take it.
+        tempfile.TemporaryFile(dir=target.parent).close()  # check that the folder is writable
+        # Lock a separate file, since each merge replaces the results. Any user may take the lock.
         with FileLock(target.with_name(f".{target.name}.lock"), mode=0o666):
             yield read_rows(path) if target.exists() and target.stat().st_size else []
 
@@ -70,14 +70,14 @@ def _case(row: Row) -> tuple[str, ...]:
 
 
 def merge_rows(path: Path, new_rows: list[Row], overwrite: bool) -> int:
-    """Add rows to the file, and return how many gave way to a row that it already held."""
+    """Add rows to the file, and return how many were skipped because it already had them."""
     retried, kept = {_case(row) for row in new_rows}, 0
     with locked_rows(path) as rows:
-        # A note that a provider failed is no result: any newer attempt replaces it.
+        # A note that a provider failed is not a result, so any newer attempt replaces it.
         rows = [row for row in rows if row["metric_name"] != STATUS or _case(row) not in retried]
-        held = {(_case(row), row["metric_name"]): row for row in rows}
+        existing = {(_case(row), row["metric_name"]): row for row in rows}
         for row in new_rows:
-            if (older := held.get((_case(row), row["metric_name"]))) is None:
+            if (older := existing.get((_case(row), row["metric_name"]))) is None:
                 rows.append(row)
             elif overwrite:
                 older.update(row)

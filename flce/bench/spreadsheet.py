@@ -118,7 +118,7 @@ def _split(
 
 
 def _readings(cell: str) -> dict[str, str]:
-    """Return the number in `cell` under each decimal mark with which it is one."""
+    """Parse `cell` with each decimal mark, and return the readings that are valid numbers."""
     cell = _GROUPING_SPACE.sub("", cell).replace("\u2212", "-")
     readings = {
         mark: cell.replace("," if mark == "." else ".", "").replace(mark, ".")

@@ -1,4 +1,4 @@
-"""Measure every provider on one workload, in turn, so that all meet the same card."""
+"""Measure every provider on one workload, in turn, so that all see the same GPU clocks."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ import torch
 from flce.bench import traces
 from flce.bench.errors import BenchError
 from flce.bench.measure import BACKLOG_BYTES, Meter, Step, queued
-from flce.bench.peers import route_of
+from flce.bench.peers import backend_of
 from flce.bench.verify import eager_results, verify
 from flce.bench.workloads import Inputs, LossFunction, Mode, Operation, Workload, copy_of, loss_step
 
@@ -35,7 +35,7 @@ class Result:
     failure: str | None = None  # why there are no figures
     seconds: list[float] = field(default_factory=list)
     peak_bytes: list[int] = field(default_factory=list)
-    route: str = ""  # of one of flce's providers
+    backend: str = ""  # of one of flce's providers
 
 
 @contextlib.contextmanager
@@ -80,7 +80,7 @@ def measure_workload(
                 else:
                     own = copy_of(inputs) if name in operation.overwrite_inputs else inputs
                     steps[name] = loss_step(functions[name], own, mode)
-                    result.route = route_of(functions[name], own)
+                    result.backend = backend_of(functions[name], own)
                 if workload.queued:
                     steps[name] = queued(steps[name], backlog)
                 steps[name]()

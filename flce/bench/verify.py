@@ -20,27 +20,27 @@ def results_of(function: LossFunction, inputs: Inputs) -> list[Tensor]:
 
 
 def eager_results(operation: Operation, workload: Workload, inputs: Inputs) -> list[Tensor]:
-    """Run eager in float32 over slices of the tokens: whole, it may not fit where others do."""
+    """Run eager in float32 over slices of the tokens, since all the logits may not fit."""
     eager, counted = operation.providers["eager"](workload), inputs[-1] != -100
     wide = [x.detach().float() if x.is_floating_point() else x for x in inputs]
-    trained = [at for at, tensor in enumerate(inputs) if tensor.requires_grad]
-    gradients = {at: torch.zeros_like(wide[at]) for at in trained}
+    differentiable = [at for at, tensor in enumerate(inputs) if tensor.requires_grad]
+    gradients = {at: torch.zeros_like(wide[at]) for at in differentiable}
     losses, step = [], max(1, _LOGITS_A_SLICE // workload.vocab)
     for start in range(0, workload.tokens, step):
         rows = slice(start, start + step)
         parts = [rows if at in operation.per_token else slice(None) for at in range(len(inputs))]
-        piece = [
-            x[part].requires_grad_(at in trained)
+        sliced = [
+            x[part].requires_grad_(at in differentiable)
             for at, (x, part) in enumerate(zip(wide, parts, strict=True))
         ]
-        loss = eager(*piece)
+        loss = eager(*sliced)
         if not loss.ndim:  # a mean, over this slice's counted tokens
             if not counted[rows].any():
                 continue
             loss = loss * counted[rows].sum() / counted.sum()
         losses.append(loss.detach())
-        pieces = torch.autograd.grad(loss.sum(), [piece[at] for at in trained])
-        for at, gradient in zip(trained, pieces, strict=True):
+        slice_gradients = torch.autograd.grad(loss.sum(), [sliced[at] for at in differentiable])
+        for at, gradient in zip(differentiable, slice_gradients, strict=True):
             gradients[at][parts[at]] += gradient
     if not losses:
         raise BenchError("every label of the workload is ignored; lower --ignored")

@@ -43,7 +43,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Operation:
-    """A loss that can be benchmarked, and everyone who computes it."""
+    """A loss that can be benchmarked, and its implementations."""
 
     name: str  # the CSV's kernel_name, which is Liger's for the same operation
     make_inputs: Callable[[Workload, torch.device], Inputs]
@@ -51,7 +51,7 @@ class Operation:
     providers: Mapping[str, Provider]  # one of them is "eager"
     floor: Callable[[Inputs, Mode], Step]  # the work that no provider can avoid, and nothing else
     throughput_unit: str
-    work: Callable[[Workload, Mode], float | None]  # that unit times seconds, where it is defined
+    work: Callable[[Workload, Mode], float | None]  # TFLOP or GB of a call, if that is defined
     sweeps: Mapping[str, Callable[[Workload], list[Workload]]]  # by axis; the first is the default
     default: Workload
     uses_hidden: bool = True

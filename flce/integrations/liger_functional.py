@@ -48,7 +48,7 @@ def liger_fused_linear_cross_entropy(
                 chunk_size=chunk_size,
             ).logprobs.exp()  # fmt: skip
     if ce_weight is not None and lse_square_scale and reduction == "mean":
-        ce_weight = _averaging_one(ce_weight, target, ignore_index)
+        ce_weight = _with_unit_mean(ce_weight, target, ignore_index)
     returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
     result = flce.linear_cross_entropy(
         input, weight, target, linear_bias=bias, weight=ce_weight, reduction=reduction,
@@ -80,7 +80,7 @@ def liger_cross_entropy(
         raise ValueError("size_average and reduce must be None: Liger ignores them. Use reduction")
     check_loss_dtype(loss_dtype)
     if weight is not None and lse_square_scale and reduction == "mean":
-        weight = _averaging_one(weight, target, ignore_index)
+        weight = _with_unit_mean(weight, target, ignore_index)
     returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
     result = flce.cross_entropy(
         input, target, weight=weight, reduction=reduction, ignore_index=ignore_index,
@@ -128,14 +128,17 @@ def _chunk_size(multiple: int, target: Tensor, head: Tensor) -> int | None:
     """Return Liger's chunk, whose logits take about `multiple` times the input's memory."""
     if not isinstance(multiple, Integral) or multiple < 1:
         raise ValueError(f"chunk_mem_const must be a positive integer, got {multiple!r}")
-    if multiple == 1:  # the caller made no choice
+    if multiple == 1:  # Liger's default, so flce chooses
         return None
     chunks = ceil_div(len(head), multiple * head.shape[-1])
     return next_power_of_two(ceil_div(max(target.numel(), 1), chunks))
 
 
-def _averaging_one(weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-    """Liger's mean divides the z-loss by the number of tokens, and the rest by their weights."""
+def _with_unit_mean(weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    """Rescale class weights to a mean of 1 over the counted tokens.
+
+    Liger's mean divides the z-loss by the number of tokens, but flce's by their summed weights.
+    """
     counted, weight = target != ignore_index, weight.float()
     total = weight[target.clamp(0, len(weight) - 1)].where(counted, 0).sum()
     return weight * (counted.sum() / total).where(counted.any(), 1)

@@ -1,4 +1,4 @@
-"""Put flce behind the private losses of TRL's trainers, which never reach a patched model's."""
+"""Replace the private loss functions of TRL's trainers, which bypass a patched model's loss."""
 
 import inspect
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def unpatch_trl() -> None:
 
 
 def _replacements() -> list[tuple[Any, str, Any]]:
-    """Check every entry first, so that a refused release stays whole."""
+    """Check every entry first, so that an unsupported release of TRL stays unmodified."""
     try:
         metadata.version("trl")
     except metadata.PackageNotFoundError:
@@ -48,11 +48,15 @@ def _replacements() -> list[tuple[Any, str, Any]]:
     _, sft = _find("sft_trainer", "SFTTrainer")
     _find("utils", "_use_triton")
     return [
-        (utils, "_ChunkedLogProbFunction", SimpleNamespace(apply=trl_bypass.noted(score_tokens))),
-        (distillation, "_chunked_divergence_loss", trl_bypass.noted(divergence_loss)),
-        (trainer, "train", trl_bypass.watched(trainer.train)),
-        (sft, "compute_loss", trl_sft.announced(sft.compute_loss)),
-        # Here it only decides whether masked tokens are left out, as SFT's three products need.
+        (
+            utils,
+            "_ChunkedLogProbFunction",
+            SimpleNamespace(apply=trl_bypass.tracking_calls(score_tokens)),
+        ),
+        (distillation, "_chunked_divergence_loss", trl_bypass.tracking_calls(divergence_loss)),
+        (trainer, "train", trl_bypass.warning_if_bypassed(trainer.train)),
+        (sft, "compute_loss", trl_sft.with_known_loss(sft.compute_loss)),
+        # Under the hook, this flag only drops masked tokens. SFT's three-GEMM path needs that.
         (utils, "_use_triton", lambda device: True),
     ]
 

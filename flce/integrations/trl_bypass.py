@@ -1,6 +1,6 @@
 """Warn about a TRL trainer that trains without reaching flce.
 
-It is observed, not looked up: a subclass, or one option, can take a served trainer off the hook.
+The check watches the first step, since a subclass or an option can make any trainer bypass flce.
 """
 
 import functools
@@ -14,7 +14,7 @@ import torch
 _reached = False
 
 
-def noted(entry: Callable[..., Any]) -> Callable[..., Any]:
+def tracking_calls(entry: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(entry)
     def call(*args: Any, **kwargs: Any) -> Any:
         global _reached
@@ -25,7 +25,7 @@ def noted(entry: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def watched(train: Callable[..., Any]) -> Callable[..., Any]:
+def warning_if_bypassed(train: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(train)
     def watched_train(self: Any, *args: Any, **kwargs: Any) -> Any:
         global _reached

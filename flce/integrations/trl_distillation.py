@@ -27,7 +27,7 @@ def divergence_loss(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the loss, the sum of the student's entropies, and the number of counted tokens."""
     counted = completion_mask != 0
-    # Selected, not ignored: cuBLAS would multiply the ignored rows too.
+    # Select the counted rows, since the cuBLAS GEMMs would run on ignored rows too.
     student, teacher = student_hidden_states[counted], teacher_hidden_states[counted]
     weight, bias = _whole_head(student, student_lm_head_weight, student_lm_head_bias)
     student, bias, student_logit_scale = with_positive_scale(student, bias, student_logit_scale)

@@ -68,7 +68,7 @@ def _score_ids(
 ) -> tuple[flce.TokenScores, Tensor, Tensor | None]:
     """Return the targets' scores over all classes, then their and the ids' log-probabilities.
 
-    Those are over the support, if there is one. Negative ids are padding.
+    The latter are normalized over the support, if there is one. Negative ids are padding.
     """
     column = targets[:, None]
     support = column[:, :0] if support_ids is None else _without_repeats(support_ids)
@@ -81,7 +81,7 @@ def _score_ids(
     logprobs = of_target = of_target[:, 0]
     if support_ids is not None:
         of_support = of_support.masked_fill(support < 0, -math.inf)
-        # The target always counts. Kept out of the sum, a confident one keeps its digits.
+        # The target is always in the support. Leaving it out of this sum avoids cancellation.
         others = of_support.masked_fill(support == column, -math.inf).logsumexp(1)
         logprobs = F.logsigmoid(of_target - others)
         of_scored = (of_scored - of_support.logsumexp(1, keepdim=True)).masked_fill(scored < 0, 0)
@@ -95,13 +95,13 @@ def _without_repeats(ids: Tensor) -> Tensor:
 
 def _mean_logits(hidden: Tensor, weight: Tensor, targets: Tensor, **options: Any) -> Tensor:
     if options["softcap"] is not None:
-        # Against uniform labels, the loss is lse less the mean logit.
+        # Against uniform labels, the loss is lse minus the mean logit.
         stats = flce.linear_cross_entropy(
             hidden, weight, targets, label_smoothing=1.0, reduction="none", return_stats=True,
             **options,
         )  # fmt: skip
         return stats.lse - stats.loss
-    with torch.autocast(hidden.device.type, enabled=False):  # the mean row's logit: no product
+    with torch.autocast(hidden.device.type, enabled=False):  # W's mean row avoids a GEMM
         mean = hidden.float() @ weight.mean(0, dtype=torch.float32)
     if options["linear_bias"] is not None:
         mean += options["linear_bias"].mean(dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""A head's operands, as TRL's own losses would multiply by them."""
+"""Prepare a head's operands in the way that TRL's own losses do."""
 
 import torch
 from torch import Tensor

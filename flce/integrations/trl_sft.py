@@ -1,7 +1,8 @@
-"""Three products for `SFTTrainer`, which asks the head for log-probabilities and then adds them up.
+"""Run `SFTTrainer`'s head in three GEMMs instead of four.
 
-While it computes its loss, their gradient is known but for one factor. So forward makes the head's
-gradients, and backward checks that it got the gradient that forward assumed.
+The trainer asks the head for log-probabilities and then sums them, so their gradient is known up to
+one scalar. Forward therefore computes the head's gradients, and backward checks that the upstream
+gradient is the one that forward assumed.
 """
 
 import functools
@@ -21,9 +22,9 @@ _ROUNDING = 1e-6  # of a few float32 operations
 _weights_of: Callable[[Tensor], Tensor] | None = None
 
 
-def announced(compute_loss: Callable[..., Any]) -> Callable[..., Any]:
+def with_known_loss(compute_loss: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compute_loss)
-    def announced_compute_loss(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         global _weights_of
         _weights_of = _WEIGHTS.get(self.args.loss_type)
         try:
@@ -31,13 +32,13 @@ def announced(compute_loss: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             _weights_of = None
 
-    return announced_compute_loss
+    return wrapper
 
 
 def target_scores(
     hidden: Tensor, weight: Tensor, targets: Tensor, linear_bias: Tensor | None, **options: Any
 ) -> flce.TokenScores:
-    """`linear_logprobs`, without its fourth product where the loss is announced."""
+    """`linear_logprobs`, without its fourth GEMM if called under `with_known_loss`."""
 
     def general(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> flce.TokenScores:
         return flce.linear_logprobs(hidden, weight, targets, linear_bias=bias, **options)
@@ -63,7 +64,7 @@ def target_scores(
 
 
 class _ThroughTotal(torch.autograd.Function):
-    """Makes detached scores differentiable, through their weighted sum wherever that is right."""
+    """Make detached scores differentiable: through their weighted sum, or else by a recompute."""
 
     @staticmethod
     def forward(
@@ -84,12 +85,12 @@ class _ThroughTotal(torch.autograd.Function):
             if (factor := _factor(of_logprobs, weights)) is not None:
                 return factor, *[None] * 6
         warnings.warn(
-            "this SFTTrainer's loss is not the one that its loss_type names, so flce makes the "
+            "this SFTTrainer's loss is not the one that its loss_type names, so flce computes the "
             "head's gradients a second time. They are right, but take longer than TRL's own.",
             stacklevel=2,
         )
         needed = ctx.needs_input_grad[1:4]
-        with torch.enable_grad():  # on new leaves, or hooks on the operands would run twice
+        with torch.enable_grad():  # use new leaves, or the operands' hooks would run twice
             operands = [
                 x if x is None else x.detach().requires_grad_(x.requires_grad) for x in operands
             ]
@@ -109,4 +110,4 @@ def _factor(gradient: Tensor, weights: Tensor) -> Tensor | None:
     # This waits for the device, as SFTTrainer has just done for its metrics.
     if error > _ROUNDING * gradient[heaviest].abs():
         return None
-    return factor.where(error.isfinite(), error)  # one token's NaN must show
+    return factor.where(error.isfinite(), error)  # propagate any token's NaN

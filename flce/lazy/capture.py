@@ -1,7 +1,7 @@
-"""Take the head's `F.linear` and leave lazy logits in its place.
+"""Intercept the head's `F.linear`, and return lazy logits in place of its result.
 
-The head's own call runs once, as ever. So hooks, parametrizations, adapters, autocast and sharding
-wrappers have all done their work by the time that the operands get here.
+The head module still runs once. So hooks, parametrizations, adapters, autocast and sharding
+wrappers have all been applied to the operands that arrive here.
 """
 
 import contextlib
@@ -16,16 +16,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from flce import _compat
-from flce.lazy.formula import Product
+from flce.lazy.formula import LinearTerm
 from flce.lazy.gradient import FusionError, refuse
-from flce.lazy.logits import LazyLogits, Recording, latest, refuse_operation
+from flce.lazy.logits import CallState, LazyLogits, latest, refuse_operation
 from flce.ops.sharded_heads import is_dtensor
 
 _hooking = threading.Lock()
 
 
 class _Running(threading.local):
-    def __init__(self) -> None:  # PyTorch 2.11's compiler would see only a default of the class
+    def __init__(self) -> None:  # Dynamo in PyTorch 2.11 would only ever see a class-level default
         self.capture: Capture | None = None
 
 
@@ -44,7 +44,8 @@ class _InPlaceOfLinear(TorchFunctionMode):
         function = self.project if function is _compat.NATIVE_LINEAR else function
         if _compat.saved_tensor_hooks() == self.outer_hooks:
             return function(*args, **kwargs or {})
-        # A checkpoint around the head would recompute real logits, and save other tensors then.
+        # Bypass a checkpoint around the head. Its recompute would make real logits, and so save
+        # different tensors than this forward does.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             return function(*args, **kwargs or {})
 
@@ -52,14 +53,14 @@ class _InPlaceOfLinear(TorchFunctionMode):
 class Capture:
     """One call of a patched model, on one thread."""
 
-    def __init__(self, model: nn.Module, recording: Recording) -> None:
-        self.model, self.head, self.recording = model, head_of(model), recording
-        self.copies = _may_lose_its_weights(model, self.head)
+    def __init__(self, model: nn.Module, state: CallState) -> None:
+        self.model, self.head, self.state = model, head_of(model), state
+        self.copy_weight = _may_free_weight(model, self.head)
         self.outer_hooks = _compat.saved_tensor_hooks()
         self.head_was_called, self.exits = False, contextlib.ExitStack()
 
     def start(self) -> None:
-        add_hooks(self.model)  # anew, since resizing or a new adapter replaces the head
+        add_hooks(self.model)  # on every call, since resizing or a new adapter replaces the head
         self.outer, _running.capture = _running.capture, self
 
     def stop(self) -> None:
@@ -77,22 +78,22 @@ class Capture:
         _check_plain("weight", weight)
         if bias is not None:
             _check_plain("bias", bias)
-        return LazyLogits.of(Product.of(input, weight, bias, self.copies), self.recording)
+        return LazyLogits.of(LinearTerm.of(input, weight, bias, self.copy_weight), self.state)
 
     @_compat.disable_dynamo
     def enter_head(self) -> None:
-        self.head_was_called = self.recording.inside_head = True
+        self.head_was_called = self.state.inside_head = True
         self.exits.enter_context(_without_deepspeeds_linear())
         self.exits.enter_context(_InPlaceOfLinear(self._project, self.outer_hooks))
 
     @_compat.disable_dynamo
     def leave_head(self, output: Any) -> None:
         self.exits.close()
-        self.recording.inside_head = False
+        self.state.inside_head = False
         if output is None or isinstance(latest(output), LazyLogits):  # None after an exception
             return
-        if self.recording.computed_for is not None:
-            refuse_operation(self.recording.computed_for)
+        if self.state.materialized_for is not None:
+            refuse_operation(self.state.materialized_for)
         refuse(
             f"the LM head, a {type(self.head).__module__}.{type(self.head).__name__}, does not "
             "return what F.linear makes; if it is quantized, leave it out of the quantization"
@@ -100,7 +101,7 @@ class Capture:
 
 
 def is_capturing(model: nn.Module) -> bool:
-    """A shallow copy of a model has its head, and may have a `forward` that leads back to it."""
+    """Compare heads too: a shallow copy shares the head, and may call the original's `forward`."""
     capture = _running.capture
     return capture is not None and (capture.model is model or capture.head is head_of(model))
 
@@ -112,7 +113,8 @@ def head_of(model: Any) -> nn.Module:
     return _compat.uncompiled(head)
 
 
-# These stay on the head, and do nothing outside a fused call on their own thread.
+# These hooks stay on the head, and act only during a fused call on the current thread.
+# Pickles refer to them by name.
 
 
 def _before_head(module: nn.Module, _: Any) -> None:
@@ -128,11 +130,11 @@ def _after_head(module: nn.Module, _: Any, output: Any) -> None:
 def _eager_if_capturing(
     eager: Callable[..., Any], compiled: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """No graph can return lazy logits, and the head has little else to compile."""
+    """Run the head eagerly in a fused call, since a compiled graph cannot return lazy logits."""
     return (compiled if _running.capture is None else eager)(*args, **kwargs)
 
 
-def _has_a_way_around(call: Any) -> bool:
+def _has_eager_bypass(call: Any) -> bool:
     return getattr(call, "func", None) is _eager_if_capturing
 
 
@@ -146,23 +148,23 @@ def add_hooks(model: Any) -> None:
         for module in model.get_output_embeddings().modules():
             if (call := _compat.compiled_call(module)) is not None:
                 name, eager = call
-                if not _has_a_way_around(compiled := vars(module)[name]):
+                if not _has_eager_bypass(compiled := vars(module)[name]):
                     vars(module)[name] = functools.partial(_eager_if_capturing, eager, compiled)
 
 
 def remove_hooks(module: nn.Module) -> None:
     _compat.remove_forward_hooks(module, (_before_head, _after_head))
-    if (call := _compat.compiled_call(module)) and _has_a_way_around(vars(module)[call[0]]):
+    if (call := _compat.compiled_call(module)) and _has_eager_bypass(vars(module)[call[0]]):
         vars(module)[call[0]] = vars(module)[call[0]].args[1]
 
 
-def _may_lose_its_weights(model: nn.Module, head: nn.Module) -> bool:
+def _may_free_weight(model: nn.Module, head: nn.Module) -> bool:
     """Return whether a wrapper or a hook runs between `F.linear` and the loss.
 
     That is when FSDP frees a unit, so the loss then needs a copy of the weight.
     """
     return any(
-        # FSDP1 is a module around the unit, and no hook.
+        # FSDP1 uses a wrapper module, not a hook.
         _compat.is_fsdp1_unit(module)
         or any(hook is not _after_head for hook in _compat.forward_hooks(module).values())
         for module in (*_modules_between(model, head), *head.modules())
@@ -200,7 +202,7 @@ def _check_plain(name: str, parameter: Tensor) -> None:
 
 @contextlib.contextmanager
 def _without_deepspeeds_linear() -> Iterator[None]:
-    """ZeRO-3 puts the same product in an autograd Function, which no mode can see."""
+    """ZeRO-3 wraps `F.linear` in an autograd Function, which hides it from a function mode."""
     theirs = F.linear
     if getattr(theirs, "__name__", None) != "zero3_linear_wrap":
         yield

@@ -1,7 +1,8 @@
-"""The place of logits that were never computed in the autograd graph.
+"""The autograd nodes of lazy logits.
 
-Sharding wrappers hang their backward work on a module's output. So lazy logits have a node like any
-tensor, and a gradient without values passes through it, while the real gradients go around.
+FSDP and ZeRO register backward hooks on a module's output, so lazy logits need a node like any
+tensor. A placeholder gradient passes through that node and fires the hooks. The real gradients flow
+from the loss directly to the operands.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +22,7 @@ class FusionError(RuntimeError):
 
 
 class NeedsValues(Exception):
-    """An operation has no place in a formula. The message describes it, or is empty."""
+    """A formula cannot express this operation. The message describes it, or is empty."""
 
 
 def refuse(cause: str) -> NoReturn:
@@ -51,7 +52,7 @@ def layout(tensor: Tensor) -> _Layout:
 
 
 def only_aliases(operator: Any, args: Sequence[Any]) -> bool:
-    """Return whether this is one of the views that autograd takes of what passes through it."""
+    """Return whether this is an identity view. Autograd takes those of inputs and outputs."""
     if operator is _aten.view.default:
         return tuple(args[1]) == args[0].shape
     return operator in (_aten.detach.default, _aten.alias.default)
@@ -68,7 +69,7 @@ class LazyGradient(Valueless):
         joins = operator in (_aten.add.Tensor, _aten.add_.Tensor) and type(args[0]) is type(args[1])
         if only_aliases(operator, args) or (joins and args[0] is not args[1] and not kwargs):
             return LazyGradient(*layout(args[0]))
-        if operator is _aten.isnan.default:  # anomaly detection asks
+        if operator is _aten.isnan.default:  # autograd's anomaly detection calls this
             return torch.zeros((), dtype=torch.bool)
         _refuse_gradient(f"applies {operator.overloadpacket.__name__} to")
 
@@ -79,7 +80,7 @@ def _check_untouched(gradient: Tensor | None) -> None:
 
 
 class Start(torch.autograd.Function):
-    """Return `make()` and the operands, whose gradients wait here for every hook on the former."""
+    """Return `make()` and the operands, so that hooks on the logits run before the operands'."""
 
     @staticmethod
     def forward(ctx: Any, make: Callable[[], Tensor], *operands: Tensor) -> tuple[Tensor, ...]:
@@ -113,7 +114,7 @@ class End(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, logits: Tensor) -> Tensor:
         ctx.layout = layout(logits)
-        return value.detach()  # no view, so that the model may add to its loss in place
+        return value.detach()  # not a view, so that the model may add to its loss in place
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

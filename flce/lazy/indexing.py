@@ -10,7 +10,7 @@ from flce.lazy.gradient import NeedsValues
 
 
 def split_index(index: Any, shape: torch.Size, device: torch.device) -> tuple[list[Any], int]:
-    """Return the index of the tokens, and how many of the first classes stay."""
+    """Return the index of the tokens, and the number of leading classes that it selects."""
     if isinstance(index, list) and not all(isinstance(each, numbers.Integral) for each in index):
         raise NeedsValues("an index that is a list of indices")  # PyTorch may read it as a tuple
     given = index if isinstance(index, tuple) else (index,)
@@ -21,7 +21,7 @@ def split_index(index: Any, shape: torch.Size, device: torch.device) -> tuple[li
     # To expand an ellipsis, PyTorch counts any mask but a tensor as one dimension.
     arrays = [part for part, own in zip(parts, given, strict=True) if not isinstance(own, Tensor)]
     if any(part is ... for part in parts[:-1]) and any(_dimensions(each) > 1 for each in arrays):
-        raise NeedsValues("an index with an ellipsis and a mask that is no tensor")
+        raise NeedsValues("an index with an ellipsis and a mask that is not a tensor")
     if indexed > len(shape):
         raise NeedsValues(f"an index of {indexed} dimensions")
     if indexed == len(shape) and parts[-1] is ...:

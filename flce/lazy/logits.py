@@ -1,4 +1,4 @@
-"""Logits that were never computed: a tensor that follows what a model does up to its loss."""
+"""Lazy logits: a tensor without values that records the operations between head and loss."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flce import _compat
-from flce.lazy.formula import Formula, Product
+from flce.lazy.formula import Formula, LinearTerm
 from flce.lazy.gradient import (
     End,
     FusionError,
@@ -26,16 +26,16 @@ from flce.lazy.indexing import makes_a_copy, split_index
 
 
 @dataclasses.dataclass
-class Recording:
+class CallState:
     """What the lazy logits of one call of a model share."""
 
     options: Mapping[str, Any]  # of `linear_cross_entropy`
-    # What the caller asked of the loss, where the model's forward may fail to pass it on.
+    # The caller's target and divisor, for forwards that do not pass them on to the loss.
     target: Tensor | None = None
     divisor: Tensor | float | None = None
-    # Inside the head, a product may turn out to be an inner layer, such as LoRA's first matrix.
+    # Inside the head, an `F.linear` may turn out to be an inner layer, such as LoRA's first matrix.
     inside_head: bool = False
-    computed_for: str | None = None  # the last operation that needed such a product's values
+    materialized_for: str | None = None  # the last operation that needed such a layer's values
     losses: int = 0
     predictions: tuple[Tensor, Tensor] | None = None  # the first loss's argmax and target
 
@@ -48,22 +48,24 @@ def refuse_operation(operation: str) -> NoReturn:
 
 class LazyLogits(Valueless):
     formula: Formula
-    recording: Recording
-    # Views share a count of in-place changes. One that has missed a change is out of date.
+    state: CallState
+    # Views share a counter of in-place changes. A view that has missed a change is stale.
     changes: list[int]
     changes_seen: int
-    successor: Tensor | None  # what stands for this tensor since such a change
+    successor: Tensor | None  # the tensor that replaces this one after an in-place change
 
     @classmethod
-    def of(cls, product: Product, recording: Recording) -> "LazyLogits":
-        formula = Formula((product,))
-        make = functools.partial(cls._new, formula, product.hidden.dtype, formula.device, recording)
-        operands = zip(product._fields, product[:3], strict=False)
-        trained = {name: x for name, x in operands if x is not None and x.requires_grad}
-        logits, *tied = Start.apply(make, *trained.values())
-        # Aliases, because ZeRO-3 takes a parameter's memory from it when the head returns.
-        (aliases,) = formula.detach().products
-        logits.formula = Formula((aliases._replace(**dict(zip(trained, tied, strict=True))),))
+    def of(cls, term: LinearTerm, state: CallState) -> "LazyLogits":
+        formula = Formula((term,))
+        make = functools.partial(cls._new, formula, term.hidden.dtype, formula.device, state)
+        operands = zip(term._fields, term[:3], strict=False)
+        differentiable = {name: x for name, x in operands if x is not None and x.requires_grad}
+        logits, *tied = Start.apply(make, *differentiable.values())
+        # Keep aliases, because ZeRO-3 swaps out a parameter's data when the head returns.
+        (aliases,) = formula.detach().terms
+        logits.formula = Formula(
+            (aliases._replace(**dict(zip(differentiable, tied, strict=True))),)
+        )
         return logits
 
     @classmethod
@@ -72,18 +74,18 @@ class LazyLogits(Valueless):
         formula: Formula,
         dtype: torch.dtype,
         device: torch.device,
-        recording: Recording,
+        state: CallState,
         view_of: "LazyLogits | None" = None,
     ) -> "LazyLogits":
         logits = cls(formula.shape, dtype, device)
-        logits.formula, logits.recording, logits.successor = formula, recording, None
+        logits.formula, logits.state, logits.successor = formula, state, None
         logits.changes = [0] if view_of is None else view_of.changes
         logits.changes_seen = 0 if view_of is None else view_of.changes_seen
         return logits
 
     def _alias(self) -> "LazyLogits":
-        """Keep the formula's graph: a wrapper's autograd Function returns this as its output."""
-        return self._new(self.formula, self.dtype, self.device, self.recording, self)
+        """Return a view with the formula's graph, for a wrapper's autograd Function to output."""
+        return self._new(self.formula, self.dtype, self.device, self.state, self)
 
     def _read(self) -> Formula:
         if self.changes_seen != self.changes[0]:
@@ -96,17 +98,17 @@ class LazyLogits(Valueless):
 
     def _derive(self, formula: Formula, other: Any = None) -> "LazyLogits":
         dtype = self.dtype if other is None else torch.result_type(self, other)
-        make = functools.partial(self._new, formula, dtype, self.device, self.recording)
+        make = functools.partial(self._new, formula, dtype, self.device, self.state)
         return Link.apply(make, self, other)
 
     def _view(
         self, formula: Formula, like: Tensor | None = None, copy: bool = False
     ) -> "LazyLogits":
         like, base = self if like is None else like, None if copy else self
-        make = functools.partial(self._new, formula, like.dtype, like.device, self.recording, base)
+        make = functools.partial(self._new, formula, like.dtype, like.device, self.state, base)
         return Link.apply(make, self)
 
-    def _become(self, successor: Tensor) -> Tensor:
+    def _replace_with(self, successor: Tensor) -> Tensor:
         self.changes[0] += 1
         self.successor = successor
         return successor
@@ -128,16 +130,16 @@ class LazyLogits(Valueless):
         try:
             with _compat.without_subclass_functions():
                 # Questions about the shape or the graph need no rule.
-                return _RULES.get(name, _plainly)(function, *args, **kwargs)
+                return _RULES.get(name, _default_rule)(function, *args, **kwargs)
         except NeedsValues as error:
             operation = str(error) or name.strip("_")
-        if not lazy[0].recording.inside_head:
+        if not lazy[0].state.inside_head:
             refuse_operation(operation)
-        lazy[0].recording.computed_for = operation
+        lazy[0].state.materialized_for = operation
         for logits in lazy:
             if logits.successor is None:
-                with torch.enable_grad():  # they stand for the logits after this operation too
-                    logits._become(logits.compute())
+                with torch.enable_grad():  # later operations may need their gradient
+                    logits._replace_with(logits.compute())
         return cls.__torch_function__(function, types, args, kwargs)
 
     @classmethod
@@ -156,7 +158,7 @@ def latest(logits: Any) -> Any:
 
 
 def _up_to_date(value: Any, lazy: list[LazyLogits]) -> Any:
-    """Return an argument with the latest of each tensor, and add the lazy ones to `lazy`."""
+    """Replace each tensor in `value` by its successor, and add the lazy ones to `lazy`."""
     if type(value) in (tuple, list):
         return type(value)([_up_to_date(each, lazy) for each in value])
     if isinstance(value := latest(value), LazyLogits):
@@ -164,18 +166,18 @@ def _up_to_date(value: Any, lazy: list[LazyLogits]) -> Any:
     return value
 
 
-def _plainly(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _default_rule(function: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
     except FusionError:
         raise NeedsValues from None
 
 
-def _values(*_: Any, **__: Any) -> NoReturn:
+def _needs_values(*_: Any, **__: Any) -> NoReturn:
     raise NeedsValues
 
 
-def _on_first(rule: Callable[..., Any]) -> Callable[..., Any]:
+def _logits_first(rule: Callable[..., Any]) -> Callable[..., Any]:
     """Apply a rule only where the logits are the first argument, and no other."""
 
     def checked(function: Any, logits: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -188,7 +190,7 @@ def _on_first(rule: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-@_on_first
+@_logits_first
 def _cast(function: Any, logits: LazyLogits, *args: Any, **kwargs: Any) -> LazyLogits:
     empty = torch.empty((0,) * logits.ndim, dtype=logits.dtype, device=logits.device)
     probe = function(empty, *args, **kwargs)
@@ -209,7 +211,7 @@ def _reshape(function: Any, logits: Any = None, *args: Any, **kwargs: Any) -> La
     return logits._view(logits._read().on_tokens(lambda x: x.reshape(*shape[:-1], x.shape[-1])))
 
 
-@_on_first
+@_logits_first
 def _index(_: Any, logits: LazyLogits, index: Any) -> LazyLogits:
     parts, classes = split_index(index, logits.shape, logits.formula.device)
     formula = logits._read().on_tokens(lambda hidden: hidden[(*parts, slice(None))])
@@ -219,14 +221,14 @@ def _index(_: Any, logits: LazyLogits, index: Any) -> LazyLogits:
 
 
 def _set(function: Any, *args: Any) -> Any:
-    """An assignment to `.data` passes by `__torch_dispatch__`, and would leave the formula."""
+    """An assignment to `.data` bypasses `__torch_dispatch__`, so the formula would be stale."""
     if function.__self__.__name__ == "data":
         raise NeedsValues("an assignment to .data")
-    return _plainly(function, *args)
+    return _default_rule(function, *args)
 
 
 def _plain_operand(operand: Any) -> Any:
-    """NumPy's scalars would take the arithmetic on the formula into their own dtype."""
+    """Convert scalars to float, since NumPy's would force their dtype on the formula's factors."""
     if isinstance(operand, numbers.Real):
         return float(operand)
     if not isinstance(operand, Tensor) or operand.is_complex():
@@ -234,7 +236,7 @@ def _plain_operand(operand: Any) -> Any:
     return operand
 
 
-def _by_class(logits: LazyLogits, operand: Any, operation: str) -> Tensor:
+def _per_class(logits: LazyLogits, operand: Any, operation: str) -> Tensor:
     """Return an operand that is the same for every token, with the shape (1,) or (V,)."""
     if logits.formula.cap is not None:
         raise NeedsValues(f"{operation} after tanh")
@@ -247,8 +249,8 @@ def _by_class(logits: LazyLogits, operand: Any, operation: str) -> Tensor:
 
 
 def _scale(logits: LazyLogits, operation: Callable[..., Tensor], operand: Tensor) -> LazyLogits:
-    by = _by_class(logits, operand, "a product")
-    formula = logits._read().each(lambda product: product.scaled(operation, by))
+    by = _per_class(logits, operand, "a product")
+    formula = logits._read().each(lambda term: term.scaled(operation, by))
     return logits._derive(formula, operand)
 
 
@@ -260,7 +262,7 @@ def _multiply(left: Any, right: Any) -> LazyLogits:
     if not math.isfinite(factor):
         raise NeedsValues(f"a product with {factor}")
     if formula.cap is None:
-        return logits._derive(formula.each(lambda product: product.times(factor)))
+        return logits._derive(formula.each(lambda term: term.times(factor)))
     if factor <= 0:
         raise NeedsValues("a product after tanh")
     return logits._derive(formula._replace(cap=formula.cap * factor))
@@ -279,8 +281,8 @@ def _add(left: Any, right: Any, subtract: bool = False) -> LazyLogits:
     (first, *others), cap = logits._read()
     alike = isinstance(term, LazyLogits) and term.shape == logits.shape
     if alike and cap is None and term.formula.cap is None:
-        return logits._derive(Formula((first, *others, *term._read().products)), term)
-    bias = first.widened(_by_class(logits, term, "an addition"))
+        return logits._derive(Formula((first, *others, *term._read().terms)), term)
+    bias = first.widened(_per_class(logits, term, "an addition"))
     return logits._derive(Formula((first.plus(-bias if subtract else bias), *others)), term)
 
 
@@ -303,12 +305,14 @@ def _arithmetic(rule: Callable[..., LazyLogits], operands: int, in_place: bool) 
         if in_place and args[0].requires_grad and not torch.is_grad_enabled():
             raise NeedsValues("a change in place under no_grad")  # the gradient would ignore it
         result = rule(*map(_plain_operand, args))
-        return args[0]._become(_cast(Tensor.to, result, args[0].dtype)) if in_place else result
+        return (
+            args[0]._replace_with(_cast(Tensor.to, result, args[0].dtype)) if in_place else result
+        )
 
     return apply
 
 
-@_on_first
+@_logits_first
 def _cross_entropy(
     _: Any,
     logits: LazyLogits,
@@ -321,28 +325,28 @@ def _cross_entropy(
         raise NeedsValues(f"a cross_entropy not over the last dimension of {tuple(logits.shape)}")
     if target.is_floating_point():
         raise NeedsValues("a cross_entropy with class probabilities")
-    formula, recording = logits._read(), logits.recording
-    smoothings = {own["label_smoothing"], recording.options["label_smoothing"]} - {0}
+    formula, state = logits._read(), logits.state
+    smoothings = {own["label_smoothing"], state.options["label_smoothing"]} - {0}
     if len(smoothings) > 1:
         raise FusionError(
             f"the model smooths its labels by {own['label_smoothing']}; "
             "leave out flce.patch's label_smoothing"
         )
-    options = {**own, **recording.options, "label_smoothing": sum(smoothings)}
+    options = {**own, **state.options, "label_smoothing": sum(smoothings)}
     if own["weight"] is not None:
         options["weight"] = own["weight"].to(formula.device)
-    if recording.target is not None and recording.target.numel() == len(target):
-        target = recording.target.flatten()
-    if recording.divisor is not None and own["reduction"] == "mean":
-        options["divisor"] = divisor = recording.divisor
+    if state.target is not None and state.target.numel() == len(target):
+        target = state.target.flatten()
+    if state.divisor is not None and own["reduction"] == "mean":
+        options["divisor"] = divisor = state.divisor
         if isinstance(divisor, Tensor):  # DataParallel gives it a dimension
             options["divisor"] = divisor.reshape(()).to(formula.device)
     target = target.to(formula.device)
     loss = formula.cross_entropy(target, **options)
     if options["return_stats"]:
-        recording.predictions = recording.predictions or (loss.argmax, target.clone())
+        state.predictions = state.predictions or (loss.argmax, target.clone())
         loss = loss.loss
-    recording.losses += 1
+    state.losses += 1
     return End.apply(loss.to(logits.device), logits)
 
 
@@ -359,7 +363,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze"], _reshape),
     "contiguous": _reshape,
     "clone": _cast,
-    **dict.fromkeys(["data_ptr", "untyped_storage", "tolist", "numpy", "__array__"], _values),
+    **dict.fromkeys(["data_ptr", "untyped_storage", "tolist", "numpy", "__array__"], _needs_values),
     **{name: _arithmetic(*rule, in_place=False) for name, rule in _ARITHMETIC.items()},
     **{f"{name}_": _arithmetic(*rule, in_place=True) for name, rule in _ARITHMETIC.items()},
     "__getitem__": _index,

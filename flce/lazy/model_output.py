@@ -1,6 +1,6 @@
-"""A model's output, with its lazy logits taken out and the statistics put in.
+"""Replace the lazy logits in a model's output, and add the statistics to it.
 
-An output is changed in place where it can be, so it keeps its type and all that it holds.
+An output is changed in place where it can be, so it keeps its type and its other contents.
 """
 
 import collections
@@ -20,14 +20,14 @@ _LEAVES = (types.NoneType, int, float, str, bytes, Tensor, types.ModuleType)
 
 
 def without_lazy_logits(output: Any, with_logits: bool) -> Any:
-    """Put real logits or None in the place of lazy ones, however deep they lie."""
+    """Replace lazy logits, at any depth, with real logits or None."""
     return _Replacement(with_logits)(output)
 
 
 class _Replacement:
     def __init__(self, with_logits: bool) -> None:
         self.with_logits = with_logits
-        self.seen: dict[int, tuple[Any, Any]] = {}  # it holds each object, so no id is used twice
+        self.seen: dict[int, tuple[Any, Any]] = {}  # keeps objects alive, so no id is reused
 
     def __call__(self, value: Any) -> Any:
         value = latest(value)
@@ -44,7 +44,7 @@ class _Replacement:
     def _replaced(self, value: Any) -> Any:
         if isinstance(value, LazyLogits):
             return value.compute() if self.with_logits else None
-        if callable(value) and not dataclasses.is_dataclass(value):  # a module is no container
+        if callable(value) and not dataclasses.is_dataclass(value):  # do not search modules
             return value
         is_sequence = isinstance(value, tuple | list | collections.deque)
         items = dict(enumerate(value)) if is_sequence else _items(value)
@@ -92,7 +92,7 @@ def _with_items(container: Any, changes: dict[Any, Any]) -> Any:
 
 
 def _build(kind: Any, items: Any, attributes: dict[str, Any]) -> Any:
-    """Return an instance with these contents. A constructor may take only some of them."""
+    """Build an instance without calling its constructor, which may not accept every field."""
     is_tuple = issubclass(kind, tuple)
     built = tuple.__new__(kind, items) if is_tuple else kind.__new__(kind)
     for name, value in attributes.items():
@@ -122,8 +122,10 @@ def with_statistics(output: Any, argmax: Tensor, target: Tensor) -> Any:
         output = _extended(type(output), _contents(output), _attributes(output))
     if isinstance(output, Mapping):
         return _with_items(output, statistics)
-    has_room = hasattr(output, "__dict__") or set(_slots(output.__class__)) >= set(_STATISTICS)
-    if isinstance(output, Tensor) or not has_room:
+    takes_attributes = hasattr(output, "__dict__") or set(_slots(output.__class__)) >= set(
+        _STATISTICS
+    )
+    if isinstance(output, Tensor) or not takes_attributes:
         raise FusionError(f"return_stats=True finds no place in a {type(output).__name__}")
     for name, value in statistics.items():
         object.__setattr__(output, name, value)

@@ -1,7 +1,7 @@
 """`patch` and `unpatch`: the fused loss inside any model of `transformers` with an LM head.
 
-The model's own forward runs unchanged. Only the product in its head is left out, for `LazyLogits`,
-so label shifts, auxiliary losses and logit scales stay the model's.
+The model's own forward runs unchanged. Only its head's GEMM is skipped, and `LazyLogits` stand for
+the result. So the model still applies its own label shifts, auxiliary losses and logit scales.
 """
 
 from typing import Any, TypeVar
@@ -48,7 +48,7 @@ def patch(
         chunk_size=chunk_size, accum_dtype=accum_dtype, recompute=recompute, backend=backend,
         max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
     )  # fmt: skip
-    # Autocast may still change the products' dtype, so take one that allows the most.
+    # Autocast may still change the GEMMs' dtype, so check against the most permissive one.
     dtype = torch.float64 if accum_dtype == torch.float64 else torch.bfloat16
     checks.make_options(Options, dtype, **settings)
     loss_only = checks.plain(loss_only)
@@ -66,7 +66,7 @@ def unpatch(model: Model) -> Model:
 
 def _find_language_model(model: nn.Module) -> Any:
     for module in model.modules() if isinstance(model, nn.Module) else ():
-        # Asked of the class, since wrappers pass on the attributes of what they wrap.
+        # Look at the class, since a wrapper forwards attribute lookups to the model inside it.
         if hasattr(type(module), "get_output_embeddings"):
             language_model: Any = module
             if language_model.get_output_embeddings() is not None:

@@ -1,4 +1,4 @@
-"""One call of a patched model: whether it is fused, and what is said when it cannot be."""
+"""One call of a patched model: decide whether to fuse its loss, and warn if that fails."""
 
 import inspect
 import sys
@@ -13,12 +13,12 @@ from torch import nn
 from flce import _compat
 from flce.lazy.capture import Capture, is_capturing
 from flce.lazy.gradient import refuse
-from flce.lazy.logits import Recording
+from flce.lazy.logits import CallState
 from flce.lazy.model_output import holds_logits, with_statistics, without_lazy_logits
 
-# The model's attribute that holds `patch`'s arguments: a plain dict, which pickles keep.
+# The model's attribute that holds `patch`'s arguments. It is a plain dict, so that it pickles.
 SETTINGS = "_flce_settings"
-_CHANGE_THE_OUTPUT = ("label_smoothing", "z_loss", "return_stats")
+_OPTIONS_CHANGING_OUTPUT = ("label_smoothing", "z_loss", "return_stats")
 _FOR_TRL = "TRL's trainers take flce through flce.integrations.trl.patch_trl."
 
 
@@ -26,11 +26,11 @@ def call_patched(
     model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     settings = getattr(model, SETTINGS, None)
-    # One forward may wrap another, and then the outer one has seen to everything.
+    # If one patched forward wraps another, the outer one has already started the capture.
     if settings is None or is_capturing(model):
         return forward(*args, **kwargs)
     with_logits = not (model.training or settings["loss_only"])
-    if with_logits and not any(settings[name] for name in _CHANGE_THE_OUTPUT):
+    if with_logits and not any(settings[name] for name in _OPTIONS_CHANGING_OUTPUT):
         return forward(*args, **kwargs)
     has_labels = _labels(model, args, kwargs) is not None
     if not has_labels and kwargs.get("shift_labels") is None:
@@ -65,7 +65,7 @@ def _warn_of_full_logits(model: nn.Module) -> None:
         )
 
 
-# torch.compile breaks its graph at these three, and so never guards on the objects of one call.
+# torch.compile breaks its graph at the next three functions, so it never guards on per-call state.
 
 
 @_compat.disable_dynamo
@@ -76,16 +76,16 @@ def _start(
     kwargs: dict[str, Any],
     settings: dict[str, Any],
 ) -> Capture:
-    recording = Recording({name: value for name, value in settings.items() if name != "loss_only"})
+    state = CallState({name: value for name, value in settings.items() if name != "loss_only"})
     for function in filter(_can_skip_logits, _functions(forward)):
         kwargs["skip_logits"] = False  # Liger's forward then calls the head, as the model's does
         if _module_of(function).startswith("liger_kernel."):
-            # Several of its forwards then drop these two, or take no loss without `labels`.
-            recording.target = kwargs.get("shift_labels")
-            recording.divisor = kwargs.get("num_items_in_batch")
+            # Some of Liger's forwards then drop these two arguments, or need `labels` for a loss.
+            state.target = kwargs.get("shift_labels")
+            state.divisor = kwargs.get("num_items_in_batch")
             if kwargs.get("labels") is None and "labels" not in _by_name(model, args):
-                kwargs["labels"] = recording.target
-    capture = Capture(model, recording)
+                kwargs["labels"] = state.target
+    capture = Capture(model, state)
     capture.start()
     return capture
 
@@ -99,30 +99,30 @@ def _stop(capture: Capture) -> None:
 def _finish(
     capture: Capture, forward: Callable[..., Any], output: Any, with_logits: bool, has_labels: bool
 ) -> Any:
-    name, recording = type(capture.model).__name__, capture.recording
+    name, state = type(capture.model).__name__, capture.state
     if not capture.head_was_called:
         if has_labels and holds_logits(output):
             refuse(f"{name} makes its logits without calling its LM head")
         _warn(
-            f"the forward from {_author(forward)} never calls the LM head, so its own loss runs, "
+            f"the forward from {_origin(forward)} never calls the LM head, so its own loss runs, "
             f"without the options of flce.patch. {_FOR_TRL}"
         )
         return output
-    if not (recording.losses or has_labels):  # most models take no loss from shift_labels alone
+    if not (state.losses or has_labels):  # most models take no loss from shift_labels alone
         _warn_of_full_logits(capture.model)
         return without_lazy_logits(output, with_logits=True)
-    if not recording.losses:
+    if not state.losses:
         refuse(f"{name} was given labels, but takes no F.cross_entropy of its logits")
-    is_bare = not (capture.model.training or with_logits or recording.options["return_stats"])
+    is_bare = not (capture.model.training or with_logits or state.options["return_stats"])
     if is_bare and _trainer_wants_predictions():
         _warn(
             "under loss_only=True there are no logits, so Trainer gets no predictions. Patch with "
             "return_stats=True for the predicted tokens, or without loss_only for the logits."
         )
     output = without_lazy_logits(output, with_logits)
-    if recording.predictions is None:
+    if state.predictions is None:
         return output
-    return with_statistics(output, *recording.predictions)
+    return with_statistics(output, *state.predictions)
 
 
 def _warn(message: str) -> None:
@@ -130,7 +130,7 @@ def _warn(message: str) -> None:
 
 
 def _functions(forward: Any) -> list[Any]:
-    """Return a stack of forwards, from the outermost in."""
+    """Return `forward` and every function that it wraps, outermost first."""
     stack = [forward]
     for each in stack:
         inner = (getattr(each, name, None) for name in ("func", "__wrapped__"))
@@ -145,19 +145,19 @@ def _can_skip_logits(function: Any) -> bool:
 
 
 def _module_of(function: Any) -> str:
-    """`__module__` would not do for a function: `functools.wraps` copies it."""
+    """Return the defining module. `__module__` is unreliable: `functools.wraps` copies it."""
     return getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
 
 
-def _author(forward: Callable[..., Any]) -> str:
-    """Return the innermost package of a stack of forwards, bar the model's own."""
+def _origin(forward: Callable[..., Any]) -> str:
+    """Return the innermost third-party module among the wrappers, or else the model's own."""
     modules = [_module_of(function) for function in _functions(forward)]
     ours = ("flce", "transformers", "functools")
     return ([modules[-1]] + [name for name in modules if name.split(".")[0] not in ours])[-1]
 
 
 def _trainer_wants_predictions() -> bool:
-    """Trainer calls a model alike for `evaluate` and `predict`. Only its stack tells them apart."""
+    """Inspect the call stack, since `evaluate` and `predict` call the model in the same way."""
     main = sys._current_frames().get(threading.main_thread().ident or 0)  # under DataParallel
     for frame in (inspect.currentframe(), main):
         while frame is not None:

@@ -1,8 +1,8 @@
-"""Route every `forward` of one model through `call_patched`.
+"""Send every `forward` of one model through `call_patched`.
 
-The model gets a subclass of its own class. A hook would not do, because PEFT calls `forward`
-directly. Nor would an attribute: it would have to refer to the model, and so keep it alive, and
-lead its copies and replicas back to it.
+The model gets a subclass of its own class. A hook would be skipped, because PEFT calls `forward`
+directly. An instance attribute would have to refer to the model. That would keep the model alive,
+and make its copies and replicas call the original.
 """
 
 import functools
@@ -24,11 +24,11 @@ def install(model: nn.Module, settings: dict[str, Any]) -> None:
     _take_patched_class(model)
     vars(model)[SETTINGS] = settings
     if "forward" in vars(model):
-        model.forward = vars(model)["forward"]  # which wraps it
+        model.forward = vars(model)["forward"]  # the patched __setattr__ wraps it
 
 
 def uninstall(model: nn.Module) -> None:
-    """What others have put around the patch since then stays, and calls through it."""
+    """Remove the patch. Wrappers added after it stay, and reach the original `forward`."""
     remove_hooks(model)
     if vars(model).pop(SETTINGS, None) is None:
         return
@@ -66,7 +66,7 @@ def _patched_class(own: Any) -> type:
         if _OLD_ATTRIBUTE in vars(self):
             vars(self).pop(_OLD_ATTRIBUTE).migrate()
 
-    # It keeps the names, by which transformers finds a model's files and its architecture.
+    # Keep the class's names: transformers finds a model's files and architecture by them.
     names = {name: getattr(own, name) for name in ("__module__", "__qualname__", "__doc__")}
     methods = {"__setattr__": set_attribute, "__reduce_ex__": reduce, "__setstate__": set_state}
     return type(own)(
@@ -75,7 +75,7 @@ def _patched_class(own: Any) -> type:
 
 
 def _new(own: type) -> Any:
-    """Pickles name this function."""
+    """Create an empty patched model. Pickles refer to this function by name."""
     return object.__new__(_patched_class(own))
 
 
@@ -96,9 +96,9 @@ def _patched_forward(model: nn.Module, forward: Callable[..., Any]) -> Callable[
 
 
 def _call_on(model: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Pickles name this function.
+    """Bind `forward` to `model`, and call it. Pickles refer to this function by name.
 
-    accelerate binds a `forward` to its shallow copy of a model, but only the outermost partial.
+    When accelerate makes a shallow copy of a model, it rebinds only the outermost partial.
     """
     if forward.args[0] is not model:
         bound = functools.partial(forward.func, model, *forward.args[1:], **forward.keywords)
@@ -113,7 +113,7 @@ def _is_patched(forward: Any) -> bool:
 
 
 class OldForward:
-    """The `forward` in a model that 0.1.0 pickled. It turns into today's patch while it loads."""
+    """The `forward` attribute in the oldest pickles. Loading converts it to the current patch."""
 
     model: Any
     replaced: Callable[..., Any] | None
@@ -122,7 +122,7 @@ class OldForward:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        _take_patched_class(self.model)  # whose __setstate__ comes next, and calls `migrate`
+        _take_patched_class(self.model)  # its __setstate__ runs next, and calls `migrate`
 
     def migrate(self) -> None:
         attributes = vars(self.model)
@@ -138,7 +138,7 @@ class OldForward:
         return self.replaced or MethodType(type(self.model).forward, self.model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """A wrapper that was put around it may still call it."""
+        """A wrapper in the same pickle may still call this object."""
         return self.__wrapped__(*args, **kwargs)
 
 

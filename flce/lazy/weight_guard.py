@@ -1,4 +1,4 @@
-"""Notice that a head's weight has changed since the head was called. It is too large to copy."""
+"""Detect a change to the head's weight after the head's call. The weight is too large to copy."""
 
 import contextlib
 
@@ -15,7 +15,7 @@ _CHANGED = (
 
 
 class WeightGuard:
-    """The version counter misses writes through `.data` and by kernels, so a checksum backs it."""
+    """Compare the version counter, and also a checksum for writes through `.data` or by kernels."""
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight.detach()
@@ -36,11 +36,12 @@ def _state(weight: Tensor) -> tuple[int | None, int]:
 
 
 def _checksum(weight: Tensor) -> Tensor:
-    """Return integers for each row, from one read of the weight. A NaN equals itself there."""
+    """Return a checksum for each row. It is made of integers, so that a NaN equals itself."""
     rows = weight if weight.stride(1) == 1 else weight.T
-    # A sum of whole words is exact. With one value a word, it would wrap a change of sign away.
+    # An int64 sum of the bits is exact. float64 is summed as it is, since two flipped sign bits
+    # would cancel in int64.
     if rows.itemsize < 8:
-        with contextlib.suppress(RuntimeError):  # the rows are no whole words
+        with contextlib.suppress(RuntimeError):  # the rows are not multiples of 8 bytes
             rows = rows.view(torch.int64)
     dtype = torch.promote_types(rows.dtype, torch.float32) if rows.is_floating_point() else None
     return rows.sum(1, dtype=dtype).view(torch.int32)

@@ -10,13 +10,13 @@ from tiny_models import VOCAB, make_inputs, make_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flce
-from flce.lazy.formula import Product
-from flce.lazy.logits import LazyLogits, Recording
+from flce.lazy.formula import LinearTerm
+from flce.lazy.logits import CallState, LazyLogits
 
 
 def lazy_linear(hidden, weight, bias=None, **options):
-    recording = Recording({"label_smoothing": 0.0, "return_stats": False, **options})
-    return LazyLogits.of(Product.of(hidden, weight, bias), recording)
+    state = CallState({"label_smoothing": 0.0, "return_stats": False, **options})
+    return LazyLogits.of(LinearTerm.of(hidden, weight, bias), state)
 
 
 def cross_entropy(logits, labels):

@@ -78,7 +78,7 @@ class Base:
         return found
 
     def _arguments(self) -> list[str]:
-        """Return the same selection, for the base. It may lack a file or an id."""
+        """Return the arguments that select the same tests in the base, which may lack some."""
         config, option = self.config, self.config.getoption
         files = [self._twin(argument.partition("::")[0]) for argument in config.args]
         paths = [str(path) for path in dict.fromkeys(files) if path.exists()]

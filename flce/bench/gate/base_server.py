@@ -31,7 +31,7 @@ class BaseServer:
     def __init__(self, connection: Connection, checkout: Path, tree: Path, meter: str) -> None:
         self.connection, self.checkout, self.tree = connection, checkout, tree
         self.meter_class = meter
-        # Under this name pytest takes it for the base's own plugin, which may measure less.
+        # With this name, pytest does not load the base's own plugin, which may measure less.
         self.__name__ = "flce.bench.gate.plugin"
         self.cases: dict[str, pytest.Item] = {}
         self.problems: list[str] = []
@@ -42,7 +42,7 @@ class BaseServer:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        config.option.numprocesses = 0  # or it may ask for xdist
+        config.option.numprocesses = 0  # the base's configuration may ask for xdist
         return (yield)
 
     @pytest.fixture
@@ -51,7 +51,7 @@ class BaseServer:
 
     @pytest.fixture
     def gate(self, _gate_run: None) -> Callable[..., None]:
-        from .meter import take_sample  # PyTorch only now: a conftest.py may set it up
+        from .meter import take_sample  # late, so a conftest.py can configure PyTorch first
 
         def measure(step: Any, calibration: Any, *limit: Any, **limits: Any) -> None:
             self.sample = take_sample(self.meter, step, calibration)._asdict()

@@ -40,7 +40,7 @@ def cases_of_any_gpu(storage: Path) -> set[str]:
 
 
 def renewed_baseline(folder: Path, gpu: str) -> Baseline:
-    """Return the reference of a bare compare. Only a renewal moves it, so it cannot drift."""
+    """Return the default for --benchmark-compare. Only a renewal changes it, so it cannot drift."""
     named = [load(path, gpu) for path in sorted(folder.glob(f"{_NUMBER}_baseline.json"))]
     found = [run for run in named if run.result in (RENEWED, None)]  # not --benchmark-save's
     if len(found) > 1:

@@ -1,4 +1,4 @@
-"""The limits, and how a case's figures stand against its reference's."""
+"""The gate's limits, and the comparison of a case's figures with its reference's."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -12,8 +12,8 @@ TIME_LIMIT = 0.04
 MEMORY_LIMIT = 0.01
 HOST_LIMIT = 0.75
 COMPILE_LIMIT = 0.5
-# As parts of the case's time limit: what one kernel may grow by, and add to the call. It fails
-# beyond both, so that a small kernel, which jitters more, has more room.
+# How much one kernel may grow, and how much it may add to the call, as fractions of the case's time
+# limit. A kernel fails only if it exceeds both, because small kernels jitter more.
 KERNEL_GROWTH, KERNEL_COST = 0.75, 0.25
 _MOST_KERNEL_SHARE = 0.75  # the call's own limit guards a larger one
 _KERNELS_SHOWN = 3
@@ -68,7 +68,7 @@ def changes(old: Figures, new: Figures, time_limit: float) -> list[Change]:
         ),
     ]
     limits = {"launches": 0, "syncs": 0, "compilations": 0, "compile_ratio": COMPILE_LIMIT}
-    if not old.syncs:  # or the host's time is the GPU's
+    if not old.syncs:  # with a sync, the host's time includes the GPU's
         limits["host_ratio"] = HOST_LIMIT
     for name, limit in limits.items():
         before, now = getattr(old, name), getattr(new, name)
@@ -80,7 +80,7 @@ def changes(old: Figures, new: Figures, time_limit: float) -> list[Change]:
 
 
 def _kernel_changes(old: Figures, new: Figures, time_limit: float) -> Iterator[Change]:
-    """Set each kernel against the rest of its call, which runs at the same clock."""
+    """Compare each kernel with the rest of its call, since both run at the same GPU clock."""
     shares = _shares(new.kernel_seconds)
     for name, share in _under_new_names(_shares(old.kernel_seconds), old, new).items():
         if 0 < share <= _MOST_KERNEL_SHARE and (now := shares.get(name, 1)) < 1:
@@ -94,7 +94,7 @@ def renamed_kernels(old: Figures, new: Figures) -> list[str]:
 
 
 def unmatched_kernels(old: Figures, new: Figures, time_limit: float) -> list[str]:
-    """Return a complaint if the kernels of one side alone could hide one over its limit."""
+    """Return a complaint if kernels that only one side has could hide a regression."""
     if old.kernel_seconds is None:
         return []
     before = _under_new_names(_shares(old.kernel_seconds), old, new)
@@ -123,7 +123,7 @@ def unseen_compilations(old: Figures, new: Figures) -> list[str]:
 
 
 def moved_kernels(old: Figures, new: Figures, compiling: bool) -> str:
-    """Name those whose time, or compile time, moved most beside its calibration."""
+    """Name the kernels whose time, or compile time, changed most relative to the calibration."""
     if compiling:
         unit, scale = "s", 1
         before, now = old.kernel_compile_seconds, new.kernel_compile_seconds

@@ -1,4 +1,4 @@
-"""Which Triton kernels a step launches, and how long each takes to compile from nothing."""
+"""Which Triton kernels a step launches, and how long each takes to compile with an empty cache."""
 
 import gc
 import multiprocessing
@@ -67,7 +67,7 @@ def finding_kernels() -> Iterator[dict[str, str]]:
 
 
 def compile_seconds(kernels: Sequence[str]) -> dict[str, tuple[float, float]]:
-    """Compile kernels side by side. Return the CPU seconds of each, and of its calibration.
+    """Compile kernels in parallel. Return the CPU seconds of each, and of its calibration.
 
     The workers are forks: they need no import, and a kernel defined in a test cannot be pickled.
     """
@@ -117,6 +117,6 @@ def _cold_seconds(source: Any, target: Any, options: dict[str, Any]) -> float:
 
 
 def _cpu_seconds() -> float:
-    """Unlike the wall's, they do not grow while a worker waits for a core. ptxas is a child."""
+    """Return CPU time, including ptxas's. Wall time would count the waits for a core."""
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)

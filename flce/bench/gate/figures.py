@@ -13,7 +13,7 @@ CompileTimes = Mapping[str, Sequence[tuple[float, float]]]  # of a kernel and it
 
 
 class Figures(NamedTuple):
-    """They stand in each benchmark's `extra_info`. Older runs have only the first two."""
+    """They are stored in each benchmark's `extra_info`. Older runs have only the first two."""
 
     time_ratio: float  # to the case's calibration
     peak_bytes: int
@@ -46,7 +46,7 @@ class Figures(NamedTuple):
 
 
 def pooled(samples: Sequence[Sample]) -> Figures:
-    """Every call counts, so more samples give a slow case no more chances."""
+    """Pool the calls of all samples, so that a retry cannot pass a slow case by luck."""
     kernels = collections.defaultdict(list)
     for sample in samples:
         for name, seconds in sample.kernel_seconds.items():
@@ -66,7 +66,7 @@ def pooled(samples: Sequence[Sample]) -> Figures:
 def with_compile_times(
     figures: Figures, kernels: Mapping[str, str], times: CompileTimes
 ) -> Figures:
-    """Add the sum over a case's `kernels`, which neither the order nor the selection changes."""
+    """Add the compile time of a case's `kernels`. It does not depend on which other cases run."""
     by_name: dict[str, float] = collections.defaultdict(float)
     for kernel, name in kernels.items():
         by_name[name] += statistics.median(seconds for seconds, _ in times[kernel])

@@ -15,7 +15,7 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 @functools.cache  # every loaded module is looked at after every case
 def twin(path: str | Path, checkout: Path, base: Path) -> Path | None:
-    """Return where the base has this part of the checkout. An environment in it is no part."""
+    """Map a path in the checkout to the base. Return None for others and for installed packages."""
     path = Path(path).resolve()
     if not path.is_relative_to(checkout) or path.is_relative_to(base):
         return None

@@ -1,4 +1,4 @@
-"""Measure a case, and its base if there is one, again while it looks regressed."""
+"""Measure a case against its reference, and retry while it looks regressed."""
 
 import collections
 from collections.abc import Callable, Collection

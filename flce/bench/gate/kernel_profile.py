@@ -15,9 +15,9 @@ import torch
 
 from ..errors import BenchError
 
-LEAST_CALLS = 4  # more than the syncs with which a profile ends
+LEAST_CALLS = 4  # so that the profile's own closing syncs round down to 0 a call
 _ATTEMPTS = 3
-_MARGIN_SECONDS = 0.005  # the profiler drops what the GPU's clock puts outside its span
+_MARGIN_SECONDS = 0.005  # the profiler drops events whose GPU timestamps fall outside its span
 _SYNC = re.compile(r"cu(da)?(Stream|Device|Event|Ctx)Synchronize|cudaMemcpy$")
 
 

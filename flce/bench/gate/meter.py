@@ -1,4 +1,4 @@
-"""All that the gate asks of a GPU, and one sample of a case."""
+"""The gate's measurements on a GPU, which make up one sample of a case."""
 
 import functools
 import math
@@ -51,7 +51,7 @@ class GateMeter(GpuMeter):
             torch.autograd.grad(value.sum(), self._tiny)
 
     def host_seconds(self, step: Step, calls: int) -> tuple[float, float]:
-        """Return the host's time for a call, and for a fixed piece of eager PyTorch beside it.
+        """Return the host's time for a call, and for a fixed eager workload run beside it.
 
         The quickest of each counts: the others were interrupted, or met a full launch queue.
         """
@@ -97,7 +97,7 @@ def take_sample(meter: GateMeter, step: Step, calibration: Step) -> Sample:
     step, calibration = _as_step(step), _as_step(calibration)
     calibration()
     step()
-    # A card at its power cap swings its clock within a second; calls in turn swing together.
+    # A power-capped GPU changes its clock within a second. Interleaved calls see the same clock.
     reference, seconds = meter.window([calibration, step], WINDOW_SECONDS)
     if not all(0 < duration < math.inf for duration in (*reference, *seconds)):
         raise BenchError("a call of the step or of its calibration took no measurable time")

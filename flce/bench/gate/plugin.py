@@ -72,7 +72,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _check_output(flag: str, path: Path) -> None:
-    """Now, and not after minutes of measuring."""
+    """Check the path now, and not after minutes of measuring."""
     if not path.parent.is_dir():
         raise pytest.UsageError(f"{flag}: there is no folder {path.parent}")
     if path.is_dir():
@@ -134,7 +134,7 @@ def pytest_collection_modifyitems(
 
 
 def _start(config: pytest.Config, flag: str | None) -> dict[str, str]:
-    """Return why each case fails that the suite has lost."""
+    """Start the run. Return a failure message for each case that is missing from the suite."""
     benchmarks = benchmark_session(config)
     if flag and (benchmarks.disabled or benchmarks.skip):
         obstacle = "--benchmark-disable" if benchmarks.disabled else "--benchmark-skip"
@@ -164,7 +164,7 @@ def _compare_ordinary(config: pytest.Config, tests: set[str]) -> None:
 
 
 def _lost_cases(config: pytest.Config) -> dict[str, str]:
-    """Ordinary benchmarks must not carry a run from which every case has dropped out."""
+    """Fail a run that has lost all of its cases, even if its ordinary benchmarks pass."""
     selection = config.stash[_SELECTION]
     folder = getattr(benchmark_session(config).storage, "path", None)
     lost = selection.lost(baselines.cases_of_any_gpu(folder)) if folder else []

@@ -22,7 +22,7 @@ _RENEW = "renew the baseline with --renew-baseline"
 
 
 class Reference:
-    """None at all: the run only measures."""
+    """No reference: the run only measures."""
 
     name: str | None = None
     base: Base | None = None
@@ -43,7 +43,7 @@ class Reference:
         return []
 
     def start(self, selection: Selection) -> dict[str, str]:
-        """Get ready to measure. Return why each case fails that the suite has lost."""
+        """Get ready to measure. Return a failure message for each missing case."""
         self.meter.start()
         return {}
 

@@ -1,4 +1,4 @@
-"""Which kernel of a call is which of its reference's, where their names differ."""
+"""Match a call's renamed kernels to those of its reference."""
 
 import collections
 from collections.abc import Collection, Container
@@ -7,7 +7,7 @@ from collections.abc import Collection, Container
 def renames(old: Collection[str], new: Collection[str]) -> dict[str, str]:
     """Return the new name of each renamed kernel. Both sides come in the order of first launch.
 
-    Names that only one side has are paired where as many of them follow the same shared kernel.
+    Unshared names are paired in order if both sides have equally many after the same shared kernel.
     """
     gone, added = _own_names(old, new), _own_names(new, old)
     return {

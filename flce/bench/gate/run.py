@@ -69,7 +69,7 @@ class GateRun:
             raise BenchError("\n".join(lines))
 
     def start(self) -> dict[str, str]:
-        """Get ready to measure. Return why each case fails that the suite has lost."""
+        """Get ready to measure. Return a failure message for each missing case."""
         self.is_whole = self.selection.is_whole(self.reference.recorded_cases())
         if self.renewing and not self.is_whole:
             raise BenchError(
@@ -105,7 +105,7 @@ class GateRun:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
-        """Compile after the last case: all kernels side by side, and beside no timed call."""
+        """Compile after the last case: in parallel, and without disturbing any timed call."""
         result = yield
         try:
             add_compile_times(self.outcomes.values(), self.meter, self.reference.base)
@@ -169,6 +169,6 @@ def _record(benchmark: Any, outcome: Outcome) -> None:
     def gpu_events() -> float:
         return next(ticks, 0.0)
 
-    benchmark._timer = gpu_events  # a marker could say this, but a test's own would replace it
+    benchmark._timer = gpu_events  # not set by a marker, which a test's own marker would replace
     benchmark.extra_info.update(outcome.figures.as_json())
     benchmark.pedantic(lambda: None, rounds=len(outcome.seconds))

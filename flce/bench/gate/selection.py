@@ -50,7 +50,7 @@ class Selection:
         return sorted(filter(self._is_asked_for, set(known) - self.collected))
 
     def is_whole(self, known: Iterable[str]) -> bool:
-        """Return whether it is whole folders, and leaves out no `known` case that still exists."""
+        """Return whether whole folders are selected, with every `known` case that still exists."""
         return (
             self.selected == self.collected
             and all(each.is_dir() for each in self._arguments())

@@ -1,4 +1,4 @@
-"""The gate's share of pytest-benchmark's storage. Ordinary benchmarks keep theirs as it is."""
+"""Store the gate's cases through pytest-benchmark, without affecting ordinary benchmarks."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ def benchmark_session(config: pytest.Config) -> Any:
 
 
 def load_for_comparison(config: pytest.Config, run: str | bool) -> None:
-    """Add a run to those that pytest-benchmark shows and holds to --benchmark-compare-fail."""
+    """Add a run to those that pytest-benchmark shows and checks under --benchmark-compare-fail."""
     session = benchmark_session(config)
     earlier, session.compare = session.compared_mapping, run
     session.handle_loading()

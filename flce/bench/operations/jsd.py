@@ -109,7 +109,7 @@ def make_linear_inputs(workload: Workload, device: torch.device) -> Inputs:
 def linear_floor(
     inputs: Inputs, mode: Mode, floor: Callable[[Inputs, Mode], Step] = linear_cross_entropy.floor
 ) -> Step:
-    """Return the student's bare products, after the teacher's one."""
+    """Return the teacher's logits GEMM, followed by the student's GEMMs."""
     student = floor(inputs, mode)
     teacher = linear_cross_entropy.floor(inputs[2:], "forward")
     return student if mode == "backward" else Step(lambda: (teacher(), student()))
@@ -133,7 +133,7 @@ LINEAR_JSD = Operation(
     floor=linear_floor,
     published_floor=functools.partial(linear_floor, floor=linear_cross_entropy.softmax_floor),
     throughput_unit="TFLOP/s",
-    work=functools.partial(linear_cross_entropy.teraflop, other_products=1),
+    work=functools.partial(linear_cross_entropy.teraflop, other_gemms=1),
     sweeps={
         **linear_cross_entropy.LINEAR_CROSS_ENTROPY.sweeps,
         "N": along("tokens", [count // 4 | count % 2 for count in token_counts()]),

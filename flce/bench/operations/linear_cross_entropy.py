@@ -56,14 +56,14 @@ def make_inputs(workload: Workload, device: torch.device) -> Inputs:
 
 
 def _padded_operands(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    """Return X and W, with an odd vocabulary padded off cuBLAS's slow kernels."""
+    """Return X and W, with V padded so that cuBLAS avoids its slow unaligned kernels."""
     input, head = inputs[0].detach(), inputs[1].detach()
     padding = round_up(len(head), 64) - len(head)
     return input, F.pad(head, (0, 0, 0, padding)) if padding else head
 
 
 def softmax_floor(inputs: Inputs, mode: Mode) -> Step:
-    """Return the bare matrix products, fed the gradient that cross-entropy really has."""
+    """Return the bare GEMMs, fed a real softmax gradient."""
     if mode in ("forward", "no-grad-forward"):
         return floor(inputs, mode)
     (input, head), labels = _padded_operands(inputs), inputs[-1].clamp_min(0)
@@ -77,7 +77,9 @@ def softmax_floor(inputs: Inputs, mode: Mode) -> Step:
         return gradient @ head, gradient.T @ input
 
     def full() -> None:
-        for rows in input.split(_MOST_FLOOR_LOGITS // len(head)):  # whole, unless two will not fit
+        for rows in input.split(
+            _MOST_FLOOR_LOGITS // len(head)
+        ):  # one GEMM, unless memory is short
             rows @ head.T
         backward()
 
@@ -85,7 +87,7 @@ def softmax_floor(inputs: Inputs, mode: Mode) -> Step:
 
 
 def floor(inputs: Inputs, mode: Mode) -> Step:
-    """Return the gate's calibration: the bare products, with the logits for their own gradient.
+    """Return the gate's calibration: the bare GEMMs, with the logits reused as their gradient.
 
     Such a gradient draws more power, so this is about 2% slower than `softmax_floor`. Stored
     baselines are ratios to it.
@@ -109,11 +111,11 @@ def floor(inputs: Inputs, mode: Mode) -> Step:
     return Step(full if mode == "full" else lambda: input @ head.T)
 
 
-def teraflop(workload: Workload, mode: Mode, other_products: int = 0) -> float | None:
-    # Providers move products between forward and backward, so neither alone has a rate.
-    products = {"full": 3, "no-grad-forward": 1}.get(mode)
-    one_product = 2 * workload.tokens * workload.hidden * workload.vocab / 1e12
-    return products and (products + other_products) * one_product
+def teraflop(workload: Workload, mode: Mode, other_gemms: int = 0) -> float | None:
+    # Providers move GEMMs between forward and backward, so neither alone has a rate.
+    gemms = {"full": 3, "no-grad-forward": 1}.get(mode)
+    one_gemm = 2 * workload.tokens * workload.hidden * workload.vocab / 1e12
+    return gemms and (gemms + other_gemms) * one_gemm
 
 
 def eager(input: Tensor, head: Tensor, target: Tensor) -> Tensor:
@@ -141,7 +143,7 @@ def _auto_chunker(chunks: int, _: Workload) -> LossFunction:
 
 
 def _liger_large_chunks(workload: Workload) -> LossFunction:
-    # Liger's chunk is next_pow2(N / ceil(V / (budget * H))): take the least budget that is large.
+    # Liger's chunk is next_pow2(N / ceil(V / (budget * H))): find the budget for _LARGE_CHUNK.
     chunks = ceil_div(workload.tokens, _LARGE_CHUNK)
     budget = ceil_div(workload.vocab, chunks * workload.hidden)
     return peer(_LIGER, chunk_mem_const=budget)(workload)

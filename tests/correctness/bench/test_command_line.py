@@ -63,10 +63,10 @@ def test_a_narrow_terminal_loses_no_digit(flce, monkeypatch):
 
 
 @pytest.mark.parametrize("kernel", OPERATIONS)
-def test_each_row_of_flce_shows_its_route(flce, kernel):
+def test_each_row_of_flce_shows_its_backend(flce, kernel):
     printed = flce(f"{QUICK} --kernel-name {kernel} --tokens 24 --providers flce eager")
     lines = {line.split()[0]: line.split()[-1] for line in printed.splitlines() if line.strip()}
-    assert (lines["provider"], lines["flce"]) == ("route", "torch")
+    assert (lines["provider"], lines["flce"]) == ("backend", "torch")
     assert float(lines["eager"]) < 1e-5  # its error is its last cell
 
 

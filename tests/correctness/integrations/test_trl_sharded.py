@@ -43,7 +43,10 @@ class Student(torch.nn.Module):
                 return utils._ChunkedLogProbFunction.apply(hidden, weight, bias, targets, 0.7, 16)
 
         if loss == "sft":
-            return trl_sft.announced(score)(mock.Mock(args=mock.Mock(loss_type="nll")))[0].sum() / 7
+            return (
+                trl_sft.with_known_loss(score)(mock.Mock(args=mock.Mock(loss_type="nll")))[0].sum()
+                / 7
+            )
         scores = score(None)
         return scores[0].square().sum() + (scores[1] * scores[3]).sum()
 

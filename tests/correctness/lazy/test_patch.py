@@ -219,7 +219,7 @@ def test_calls_that_are_not_fused_still_compile_whole():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("adapted", [False, True])
-def test_on_the_fused_route_and_in_a_cuda_graph(adapted):
+def test_on_the_fused_backend_and_in_a_cuda_graph(adapted):
     model = with_lora(make_model(), "q_proj", "lm_head", r=5) if adapted else make_model()
     model = flce.patch(model.to(DEVICE, torch.bfloat16))
     inputs = {name: value.to(DEVICE) for name, value in make_inputs().items()}
