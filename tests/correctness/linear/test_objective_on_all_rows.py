@@ -164,7 +164,7 @@ def test_with_the_logits_in_dw_and_a_float32_sum_of_it(route, objective, monkeyp
         flce.explain, input, head, batch.target, objective, of=flce.linear_objective,
         linear_bias=bias, entropy=True, backend=route.backend, chunk_size=16,
     )  # fmt: skip
-    budget = explain().scratch_bytes // 2
+    budget = head.nbytes * 8 // 7  # too little for a float32 sum of all of dW
     four_products = SimpleNamespace(passes=[SimpleNamespace(seconds=math.inf)])
     with monkeypatch.context() as patch:  # at this size they would be quicker
         patch.setattr("flce.plan.objective.plan_call", lambda *_: four_products)
