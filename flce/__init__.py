@@ -15,7 +15,7 @@ from flce.ops.vocab_parallel import (
     vocab_parallel_linear_logprobs,
     vocab_parallel_linear_objective,
 )
-from flce.plan.call import Plan
+from flce.plan.explanation import Plan
 
 __version__ = "0.2.0"
 

@@ -1,28 +1,28 @@
 """The bundles of tensors that pass between the layers.
 
-N is the number of tokens, H the hidden size and V the vocabulary. They are named tuples because
-Triton kernels take those whole, and compile away the members that are None. In a recorded launch,
-the plan's buffers stand in for the tensors.
+N is the number of tokens, H the hidden size and V the vocabulary. The bundles are named tuples
+because Triton kernels take those whole, and compile away the members that are None. In a plan,
+buffers stand in for the tensors.
 """
 
-from collections.abc import Mapping
+import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from flce.options import BaseOptions, DivergenceOptions, Options
+from flce.options import DivergenceOptions, Options
 
+Array = Any  # a tensor, or a plan's `Buffer`
 Wanted = tuple[bool, ...]  # the gradients of the input, the weight and the bias
 GRADIENTS = ("grad_input", "grad_weight", "grad_bias")
-# For a sweep of `linear_jsd`: each side's peak and log-total, and the gradient's sum in log(q).
-SAVED_OF_A_DIVERGENCE = 5
-# And with a cross-entropy: one over its softmax's total, and its gradient at the target.
-SAVED_OF_A_CROSS_ENTROPY = 2
-# Underflow takes at most this from a number. That is never given back to dX as rounding is: it may
-# add up to a row's whole tail, which no one row of W stands for.
+# What `linear_jsd` saves of each token to recompute its gradient: each side's largest logit and
+# log-total, and the gradient's sum in log(q). A cross-entropy adds one over its softmax's total,
+# and its gradient at the target.
+SAVED_OF_A_DIVERGENCE, SAVED_OF_A_CROSS_ENTROPY = 5, 2
+# The most that float16's underflow takes from a number. Unlike rounding errors, that is never added
+# back to dX: it may sum to a row's whole tail, and no single row of W can stand for that.
 FLOAT16_UNDERFLOW = 2.0**-25
-Parts = Mapping[str, Any]  # a pass's buffers, or its tensors, by name
-OBJECTIVE = "objective"  # the name under which a pass finds the function that takes an `Exchange`
 
 
 class Operands(NamedTuple):
@@ -38,62 +38,130 @@ class Operands(NamedTuple):
     teacher_input: Tensor | None = None
     teacher_weight: Tensor | None = None
     teacher_bias: Tensor | None = None
-    picks: Tensor | None = None  # K ids a token, in place of `target`
+    gather_ids: Tensor | None = None  # K targets a token, in place of `target`
     temperatures: Tensor | None = None  # one a token
     floats: Tensor | None = None  # see `ops.scheduled`
     # Of backward:
     softmax: Tensor | None = None  # see `TokenResults`
     grad_output: Tensor | None = None  # a scalar, or one value a token
     score_factors: Tensor | None = None  # see `Criterion`
-    picked: Tensor | None = None  # see `Picks`
-    pick_gradient: Tensor | None = None
+    gather_logprobs: Tensor | None = None  # see `GatheredTargets`
+    gather_gradient: Tensor | None = None
+
+
+BY_TOKEN = frozenset(Operands._fields) - {
+    "linear_weight", "linear_bias", "class_weight", "divisor", "teacher_weight", "teacher_bias",
+    "floats",
+}  # fmt: skip
 
 
 class Results(NamedTuple):
-    """Every tensor that a pass may make. Those of each token are shaped like the target."""
+    """Every tensor that a pass may make, in the caller's shape."""
 
-    loss: Tensor | None = None  # or the log-probabilities, among scores
-    lse: Tensor | None = None
-    entropy: Tensor | None = None
-    argmax: Tensor | None = None
-    z_loss: Tensor | None = None
-    counted: Tensor | None = None
+    loss: Array = None  # or the log-probabilities, among scores
+    lse: Array = None
+    entropy: Array = None
+    argmax: Array = None
+    z_loss: Array = None
+    counted: Array = None
     # For backward:
-    softmax: Tensor | None = None
-    scale: Tensor | None = None  # one over the mean's divisor, or 1
-    unit: Tensor | None = None  # in float16, what the stored gradients are multiples of
-    kept: Any = None  # where forward keeps E: from a grad_output to the head's gradients
+    softmax: Array = None
+    scale: Array = None  # one over the mean's divisor, or 1
+    unit: Array = None  # in float16, what the precomputed gradients are multiples of
+    saved: Any = None  # the bytes of a saved E, and then a function that runs wgrad over them
     most_counted: Any = None  # the number that max_counted="count" has read
-    excess_error: Tensor | None = None  # see `Exchange`
-    grad_input: Tensor | None = None
-    grad_weight: Tensor | None = None
-    grad_bias: Tensor | None = None
+    grad_input: Array = None
+    grad_weight: Array = None
+    grad_bias: Array = None
+
+
+RETURNED = Results._fields.index("softmax")  # so many results are the caller's
+
+
+class Shape(NamedTuple):
+    """A tensor to allocate. Its sizes may be a compiler's symbols."""
+
+    dtype: torch.dtype
+    sizes: tuple[Any, ...] = ()
+    by_token: bool = False  # the dimensions of the tokens come before `sizes`
+
+    def whole(self, token_shape: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*token_shape, *self.sizes) if self.by_token else self.sizes
+
+    def nbytes(self, tokens: int) -> int:
+        return math.prod(self.whole((tokens,))) * self.dtype.itemsize
+
+
+def precomputes(operands: Any, wanted: Wanted, options: Any, with_budget: bool) -> bool:
+    """Return whether forward makes the gradients, so that backward only has to scale them."""
+    if not any(wanted) or options.checkpoint == "forward":
+        return False
+    if isinstance(options, DivergenceOptions):
+        # In float16, gradients made ahead of the loss scale would underflow.
+        return options.reduction != "none" and options.compute_dtype != torch.float16
+    if operands.linear_weight is None or options.has_k_targets:  # K upstream gradients a token
+        return False
+    if with_budget and options.compute_dtype == torch.float16:  # it would hold them in float32
+        return False
+    # A row of dX belongs to one token, so that token's own grad_output can still scale it.
+    return not any(wanted[1:]) or not (options.recompute or options.reduction == "none")
+
+
+def gradient_shapes(operands: Any, wanted: Wanted) -> Results:
+    """`operands` holds tensors or layouts."""
+    input, *head = (x if want else None for x, want in zip(operands[:3], wanted, strict=True))
+    weight, bias = (None if x is None else Shape(x.dtype, tuple(x.shape)) for x in head)
+    of_input = None if input is None else Shape(input.dtype, (input.shape[-1],), by_token=True)
+    return Results(grad_input=of_input, grad_weight=weight, grad_bias=bias)
+
+
+def result_shapes(
+    operands: Any, wanted: Wanted, options: Any, with_gradients: bool | None = None
+) -> Results:
+    """Return the `Shape` of each result of a pass, on any backend.
+
+    Only a call that is not traced may choose `with_gradients` by its number of tokens.
+    """
+    if operands.grad_output is not None:
+        return gradient_shapes(operands, wanted)
+    if with_gradients is None:
+        with_gradients = precomputes(operands, wanted, options, options.has_budget)
+    wide = options.loss_dtype
+    shapes = gradient_shapes(operands, wanted) if with_gradients else Results()
+    if with_gradients and options.compute_dtype == torch.float16:
+        # No scale is safe for a float16 sum before the loss scale is known.
+        shapes = Results._make(x and x._replace(dtype=wide) for x in shapes)
+        shapes = shapes._replace(unit=Shape(wide))
+    k = () if operands.gather_ids is None else (operands.gather_ids.shape[-1],)
+    reduced, a_token = Shape(wide, k, options.reduction == "none"), Shape(wide, by_token=True)
+    has_scale = with_gradients or options.reduction == "mean"
+    shapes = shapes._replace(loss=reduced, scale=Shape(wide) if has_scale else None)
+    if not isinstance(options, Options):
+        return shapes
+    if options.has_statistics:
+        shapes = shapes._replace(lse=a_token, argmax=a_token._replace(dtype=torch.int64))
+    if options.return_stats:
+        shapes = shapes._replace(z_loss=reduced, counted=Shape(torch.int64))
+    entropy = a_token if options.entropy else None
+    return shapes._replace(softmax=Shape(wide, (3,), by_token=True), entropy=entropy)
 
 
 class Head(NamedTuple):
-    input: Tensor  # (N, H)
-    weight: Tensor  # (V, H)
-    bias: Tensor | None  # (V,), dense
-
-    @classmethod
-    def of(cls, parts: Parts) -> "Head":
-        return cls(parts["input"], parts["linear_weight"], parts.get("linear_bias"))
+    input: Array  # (N, H); or the logits, where there is no weight
+    weight: Array = None  # (V, H)
+    bias: Array = None  # (V,), dense
 
 
 class Gradients(NamedTuple):
     """A head's gradients, dense. None is not wanted."""
 
-    input: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
-
-    @classmethod
-    def of(cls, parts: Parts) -> "Gradients":
-        return cls._make(map(parts.get, GRADIENTS))
+    input: Array = None
+    weight: Array = None
+    bias: Array = None
 
 
 class Transform(NamedTuple):
-    """What happens to the bare product before the softmax, in this order."""
+    """What happens to the GEMM's output before the softmax, in this order."""
 
     bias: Tensor | None
     scale: float | None
@@ -103,11 +171,6 @@ class Transform(NamedTuple):
     @classmethod
     def of(cls, bias: Tensor | None, scale: float, softcap: float | None) -> "Transform":
         return cls(bias, None if scale == 1 else float(scale), softcap and float(softcap))
-
-    @classmethod
-    def of_head(cls, parts: Parts, options: Options) -> "Transform":
-        shared = cls.of(parts.get("linear_bias"), *options.scale_and_cap)
-        return shared._replace(temperatures=parts.get("temperatures"))
 
     def of_tokens(self, tokens: slice) -> "Transform":
         if self.temperatures is None:
@@ -125,28 +188,14 @@ class Criterion(NamedTuple):
 
     target: Tensor  # (N,) int64
     ignore_index: int
-    class_weight: Tensor | None  # (V,)
-    token_weights: Tensor | None  # (N,)
-    smoothing: float | None
-    smoothing_weight: Tensor | None  # (V,): each class's part in the smoothing; None is all ones
-    mean_smoothing_weight: Tensor | None  # a scalar, beside it
-    z_loss: float | None
+    class_weight: Tensor | None = None  # (V,)
+    token_weights: Tensor | None = None  # (N,)
+    smoothing: float | None = None
+    smoothing_weight: Tensor | None = None  # (V,): each class's part in it; None is all ones
+    mean_smoothing_weight: Tensor | None = None  # a scalar, beside it
+    z_loss: float | None = None
     # (N, 2), in backward through lse or entropy: the logits' gradient gains p * (a + b log p).
     score_factors: Tensor | None = None
-
-    @classmethod
-    def of(cls, parts: Parts, options: Options) -> "Criterion":
-        return cls(
-            parts["target"],
-            options.ignore_index,
-            parts.get("class_weight"),
-            parts.get("token_weights"),
-            float(options.label_smoothing) or None,
-            parts.get("smoothing_weight"),
-            parts.get("mean_smoothing_weight"),
-            float(options.z_loss) or None,
-            parts.get("score_factors"),
-        )
 
     def of_classes(self, classes: range) -> "Criterion":
         if self.smoothing_weight is None:
@@ -163,11 +212,6 @@ class Mean(NamedTuple):
     divisor: Tensor | None
     scale: Tensor  # gets one over that; or 1, where nothing counts or the loss is no mean
 
-    @classmethod
-    def of(cls, parts: Parts, options: BaseOptions) -> "Mean":
-        target, class_weight, divisor = map(parts.get, ("target", "class_weight", "divisor"))
-        return cls(target, options.ignore_index, class_weight, divisor, parts["scale"])
-
 
 class Totals(NamedTuple):
     """What the caller gets, from each token's results. None is not wanted."""
@@ -182,18 +226,6 @@ class Totals(NamedTuple):
     z_loss: Tensor | None  # reduced like the loss
     counted: Tensor | None
 
-    @classmethod
-    def of(cls, parts: Parts, options: BaseOptions) -> "Totals":
-        loss = None if options.reduction == "none" else parts["loss"]
-        has_one = isinstance(options, Options) and options.scores and not options.has_picks
-        logprobs = parts["loss"] if has_one else None
-        statistics = map(parts.get, ("softmax", "lse", "z_loss", "counted"))
-        return cls(parts["token_loss"], parts.get("scale"), loss, logprobs, *statistics)
-
-    @property
-    def is_wanted(self) -> bool:
-        return self.loss is not None or self.lse is not None
-
 
 class Mixture(NamedTuple):
     """What turns two distributions of a token into its divergence."""
@@ -203,20 +235,19 @@ class Mixture(NamedTuple):
     # Their shares of the mixture. A share of 0 is None: the divergence is then a plain KL.
     teacher_share: float | None
     student_share: float | None
-    # The smaller share, where it is so small that the kernels need their dearer formula.
+    # The smaller share, where it is so small that the kernels need their slower formula.
     minority_share: float | None
 
     @classmethod
-    def of(cls, parts: Parts, options: DivergenceOptions) -> "Mixture":
+    def of(cls, target: Tensor | None, options: DivergenceOptions) -> "Mixture":
         beta = float(options.beta)
         smaller = min(beta, 1 - beta)
         minority = smaller if 0 < smaller < 0.05 else None
-        shares = (beta or None, 1 - beta or None, minority)
-        return cls(parts.get("target"), options.ignore_index, *shares)
+        return cls(target, options.ignore_index, beta or None, 1 - beta or None, minority)
 
 
 class Distillation(NamedTuple):
-    """What turns the bare products of a student and a teacher into their loss."""
+    """What turns the GEMM outputs of a student and a teacher into their loss."""
 
     student: Transform
     teacher: Transform
@@ -226,60 +257,33 @@ class Distillation(NamedTuple):
     cross_entropy_weight: float | None
     divergence_weight: float | None
 
-    @classmethod
-    def of(cls, parts: Parts, options: DivergenceOptions) -> "Distillation":
-        student_bias, teacher_bias = parts.get("linear_bias"), parts.get("teacher_bias")
-        weight = float(options.cross_entropy_weight)
-        return cls(
-            Transform.of(student_bias, options.student_logit_scale, options.student_softcap),
-            Transform.of(teacher_bias, options.teacher_logit_scale, options.teacher_softcap),
-            1 / options.temperature,
-            Mixture.of(parts, options),
-            *((weight, 1 - weight) if weight else (None, None)),
-        )
-
 
 class TokenResults(NamedTuple):
     """Each token's forward results. An ignored token has zeros, and an argmax of -1."""
 
-    loss: Tensor  # (N,)
+    loss: Array  # (N,)
     # (N, 3): shift, log(sum(exp(logits - shift))), and -log(p[target]). The first two add up to
     # lse; kept apart, they lose no digits to a large offset or to a confident target.
-    softmax: Tensor
-    argmax: Tensor | None  # (N,) int64
-    entropy: Tensor | None  # (N,)
-
-    @classmethod
-    def of(cls, parts: Parts) -> "TokenResults":
-        return cls(parts["token_loss"], parts["softmax"], parts.get("argmax"), parts.get("entropy"))
+    softmax: Array
+    argmax: Array = None  # (N,) int64
+    entropy: Array = None  # (N,)
 
 
-class Picks(NamedTuple):
+class GatheredTargets(NamedTuple):
     """K targets a token. Each array is (N, K) and dense."""
 
     ids: Tensor  # int64
     logprobs: Tensor
     gradient: Tensor | None  # of minus `logprobs`, and 0 for an ignored id
 
-    @classmethod
-    def of(cls, parts: Parts) -> "Picks | None":
-        if "picks" not in parts:
-            return None
-        return cls(parts["picks"], parts["picked"], parts.get("pick_gradient"))
-
 
 class Exchange(NamedTuple):
     """An objective reads a chunk's results here, and writes the gradients for the chunk."""
 
     results: TokenResults
-    picks: Picks | None
+    targets: GatheredTargets | None
     grad_output: Tensor  # (N,)
     score_factors: Tensor
     # Terms of a sum: the gradients' estimated squared error, less what the bound allows. Unless
     # that sum is at most 0, the gradients are made again. The first N terms are the tokens'.
     excess_error: Tensor
-
-    @classmethod
-    def of(cls, parts: Parts) -> "Exchange":
-        gradients = parts["grad_output"], parts["score_factors"], parts["excess_error"]
-        return cls(TokenResults.of(parts), Picks.of(parts), *gradients)

@@ -32,7 +32,7 @@ class BaseOptions:
     fp8: bool = False  # grad_precision="fp8"
     traced: bool = False  # an operator or a checkpoint must know the results' shapes beforehand
     checkpoint: str = ""  # which run of an activation checkpoint it is: "forward" or "recompute"
-    has_picks: bool = False  # there are K targets a token
+    has_k_targets: bool = False  # there are K targets a token
     objective: bool = False  # one runs inside the pass
     # Of a head whose rows are spread over the ranks of a process group:
     shards: int = 0
@@ -67,6 +67,11 @@ class Options(BaseOptions):
     entropy: bool = False
 
     @property
+    def has_statistics(self) -> bool:
+        """Whether each token's lse and argmax are results."""
+        return self.return_stats or self.scores
+
+    @property
     def scale_and_cap(self) -> tuple[float, float | None]:
         """c * tanh(s * z / c) / t is the same softcap with the scale s / t and the cap c / t."""
         return self.logit_scale / self.temperature, self.softcap and self.softcap / self.temperature
@@ -84,3 +89,7 @@ class DivergenceOptions(BaseOptions):
     teacher_softcap: float | None = None
     teacher_dtype: torch.dtype = torch.float32
     cross_entropy_weight: float = 0.0
+
+
+def fp8_refusal(cause: str) -> ValueError:
+    return ValueError(f"grad_precision='fp8' cannot serve this call: {cause}")

@@ -13,7 +13,7 @@ if INTERPRETED:
 
 @triton.jit
 def await_predecessor() -> None:
-    """The first statement of a kernel that may be launched with `launch.OVERLAPPED`."""
+    """The first statement of a kernel that may be launched with `launch.PDL`."""
     if not INTERPRETED and compiler_option("launch_pdl"):
         cuda.gdc_wait()
 

@@ -14,11 +14,11 @@ from torch import Tensor
 from flce.operands import Operands, Results, Wanted
 from flce.ops import checkpoint, tracing
 from flce.ops.operators import Operator
+from flce.ops.precomputed import Precomputed
+from flce.ops.run import run_pass
 from flce.ops.sharded_heads import check_whole
-from flce.ops.stored import StoredGradients
 from flce.options import BaseOptions
 
-RETURNED = 6
 NO_GRADIENTS = (None,) * 6  # one for each argument of a Function
 _SOFTMAX = Operands._fields.index("softmax")  # the first operand of backward
 _HEAD_PARAMETERS = ("linear_weight", "linear_bias", "teacher_weight", "teacher_bias")
@@ -57,7 +57,7 @@ def apply(name: str, operator: Operator, call: Call) -> Any:
         return operator(operands, wanted, options)
     if True in wanted:
         return Results(*operator.autograd.apply(*operands[:3], operands, wanted, options))
-    return operator.run(operands, wanted, options)
+    return run_pass(operands, wanted, options)
 
 
 def save(
@@ -68,22 +68,22 @@ def save(
     differentiable: int = 1,  # how many of the results are
     more: tuple[Tensor | None, ...] = (),
 ) -> None:
-    stored: Any = checkpoint.NOTHING_STORED
+    precomputed: Any = checkpoint.NOTHING_PRECOMPUTED
     if options.checkpoint:
-        shapes = checkpoint.stored_shapes(operands, ctx.needs_input_grad[:3], options)
-        stored = checkpoint.to_save(results, shapes, operands.input)
+        shapes = checkpoint.precomputed_shapes(operands, ctx.needs_input_grad[:3], options)
+        precomputed = checkpoint.to_save(results, shapes, operands.input)
     scale = results.scale if options.reduction == "mean" else None
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*operands[:_SOFTMAX], results.softmax, scale, *stored, *more)
+    ctx.save_for_backward(*operands[:_SOFTMAX], results.softmax, scale, *precomputed, *more)
     ctx.mark_non_differentiable(*[x for x in results[differentiable:] if isinstance(x, Tensor)])
-    ctx.options, ctx.stored = with_count(options, results), None
+    ctx.options, ctx.precomputed = with_count(options, results), None
     # An exported graph stores the gradients that the inputs needed when it was traced.
     for gradient, needed in zip(results[-3:], ctx.needs_input_grad, strict=False):
-        if needed and gradient is None and results.kept is None:
+        if needed and gradient is None and results.saved is None:
             return
     # Not through save_for_backward: autograd clones a gradient that something else holds.
     if not options.checkpoint:
-        ctx.stored = StoredGradients(operands, results, options)
+        ctx.precomputed = Precomputed(operands, results, options)
 
 
 def with_count(options: Any, results: Results) -> Any:
@@ -121,26 +121,28 @@ class Backward:
     def saved(self) -> Saved:
         """A checkpoint lets a backward read the saved tensors only once."""
         tensors = self.ctx.saved_tensors
-        (scale, *rest), count = tensors[_SOFTMAX + 1 :], len(checkpoint.NOTHING_STORED)
+        (scale, *rest), count = tensors[_SOFTMAX + 1 :], len(checkpoint.NOTHING_PRECOMPUTED)
         operands = Operands(*tensors[: _SOFTMAX + 1])
         return Saved(operands, scale, checkpoint.recomputed(rest[:count]), rest[count:])
 
     def gradients(self, grad_output: Tensor) -> tuple[Any, ...]:
-        return self.from_stored(grad_output) or self.computed(self.operands(grad_output))
+        return self.from_precomputed(grad_output) or self.computed(self.operands(grad_output))
 
-    def from_stored(self, grad_output: Tensor) -> tuple[Any, ...] | None:
+    def from_precomputed(self, grad_output: Tensor) -> tuple[Any, ...] | None:
         """Scale the gradients that forward has made, if it has. A second backward finds none."""
-        options, stored, self.ctx.stored = self.ctx.options, self.ctx.stored, None
+        options, precomputed, self.ctx.precomputed = self.ctx.options, self.ctx.precomputed, None
         if options.checkpoint and self.saved.recomputed is not None:
-            stored = StoredGradients(self.saved.operands, self.saved.recomputed, options)
+            precomputed = Precomputed(self.saved.operands, self.saved.recomputed, options)
         # A tracer cannot follow a pass over a kept E, which is no operator.
-        if stored is None or (stored.kept is not None and tracing.is_traced((grad_output,))):
+        if precomputed is None or (
+            precomputed.saved is not None and tracing.is_traced((grad_output,))
+        ):
             return None
-        if options.reduction == "none":  # only dX is stored, and perhaps E
+        if options.reduction == "none":  # only dX is precomputed, and perhaps E
             target = self.saved.operands.target
             assert target is not None
             grad_output = grad_output.where(target.long() != options.ignore_index, 0)[..., None]
-        return (*stored.times(grad_output), None, None, None)
+        return (*precomputed.times(grad_output), None, None, None)
 
     def operands(self, grad_output: Tensor | None = None) -> Operands:
         """Return the operands of a pass that makes the gradients."""
@@ -154,7 +156,7 @@ class Backward:
         return operands
 
     def computed(self, operands: Operands) -> tuple[Any, ...]:
-        self.ctx.stored = None
-        run = self.operator if needs_operator(operands) else self.operator.run
+        self.ctx.precomputed = None
+        run = self.operator if needs_operator(operands) else run_pass
         results = run(operands, tuple(self.ctx.needs_input_grad[:3]), self.ctx.options)
         return (*results[-3:], None, None, None)

@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 
 from flce import _compat
-from flce.operands import GRADIENTS, Operands, Results, Wanted
-from flce.plan.results import Shapes, result_shapes
+from flce.operands import GRADIENTS, Operands, Results, Wanted, result_shapes
 
-_STORED = ("unit", *GRADIENTS)
-NOTHING_STORED = (None,) * len(_STORED)
+_PRECOMPUTED = ("unit", *GRADIENTS)
+NOTHING_PRECOMPUTED = (None,) * len(_PRECOMPUTED)
 
 
 def noted_in(options: Any) -> Any:
@@ -27,19 +26,18 @@ def noted_in(options: Any) -> Any:
     return dataclasses.replace(options, checkpoint=phase, traced=True)
 
 
-def stored_shapes(operands: Operands, wanted: Wanted, options: Any) -> Shapes:
+def precomputed_shapes(operands: Operands, wanted: Wanted, options: Any) -> Results:
     """Return the shapes of what the second run makes."""
-    given = {name: x for name, x in operands._asdict().items() if x is not None}
-    return result_shapes(given, wanted, dataclasses.replace(options, checkpoint="recompute"))
+    return result_shapes(operands, wanted, dataclasses.replace(options, checkpoint="recompute"))
 
 
-def to_save(results: Results, shapes: Shapes, like: Tensor) -> list[Tensor | None]:
+def to_save(results: Results, shapes: Results, like: Tensor) -> list[Tensor | None]:
     saved: list[Tensor | None] = []
-    for name in _STORED:
+    for name in _PRECOMPUTED:
         made = getattr(results, name)
-        if name in shapes:  # in both runs, since a selective checkpoint counts their operations
-            shape, dtype = shapes[name]
-            stand_in = like.new_empty((), dtype=dtype).expand(shape)
+        # In both runs, since a selective checkpoint counts their operations.
+        if (shape := getattr(shapes, name)) is not None:
+            stand_in = like.new_empty((), dtype=shape.dtype).expand(shape.whole(like.shape[:-1]))
             made = stand_in if made is None else made
         saved.append(made)
     return saved
@@ -50,4 +48,4 @@ def recomputed(saved: Sequence[Tensor | None]) -> Results | None:
     gradients = [x for x in saved[1:] if x is not None]
     if not gradients or gradients[0].stride(-1) == 0:
         return None
-    return Results(**dict(zip(_STORED, saved, strict=True)))
+    return Results(**dict(zip(_PRECOMPUTED, saved, strict=True)))

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args
 import torch
 from torch import Tensor
 
+from flce.ops import limits
 from flce.ops.sharded_heads import check_whole
 from flce.options import (
     Backend,
@@ -14,9 +15,8 @@ from flce.options import (
     DivergenceOptions,
     Options,
     Reduction,
+    fp8_refusal,
 )
-from flce.plan import limits
-from flce.plan.fp8 import refusal
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -212,7 +212,7 @@ def _build_options(kind: Any, compute_dtype: torch.dtype, **given: Any) -> Any:
     _check_base_options(options)
     if isinstance(options, DivergenceOptions):
         if options.fp8:
-            raise refusal("a divergence's gradient products have no FP8 form")
+            raise fp8_refusal("a divergence's gradient GEMMs have no FP8 form")
         _check_divergence_options(options)
     else:
         _check_cross_entropy_options(options)

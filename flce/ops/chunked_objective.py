@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flce.linear.counting import counted_tokens, is_capturing
 from flce.operands import Exchange, Results
 from flce.ops.autograd import Call
 from flce.ops.linear_logprobs import TokenScores, as_pass_gradients
 from flce.ops.objective import Differentiator, Evaluation, PerRow
+from flce.ops.run import counted_tokens, is_capturing
 
 _BITS = {4: torch.int32, 8: torch.int64}
 
@@ -60,8 +60,10 @@ class ChunkedObjective:
         assert counted is not None
         ones = counted.flatten().to(options.loss_dtype)
         of_ids = ones
-        if operands.picks is not None:
-            of_ids = operands.picks.flatten(0, -2).long().ne(options.ignore_index).to(ones.dtype)
+        if operands.gather_ids is not None:
+            of_ids = (
+                operands.gather_ids.flatten(0, -2).long().ne(options.ignore_index).to(ones.dtype)
+            )
         entropy = ones.clone() if options.entropy else None
         return TokenScores((0 - of_ids).contiguous(), ones, entropy, ones.long() - 1)
 
@@ -91,17 +93,17 @@ class ChunkedObjective:
         flat = (
             None if x is None else x.flatten(0, len(self.shape) - 1)[own] for x in gradients[:3]
         )
-        picks, entropy = exchange.picks, exchange.results.entropy
+        targets, entropy = exchange.targets, exchange.results.entropy
         values = as_pass_gradients(
             tuple(flat), exchange.grad_output[own], None if entropy is None else entropy[own],
-            picks and picks.ids[own], self.options.ignore_index,
+            targets and targets.ids[own], self.options.ignore_index,
         )  # fmt: skip
-        buffers = (exchange.grad_output, exchange.score_factors, picks and picks.gradient)
+        buffers = (exchange.grad_output, exchange.score_factors, targets and targets.gradient)
         for buffer, value in zip(buffers, values, strict=True):
             if buffer is None:
                 continue
             # With K targets, `grad_output` is a sum whose bits may follow the number of tokens.
-            if compared and not (picks and buffer is exchange.grad_output):
+            if compared and not (targets and buffer is exchange.grad_output):
                 differs = _differ(buffer[:compared], None if value is None else value[:compared])
                 exchange.excess_error[:compared].masked_fill_(differs, math.inf)
             buffer[own] = 0 if value is None else value
@@ -121,10 +123,10 @@ def _copy(tensor: Tensor | None) -> Tensor | None:
 
 def _scores_of(exchange: Exchange, tokens: slice) -> TokenScores:
     """They have the bits that the pass will return."""
-    (loss, softmax, argmax, entropy), picks = exchange.results, exchange.picks
+    (loss, softmax, argmax, entropy), targets = exchange.results, exchange.targets
     assert argmax is not None
     return TokenScores(
-        0 - loss[tokens] if picks is None else picks.logprobs[tokens],
+        0 - loss[tokens] if targets is None else targets.logprobs[tokens],
         softmax[tokens, 0] + softmax[tokens, 1],
         None if entropy is None else entropy[tokens],
         argmax[tokens],

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from flce import _compat
-from flce.operands import Operands, Results, Wanted
+from flce.operands import RETURNED, Operands, Results, Wanted
 from flce.ops import autograd, checks
 from flce.ops.autograd import Call
 from flce.ops.operators import Operator
 from flce.ops.reduction import LossStats, loss_or_stats
+from flce.ops.run import run_pass
 from flce.options import Backend, Options, Reduction
-from flce.rowwise import passes
 
 
 @overload
@@ -104,9 +104,9 @@ class CrossEntropy(torch.autograd.Function):
         ctx: Any, input: Tensor, _: None, __: None, operands: Operands, wanted: Wanted,
         options: Options,
     ) -> tuple[Tensor | None, ...]:  # fmt: skip
-        results = passes.cross_entropy(operands, wanted, options)
+        results = run_pass(operands, wanted, options)
         CrossEntropy.save(ctx, operands, results, options)
-        return results[: autograd.RETURNED]
+        return results[:RETURNED]
 
     @staticmethod
     def save(ctx: Any, operands: Operands, results: Results, options: Options) -> None:
@@ -134,5 +134,5 @@ class CrossEntropy(torch.autograd.Function):
         return (logits, *autograd.NO_GRADIENTS[1:])
 
 
-OPERATOR = Operator("cross_entropy", passes.cross_entropy, Options, CrossEntropy)
-_OVERWRITE = Operator("cross_entropy_", passes.cross_entropy, Options, None, overwrites_input=True)
+OPERATOR = Operator("cross_entropy", Options, CrossEntropy)
+_OVERWRITE = Operator("cross_entropy_", Options, None, overwrites_input=True)

@@ -1,46 +1,35 @@
 """The plan of a call, without the call."""
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from flce.linear.shards import group_of
 from flce.ops import cross_entropy, jsd, linear_logprobs, linear_objective, regions, vocab_parallel
 from flce.ops.autograd import Call, wanted_gradients
 from flce.ops.linear_cross_entropy import check, linear_cross_entropy
-from flce.plan.call import Plan, plan_call
-from flce.plan.divergence import plan_divergence
-from flce.plan.linear import plan_linear
-from flce.plan.objective import plan_objective_call
-from flce.plan.rowwise import plan_cross_entropy
-from flce.plan.spec import Layout, Spec
+from flce.plan.explanation import Plan, explain_call, explain_objective
+from flce.problem import Layout, Problem
+from flce.runtime.shards import group_of
 
-_Explainer = tuple[Callable[..., Call], Callable[[Spec], Plan]]
-_LINEAR, _ROWS, _DIVERGENCE = (
-    functools.partial(plan_call, planner)
-    for planner in (plan_linear, plan_cross_entropy, plan_divergence)
-)
-_WHOLE_HEADS: dict[Any, _Explainer] = {
-    linear_cross_entropy: (check, _LINEAR),
-    linear_logprobs.linear_logprobs: (linear_logprobs.check, _LINEAR),
-    linear_objective.linear_objective: (linear_objective.check, plan_objective_call),
+_WHOLE_HEADS: dict[Any, Callable[..., Call]] = {
+    linear_cross_entropy: check,
+    linear_logprobs.linear_logprobs: linear_logprobs.check,
+    linear_objective.linear_objective: linear_objective.check,
 }
-_FUNCTIONS: dict[Any, _Explainer] = {
+_CHECKS: dict[Any, Callable[..., Call]] = {
     **_WHOLE_HEADS,
     **{
-        getattr(vocab_parallel, f"vocab_parallel_{function.__name__}"): (
-            vocab_parallel.planning(check_whole),
-            planner,
+        getattr(vocab_parallel, f"vocab_parallel_{function.__name__}"): vocab_parallel.planning(
+            check
         )
-        for function, (check_whole, planner) in _WHOLE_HEADS.items()
+        for function, check in _WHOLE_HEADS.items()
     },
-    cross_entropy.cross_entropy: (cross_entropy.check, _ROWS),
-    jsd.jsd: (jsd.check_jsd, _DIVERGENCE),
-    jsd.linear_jsd: (jsd.check_linear_jsd, _DIVERGENCE),
+    cross_entropy.cross_entropy: cross_entropy.check,
+    jsd.jsd: jsd.check_jsd,
+    jsd.linear_jsd: jsd.check_linear_jsd,
 }
 
 
@@ -57,8 +46,8 @@ def explain(
     It checks the arguments as the call would, runs no kernel, and allocates nothing. Grad mode,
     autocast and each tensor's `requires_grad` count as they stand.
     """
-    if of not in _FUNCTIONS:
-        names = ", ".join(f"flce.{function.__name__}" for function in _FUNCTIONS)
+    if of not in _CHECKS:
+        names = ", ".join(f"flce.{function.__name__}" for function in _CHECKS)
         raise ValueError(f"of must be one of {names}, got {of!r}")
     given = [input, linear_weight, target, *more]
     if linear_weight is None:  # cross_entropy's target, given by its name
@@ -67,15 +56,17 @@ def explain(
         given.pop()
     arguments = inspect.signature(of).bind(*given, **options)
     arguments.apply_defaults()
-    check_arguments, planner = _FUNCTIONS[of]
-    operands, checked, divisor = check_arguments(**arguments.arguments)
-    spec = Spec.of(operands, wanted_gradients(operands), checked)
-    if divisor is None:
-        plan = planner(spec)
+    operands, checked, divisor = _CHECKS[of](**arguments.arguments)
+    problem = Problem.of(operands, wanted_gradients(operands), checked)
+    if divisor is not None:
+        problem = problem.with_operands(Layout.dense("divisor", checked.loss_dtype))
+    if "objective" in arguments.arguments:
+        plan = explain_objective(linear_objective.with_rows(problem, operands.input))
     else:
-        plan = planner(spec.with_layouts(divisor=Layout.dense(checked.loss_dtype)))
-        plan = dataclasses.replace(plan, launches=plan.launches + 2)  # which make it a tensor
-    if checked.shards and spec.wanted[0]:
+        plan = explain_call(problem)
+    if divisor is not None:  # two launches make it a tensor
+        plan = dataclasses.replace(plan, launches=plan.launches + 2)
+    if checked.shards and problem.wanted[0]:
         shares = regions.count_shares(input, group_of(checked), options.get("whole_gradient"))
         plan = _with_shares(plan, shares)
     return plan

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flce.linear import distillation
-from flce.operands import Operands, Results, Wanted
+from flce.operands import RETURNED, Operands, Results, Wanted
 from flce.ops import autograd, checks
 from flce.ops.autograd import Call
 from flce.ops.operators import Operator
+from flce.ops.run import run_pass
 from flce.options import (
     Backend,
     ChunkSize,
@@ -19,7 +19,6 @@ from flce.options import (
     MaxScratch,
     Reduction,
 )
-from flce.rowwise import passes
 
 
 def jsd(
@@ -155,11 +154,6 @@ def check_linear_jsd(
     return Call(operands, options, as_number)
 
 
-def _run(operands: Operands, wanted: Wanted, options: DivergenceOptions) -> Results:
-    run = passes.jsd if operands.linear_weight is None else distillation.run
-    return run(operands, wanted, options)
-
-
 class Divergence(torch.autograd.Function):
     """Nothing of forward would shorten backward: it scales stored gradients, or does it all."""
 
@@ -168,9 +162,9 @@ class Divergence(torch.autograd.Function):
         ctx: Any, student_input: Tensor, student_weight: Tensor | None, student_bias: Tensor | None,
         operands: Operands, wanted: Wanted, options: DivergenceOptions,
     ) -> tuple[Tensor | None, ...]:  # fmt: skip
-        results = _run(operands, wanted, options)
+        results = run_pass(operands, wanted, options)
         Divergence.save(ctx, operands, results, options)
-        return results[: autograd.RETURNED]
+        return results[:RETURNED]
 
     @staticmethod
     def save(ctx: Any, operands: Operands, results: Results, options: DivergenceOptions) -> None:
@@ -185,4 +179,4 @@ class Divergence(torch.autograd.Function):
         return autograd.Backward(ctx, OPERATOR).gradients(grad_output)
 
 
-OPERATOR = Operator("jsd", _run, DivergenceOptions, Divergence)
+OPERATOR = Operator("jsd", DivergenceOptions, Divergence)

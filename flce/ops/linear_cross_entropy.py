@@ -5,12 +5,12 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from flce.linear import passes
-from flce.operands import Operands, Wanted
+from flce.operands import RETURNED, Operands, Wanted
 from flce.ops import autograd, checks
 from flce.ops.autograd import Call
 from flce.ops.operators import Operator
 from flce.ops.reduction import LossStats, loss_or_stats
+from flce.ops.run import run_pass
 from flce.options import (
     Backend,
     ChunkSize,
@@ -151,9 +151,9 @@ class LinearCrossEntropy(torch.autograd.Function):
         ctx: Any, input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None,
         operands: Operands, wanted: Wanted, options: Options,
     ) -> tuple[Tensor | None, ...]:  # fmt: skip
-        results = passes.run(operands, wanted, options)
+        results = run_pass(operands, wanted, options)
         LinearCrossEntropy.save(ctx, operands, results, options)
-        return results[: autograd.RETURNED]
+        return results[:RETURNED]
 
     save = staticmethod(autograd.save)
 
@@ -165,4 +165,4 @@ class LinearCrossEntropy(torch.autograd.Function):
         return autograd.Backward(ctx, OPERATOR).gradients(grad_output)
 
 
-OPERATOR = Operator("linear_cross_entropy", passes.run, Options, LinearCrossEntropy)
+OPERATOR = Operator("linear_cross_entropy", Options, LinearCrossEntropy)

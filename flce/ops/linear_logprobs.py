@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flce.linear import passes
-from flce.operands import Operands, Results, Wanted
+from flce.operands import RETURNED, Operands, Results, Wanted
 from flce.ops import autograd, checks
 from flce.ops.autograd import Call
 from flce.ops.operators import Operator
+from flce.ops.run import run_pass
 from flce.options import Backend, ChunkSize, GradPrecision, MaxCounted, MaxScratch, Options
 
 
@@ -72,15 +72,21 @@ def check(
     **values: Any,
 ) -> Call:
     dtype, autocast = checks.check_head(input, linear_weight, linear_bias)
-    picks, temperatures = checks.has_k_targets(target, input), None
+    has_k, temperatures = checks.has_k_targets(target, input), None
     if isinstance(values.get("temperature"), Tensor):
         temperatures = checks.expand_temperatures(values.pop("temperature"), input)
     options = checks.make_options(
-        Options, dtype, autocast=autocast, reduction="none", scores=True, has_picks=picks, **values
+        Options,
+        dtype,
+        autocast=autocast,
+        reduction="none",
+        scores=True,
+        has_k_targets=has_k,
+        **values,
     )
     operands = Operands(
-        input, linear_weight, linear_bias, None if picks else target,
-        picks=target if picks else None, temperatures=temperatures,
+        input, linear_weight, linear_bias, None if has_k else target,
+        gather_ids=target if has_k else None, temperatures=temperatures,
     )  # fmt: skip
     return Call(operands, options)
 
@@ -93,14 +99,14 @@ class LinearLogprobs(torch.autograd.Function):
         ctx: Any, input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None,
         operands: Operands, wanted: Wanted, options: Options,
     ) -> tuple[Tensor | None, ...]:  # fmt: skip
-        results = passes.run(operands, wanted, options)
+        results = run_pass(operands, wanted, options)
         LinearLogprobs.save(ctx, operands, results, options)
-        return results[: autograd.RETURNED]
+        return results[:RETURNED]
 
     @staticmethod
     def save(ctx: Any, operands: Operands, results: Results, options: Options) -> None:
         # Copies, since the caller may overwrite its own.
-        wanted = (results.entropy, results.loss if options.has_picks else None)
+        wanted = (results.entropy, results.loss if options.has_k_targets else None)
         copies = tuple(None if x is None else x.clone() for x in wanted)
         autograd.save(ctx, operands, results, options, differentiable=3, more=copies)
 
@@ -116,18 +122,18 @@ class LinearLogprobs(torch.autograd.Function):
         if of_lse is None and of_entropy is None:
             if of_logprobs is None:
                 return autograd.NO_GRADIENTS
-            may_have_stored = ctx.stored is not None or ctx.options.checkpoint
-            if may_have_stored and (scaled := backward.from_stored(-of_logprobs)):
+            may_have_stored = ctx.precomputed is not None or ctx.options.checkpoint
+            if may_have_stored and (scaled := backward.from_precomputed(-of_logprobs)):
                 return scaled
-        operands, (entropy, picked) = backward.operands(), backward.saved.more
+        operands, (entropy, gather_logprobs) = backward.operands(), backward.saved.more
         assert operands.softmax is not None
-        grad_output, factors, pick_gradient = as_pass_gradients(
-            (of_logprobs, of_lse, of_entropy), operands.softmax[..., 0], entropy, operands.picks,
-            ctx.options.ignore_index,
+        grad_output, factors, gather_gradient = as_pass_gradients(
+            (of_logprobs, of_lse, of_entropy), operands.softmax[..., 0], entropy,
+            operands.gather_ids, ctx.options.ignore_index,
         )  # fmt: skip
         operands = operands._replace(
-            grad_output=grad_output, score_factors=factors, picked=picked,
-            pick_gradient=pick_gradient,
+            grad_output=grad_output, score_factors=factors, gather_logprobs=gather_logprobs,
+            gather_gradient=gather_gradient,
         )  # fmt: skip
         return backward.computed(operands)
 
@@ -139,10 +145,10 @@ def as_pass_gradients(
     gradients: ScoreGradients,
     like: Tensor,  # one number a token
     entropy: Any,
-    picks: Tensor | None,
+    ids: Tensor | None,
     ignore_index: int,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Return the operands `grad_output`, `score_factors` and `pick_gradient`."""
+    """Return the operands `grad_output`, `score_factors` and `gather_gradient`."""
     (of_logprobs, of_lse, of_entropy), factors = gradients, None
     if of_lse is not None or of_entropy is not None:
         # The gradient of lse is p, and that of the entropy is -p * (entropy + log(p)).
@@ -152,12 +158,12 @@ def as_pass_gradients(
             constant, of_log = constant - of_entropy * entropy, -of_entropy
         factors = torch.stack([constant, of_log], -1).contiguous()
     # The passes take the gradient of the loss, which is -logprobs.
-    shape = like.shape if picks is None else picks.shape
+    shape = like.shape if ids is None else ids.shape
     of_loss = like.new_zeros(shape) if of_logprobs is None else -of_logprobs
-    if picks is None:
+    if ids is None:
         return of_loss, factors, None
-    of_loss.masked_fill_(picks.long() == ignore_index, 0)
+    of_loss.masked_fill_(ids.long() == ignore_index, 0)
     return of_loss.sum(-1), factors, of_loss
 
 
-OPERATOR = Operator("linear_logprobs", passes.run, Options, LinearLogprobs)
+OPERATOR = Operator("linear_logprobs", Options, LinearLogprobs)

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flce.linear import passes
-from flce.linear.counting import is_capturing
-from flce.operands import Operands, Results
+from flce.operands import Operands, Results, gradient_shapes
 from flce.ops import autograd, checkpoint, linear_logprobs, tracing
 from flce.ops.autograd import Call
 from flce.ops.chunked_objective import ChunkedObjective
@@ -21,12 +19,12 @@ from flce.ops.objective import (
     check_objective,
     evaluate,
 )
-from flce.ops.stored import StoredGradients
+from flce.ops.precomputed import Precomputed
+from flce.ops.run import is_capturing, run_objective, run_pass
 from flce.options import Backend, ChunkSize, GradPrecision, MaxCounted, MaxScratch
-from flce.plan.objective import plan_objective
-from flce.plan.passes import Pass
-from flce.plan.results import gradient_shapes
-from flce.plan.spec import Spec
+from flce.plan.ranges import plan_with_objective
+from flce.problem import Problem
+from flce.runtime.passes import PassPlan
 
 _ROUNDINGS = 8  # by which two orders of multiplying a gradient may differ
 
@@ -94,17 +92,21 @@ def apply(
     operands, options, _ = call
     tracing.refuse_other_derivatives(name, (*operands, *per_row))
     if not tracing.is_traced((*operands, *per_row)):
-        spec = Spec.of(operands, autograd.wanted_gradients(operands), options)
-        step = plan_objective(spec).step
-        if step is not None and not (step.waits_to_redo and is_capturing(operands.input.device)):
-            return _inside_the_pass(step, call, objective, per_row)
+        problem = Problem.of(operands, autograd.wanted_gradients(operands), options)
+        plan = plan_with_objective(with_rows(problem, operands.input)).inside
+        if plan is not None and not (plan.waits_to_redo and is_capturing(operands.input.device)):
+            return _inside_the_pass(plan, call, objective, per_row)
     whole = TokenScores(*autograd.apply(name, linear_logprobs.OPERATOR, call)[:4])
     detached = TokenScores._make([None if x is None else x.detach() for x in whole])
     return evaluate(objective, whole, per_row), detached
 
 
+def with_rows(problem: Problem, input: Tensor) -> Problem:
+    return problem._replace(row_tokens=max(1, input.shape[1:-1].numel()))
+
+
 def _inside_the_pass(
-    step: Pass, call: Call, objective: Objective, per_row: PerRow
+    plan: PassPlan, call: Call, objective: Objective, per_row: PerRow
 ) -> tuple[Tensor, TokenScores]:
     operands, options, _ = call
     differentiate, noted = (
@@ -119,12 +121,12 @@ def _inside_the_pass(
     if noted.checkpoint == "forward":
         wanted = autograd.wanted_gradients(operands)
         with torch.no_grad():
-            results = passes.run(operands, wanted, dataclasses.replace(noted, fp8=False))
+            results = run_pass(operands, wanted, dataclasses.replace(noted, fp8=False))
         evaluation = differentiate(attach(results), per_row)
     else:
         chunked = ChunkedObjective(differentiate, per_row, call, attach)
         with torch.no_grad():
-            results = passes.run_objective(step, operands, options, chunked)
+            results = run_objective(plan, operands, options, chunked)
         evaluation = chunked.evaluation
     loss = evaluation.loss if evaluation.uses_others else evaluation.loss.detach()
     arguments = (*operands[:3], loss, evaluation, results, noted, *evaluation.arguments)
@@ -153,10 +155,10 @@ class _Scores(torch.autograd.Function):
         autograd.refuse_double_backward("linear_objective")
         offer, ctx.offer = ctx.offer, None
         if offer is not None:
-            stored, grad_output, expected = offer
+            precomputed, grad_output, expected = offer
             if not is_capturing(grad_output.device) and all(map(_agree, expected, gradients)):
-                return (*stored.times(grad_output), None, None, None)
-            del stored, offer  # before the sweep takes a dW of its own
+                return (*precomputed.times(grad_output), None, None, None)
+            del precomputed, offer  # before the sweep takes a dW of its own
         return LinearLogprobs.backward(ctx, *gradients)
 
 
@@ -178,16 +180,16 @@ class _Loss(torch.autograd.Function):
     ) -> Tensor:  # fmt: skip
         head = Operands(input, linear_weight, linear_bias)
         ctx.set_materialize_grads(False)
-        ctx.options, ctx.stored = dataclasses.replace(options, reduction="sum"), None
+        ctx.options, ctx.precomputed = dataclasses.replace(options, reduction="sum"), None
         ctx.gradients, ctx.uses_others = evaluation.gradients, evaluation.uses_others
         assert arguments[0] is not None
         ctx.scores = arguments[0].grad_fn  # the context of `_Scores`
         ctx.scores.options = autograd.with_count(ctx.scores.options, results)
         if options.checkpoint:
-            shapes = gradient_shapes(head._asdict(), ctx.needs_input_grad[:3])
+            shapes = gradient_shapes(head, ctx.needs_input_grad[:3])
             ctx.save_for_backward(*head[:3], *checkpoint.to_save(results, shapes, input))
         elif any(x is not None for x in results[-3:]):
-            ctx.stored = StoredGradients(head, results, ctx.options)
+            ctx.precomputed = Precomputed(head, results, ctx.options)
         return loss.clone()
 
     @staticmethod
@@ -196,19 +198,23 @@ class _Loss(torch.autograd.Function):
         nothing = (None,) * 3
         if of_loss is None:
             return (None,) * len(ctx.needs_input_grad)
-        grad_output, stored, ctx.stored = of_loss.to(ctx.options.loss_dtype), ctx.stored, None
+        grad_output, precomputed, ctx.precomputed = (
+            of_loss.to(ctx.options.loss_dtype),
+            ctx.precomputed,
+            None,
+        )
         if ctx.options.checkpoint:
             saved = ctx.saved_tensors
             if (results := checkpoint.recomputed(saved[3:])) is not None:
-                stored = StoredGradients(Operands(*saved[:3]), results, ctx.options)
+                precomputed = Precomputed(Operands(*saved[:3]), results, ctx.options)
 
         def scaled(gradients: list[Tensor | None]) -> list[Tensor | None]:
             return [None if x is None else x * grad_output for x in gradients]
 
         if ctx.uses_others:  # only autograd reaches them, so the scores get a gradient as well
-            ctx.scores.offer = stored and (stored, grad_output, scaled(ctx.gradients[:3]))
+            ctx.scores.offer = precomputed and (precomputed, grad_output, scaled(ctx.gradients[:3]))
             return (*nothing, of_loss, *nothing, *[None] * len(ctx.gradients))
-        if stored is None:
+        if precomputed is None:
             return (*nothing, None, *nothing, *scaled(ctx.gradients))
         of_per_row = scaled(ctx.gradients[3:])
-        return (*stored.times(grad_output), None, *nothing, *nothing, *of_per_row)
+        return (*precomputed.times(grad_output), None, *nothing, *nothing, *of_per_row)

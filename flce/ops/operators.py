@@ -2,17 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flce.operands import Operands, Results, Wanted
-from flce.ops import scheduled, tracing
-from flce.plan.results import result_shapes
-
-Run = Callable[[Operands, Wanted, Any], Results]
+from flce.operands import Operands, Results, Wanted, result_shapes
+from flce.ops import limits, scheduled, tracing
+from flce.ops.run import run_pass
 
 _SCHEMA_TYPES: dict[Any, str] = {
     torch.dtype: "ScalarType",
@@ -30,15 +28,15 @@ _OPERANDS = len(Operands._fields)
 
 
 class Operator:
-    """`run(operands, wanted, options)`, forward or backward, for something that watches.
+    """`run_pass(operands, wanted, options)`, forward or backward, for something that watches.
 
     `autograd` is the loss's autograd Function. Its `save` and `backward` serve the operator too.
     """
 
     def __init__(
-        self, name: str, run: Run, options_type: Any, autograd: Any, overwrites_input: bool = False
+        self, name: str, options_type: Any, autograd: Any, overwrites_input: bool = False
     ) -> None:
-        self.run, self.options_type, self.autograd = run, options_type, autograd
+        self.options_type, self.autograd = options_type, autograd
         self.overwrites_input = overwrites_input
         fields = dataclasses.fields(options_type)
         self.option_names = tuple(field.name for field in fields)
@@ -83,7 +81,8 @@ class Operator:
                 arguments[_OPERANDS + 1 :], self.is_float, operands.floats
             )
             operands, options = operands._replace(floats=None), self.options_type(*values)
-        results = self.run(operands, wanted, dataclasses.replace(options, traced=True))
+        limits.check_traced(operands)
+        results = run_pass(operands, wanted, dataclasses.replace(options, traced=True))
         if not self.overwrites_input:
             return _outputs(results, operands.input)
         assert results.grad_input is not None
@@ -93,10 +92,9 @@ class Operator:
 
     def _fake(self, *arguments: Any) -> tuple[Tensor, ...]:
         operands, wanted, options = self._split(arguments)
-        given = {name: x for name, x in operands._asdict().items() if x is not None}
-        shapes, new = result_shapes(given, wanted, options), operands.input.new_empty
-        made = {name: new(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()}
-        return _outputs(Results(**made), operands.input)
+        input, shapes = operands.input, result_shapes(operands, wanted, options)
+        made = (x and input.new_empty(x.whole(input.shape[:-1]), dtype=x.dtype) for x in shapes)
+        return _outputs(Results._make(made), input)
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         operands, _, options = self._split(inputs)

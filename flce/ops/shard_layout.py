@@ -9,11 +9,10 @@ from torch import Tensor
 
 from flce import _compat
 from flce.integers import ceil_div
-from flce.linear.shards import gather
 from flce.operands import Head
-from flce.ops import checks
+from flce.ops import checks, limits
 from flce.ops.sharded_heads import is_dtensor
-from flce.plan import limits
+from flce.runtime.shards import gather
 
 
 def local_operands(

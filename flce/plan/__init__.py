@@ -1,1 +1,1 @@
-"""What a call will do, from shapes, dtypes and options alone. Nothing here imports Triton."""
+"""Policy: which schedule and which chunks. It asks the backend for sizes and costs."""

@@ -1,101 +1,86 @@
 """Whether an objective can run inside the pass over a head, and that pass."""
 
-import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
+from flce.backends.base import MOST_ROUNDINGS
 from flce.integers import ceil_div
-from flce.plan import chunks, fp8
-from flce.plan.budget import Choice, Timing
-from flce.plan.call import Plan, plan_call
+from flce.options import fp8_refusal
 from flce.plan.linear import LinearPlanner, plan_linear
-from flce.plan.passes import CACHED_PLANS, Pass
-from flce.plan.search import Search, Stages
-from flce.plan.spec import Spec
+from flce.plan.planner import Choice, backward_problem
+from flce.plan.search import Phases, Search
+from flce.problem import Problem
+from flce.runtime.passes import PassPlan, Schedule
 
 _MOST_CHUNKS_A_ROW = 4  # without a budget, so many of the usual size
 
 
 class ObjectivePlan(NamedTuple):
-    """Without a pass, the objective follows `linear_logprobs` and takes all rows at once."""
+    """Without a pass, the objective follows `linear_logprobs`."""
 
-    step: Pass | None
+    inside: PassPlan | None
     why_not: str = ""
 
 
-@functools.lru_cache(maxsize=CACHED_PLANS)
-def plan_objective(spec: Spec) -> ObjectivePlan:
-    """It takes the spec of `linear_logprobs` on the same operands."""
-    options = dataclasses.replace(spec.options, objective=True)
-    planner = _ObjectivePlanner(spec._replace(options=options))
-    if not any(spec.wanted) or not planner.first.tokens:
+def plan_objective(problem: Problem) -> ObjectivePlan:
+    """It takes the problem of `linear_logprobs` on the same operands, with its `row_tokens`."""
+    planner = _ObjectivePlanner(problem.with_options(objective=True))
+    if not any(problem.wanted) or not problem.tokens:
         return ObjectivePlan(None, "the head has no gradient to make")
-    if not planner.first.asks_for_fp8:
-        return _plan(spec, planner)
-    fp8.refuse_unserved(planner.first, stores=True)
-    without = spec._replace(options=dataclasses.replace(spec.options, fp8=False))
-    step, why_not = plan = _plan(without, planner)
-    if step is not None:
-        planner.hold_fp8_to_the_budget(step)
-    elif any(spec.wanted[1:]) or options.has_picks:  # else `linear_logprobs` serves it in FP8
-        raise fp8.refusal(f"the objective must run inside the pass, but {why_not}")
+    if planner.approximate is not None:
+        planner.approximate.refuse_unserved(precomputes=True)
+    plan = planner.plan_inside()
+    if plan.inside is not None:
+        planner.kept_approximate(plan.inside)
+    elif planner.approximate and (any(problem.wanted[1:]) or problem.k_targets):
+        # With a frozen head, `linear_logprobs` serves it in FP8.
+        raise fp8_refusal(f"the objective must run inside the pass, but {plan.why_not}")
     return plan
 
 
-def _plan(spec: Spec, planner: "_ObjectivePlanner") -> ObjectivePlan:
-    stand_in, options = planner.of_the_largest_shard(), planner.options
-    if options.compute_dtype == torch.float16:
-        return ObjectivePlan(None, "float16 needs the loss scale")
-    row = planner.first.row_tokens
-    if row > (chunks.given_tokens(stand_in.costs(stand_in.first).sizes, options) or row):
-        return ObjectivePlan(None, f"a row of {row} tokens outgrows chunk_size")
-    if spec.is_sparse and planner.first.compacts and planner.first.tokens > stand_in.usual_tokens:
-        return ObjectivePlan(None, "a number for max_counted says nothing of each chunk")
-    if not options.has_budget and row > _MOST_CHUNKS_A_ROW * stand_in.usual_tokens:
-        return ObjectivePlan(None, f"a row of {row} tokens outgrows the default's memory")
-    if stand_in.budget is None:
-        return ObjectivePlan(planner.uncapped)
-    limit = "max_scratch" if options.has_budget else "the cap on scratch"
-    # This also refuses a budget that is too small for a second backward.
-    after = plan_call(plan_linear, stand_in.spec._replace(options=spec.options))
-    if (choice := stand_in.fitting(stand_in.budget, quick=False)) is None:
-        return ObjectivePlan(None, f"the logits of a row of {row} tokens outgrow {limit}")
-    if choice.is_searched and stand_in.build(choice).seconds > sum(x.seconds for x in after.passes):
-        return ObjectivePlan(None, f"chunks of whole rows would be slower within {limit}")
-    return ObjectivePlan(planner.lay_out(choice))
-
-
-def plan_objective_call(spec: Spec) -> Plan:
-    step, why_not = plan_objective(spec)
-    if step is not None:
-        return plan_call(lambda _: (step,), spec)
-    plan = plan_call(plan_linear, spec)
-    reason = f"{plan.reason[:-1]}; the objective takes all rows at once, since {why_not}."
-    return dataclasses.replace(plan, reason=reason)
-
-
 class _ObjectivePlanner(LinearPlanner):
-    def timing(self, with_budget: bool) -> Timing:
-        return "stored"
+    def plan_inside(self) -> ObjectivePlan:
+        problem, options, stand_in = self.problem, self.options, self.of_the_largest_shard
+        row, usual = problem.row_tokens, stand_in.usual("precompute")[0].tokens
+        if options.compute_dtype == torch.float16:
+            return ObjectivePlan(None, "float16 needs the loss scale")
+        if row > (self.backend.given_chunk or row):
+            return ObjectivePlan(None, "a row outgrows chunk_size")
+        if problem.is_sparse and self.backend.compacts and problem.tokens > usual:
+            return ObjectivePlan(None, "a number for max_counted says nothing of each chunk")
+        if not options.has_budget and row > _MOST_CHUNKS_A_ROW * usual:
+            return ObjectivePlan(None, "a row outgrows the default's memory")
+        if stand_in.budget is None:
+            return ObjectivePlan(self.uncapped)
+        limit = "max_scratch" if options.has_budget else "the cap on scratch"
+        # This also refuses a budget that is too small for a second backward.
+        outside = passes_of(stand_in.problem.with_options(objective=False, fp8=False))
+        if (choice := stand_in.fitting(stand_in.budget, quick=False)) is None:
+            return ObjectivePlan(None, f"the logits of a row outgrow {limit}")
+        if choice.is_searched and stand_in.build(choice).seconds > sum(x.seconds for x in outside):
+            return ObjectivePlan(None, f"chunks of whole rows would be slower within {limit}")
+        return ObjectivePlan(self.adopt(choice))
 
-    @property
-    def usual_tokens(self) -> int:
-        return self._usual("stored")[0].tokens
+    def schedule(self, with_budget: bool) -> Schedule:
+        return "precompute"
 
-    def by_rule(self, timing: Timing) -> Iterator[Choice]:
+    def default(self) -> PassPlan:
+        return self.build(next(self.by_rule("precompute")))
+
+    def by_rule(self, schedule: Schedule) -> Iterator[Choice]:
         """Round the usual chunk down to whole rows, or up where that keeps dW in 16 bits."""
-        yield from self.in_fp8
-        (stage,), costs = self._usual(timing), self.costs(self.first)
-        sizes = list(costs.softmax_chunks([stage.tokens]))
-        is_few = [ceil_div(self.first.tokens, x) <= chunks.MOST_NARROW_CHUNKS for x in sizes]
-        tokens = sizes[-1] if self.spec.wanted[1] and is_few == [False, True] else sizes[0]
-        yield Choice(timing, [costs.quickest(stage._replace(tokens=tokens))])
+        yield from self.approximations
+        (phase,), backend = self.usual(schedule), self.backend
+        sizes = list(backend.softmax_chunks([phase.tokens]))
+        is_few = [ceil_div(backend.tokens, x) <= MOST_ROUNDINGS for x in sizes]
+        tokens = sizes[-1] if backend.wants_weight and is_few == [False, True] else sizes[0]
+        yield Choice(schedule, [backend.quickest(phase._replace(tokens=tokens))])
 
-    def searched(self, timing: Timing, search: Search) -> Iterator[Stages]:
-        return search.with_softmax(self.spec.wanted[0])
+    def searched(self, schedule: Schedule, search: Search) -> Iterator[Phases]:
+        return search.with_softmax(self.problem.wanted[0])
 
-    def default(self) -> Pass:
-        return self.build(next(self.by_rule("stored")))
+
+def passes_of(problem: Problem) -> list[PassPlan]:
+    return plan_linear(problem).with_backward(lambda: plan_linear(backward_problem(problem)))

@@ -1,243 +1,270 @@
-"""Find the quickest stages that fit some bytes of scratch.
+"""Find the quickest phases that fit some bytes of scratch.
 
-dW is unwritten until product 3, so a stage that leaves its last classes to later stages has their
-rows for its buffers. Those later stages make the logits again, each in what is left.
+wgrad is the first to write dW. So a phase that leaves the last classes to later phases can keep its
+buffers in their rows. The later phases recompute the logits, each in the rows that are still free.
 """
 
 import bisect
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+from flce.backends.base import MOST_ROUNDINGS, HeadBackend
 from flce.integers import ceil_div, round_up
-from flce.plan import chunks
-from flce.plan.buffers import BUFFER_ALIGNMENT
-from flce.plan.costs import Costs
-from flce.plan.placement import fullest_packing, padded_sizes
-from flce.plan.stages import NO_ROOM, Kind, Stage
+from flce.runtime.passes import NOTHING, Phase, WgradSlice
+from flce.runtime.workspace import aligned_bytes, buffers_of, fullest_packing
 
-Stages = list[Stage]
+Phases = list[Phase]
 _MOST_TOKENS = 16384
-_MOST_SLICES = 64  # of a stage over the whole vocabulary; more would drown in launches
-_MOST_SWEPT_LOGITS = 2**27  # a larger block is no quicker
-_WORTH_A_STAGE = 0.97
-_SHORT_CHAIN = 32  # sweeps; a huge vocabulary would take thousands of single slices
+_MOST_SLICES = 64  # of a phase over the whole vocabulary; more would drown in launches
+_MOST_RECOMPUTED_LOGITS = 2**27  # a larger block is no quicker
+_WORTH_A_PHASE = 0.97
+_SHORT_CHAIN = 32  # phases; a huge vocabulary would take thousands of single slices
 
 
 class Search:
     """With `quick`, it only tries what might be leanest, to learn whether anything fits."""
 
-    def __init__(self, costs: Costs, spare_bytes: int, quick: bool = False) -> None:
-        self.costs, self.spare_bytes, self.quick = costs, spare_bytes, quick
-        self.tokens, hidden, self.vocab = costs.sizes
-        self.trains = costs.trains_weight or costs.trains_bias
-        has_room = costs.trains_weight and costs.step.route != "compile"
-        self.row_bytes = hidden * costs.weight_dtype.itemsize * has_room
-        # All ranks run one plan, so it has only the room that each of them has.
-        self.room_classes = costs.options.smallest_shard or self.vocab
+    def __init__(self, backend: HeadBackend, spare_bytes: int, quick: bool = False) -> None:
+        self.backend, self.spare_bytes, self.quick = backend, spare_bytes, quick
+        self.tokens, hidden, self.vocab = backend.tokens, backend.hidden, backend.classes
+        self.has_wgrad = backend.wants_weight or backend.wants_bias
+        has_free_rows = backend.wants_weight and backend.shares_memory
+        self.row_bytes = hidden * backend.weight_dtype.itemsize * has_free_rows
+        # All ranks run one plan, so it has only the rows of dW that each of them has.
+        self.shared_classes = backend.options.smallest_shard or self.vocab
         self.least_width = min(
-            self.vocab, round_up(ceil_div(self.vocab, _MOST_SLICES), costs.granule)
+            self.vocab, round_up(ceil_div(self.vocab, _MOST_SLICES), backend.class_multiple)
         )
 
-    def quickest(self, choices: Iterable[Stages]) -> Stages | None:
+    def quickest(self, choices: Iterable[Phases]) -> Phases | None:
         if self.quick:
             return next(iter(choices), None)
-        return min(choices, key=lambda stages: sum(map(self.seconds, stages)), default=None)
+        return min(choices, key=lambda phases: sum(map(self.seconds, phases)), default=None)
 
     @functools.cached_property
-    def seconds(self) -> Callable[[Stage], float]:
-        return functools.cache(self.costs.seconds)
+    def seconds(self) -> Callable[[Phase], float]:
+        return functools.cache(self.backend.seconds)
 
     @functools.cached_property
     def token_choices(self) -> list[int]:
-        costs, total = self.costs, self.tokens
-        if fixed := chunks.given_tokens(costs.sizes, costs.options):
+        backend, total = self.backend, self.tokens
+        if fixed := backend.given_chunk:
             return [fixed]
-        narrow = ceil_div(total, chunks.MOST_NARROW_CHUNKS)
-        sizes = [narrow] + [costs.least_tokens << power for power in range(1 if self.quick else 12)]
-        sizes += [] if self.quick else [768, 1536, 3072, *costs.good_chunks()]
+        narrow = ceil_div(total, MOST_ROUNDINGS)
+        sizes = [narrow] + [
+            backend.least_tokens << power for power in range(1 if self.quick else 12)
+        ]
+        sizes += [] if self.quick else [768, 1536, 3072, *backend.good_chunks()]
         return sorted({self._even(x) for x in sizes if x <= max(_MOST_TOKENS, narrow)})
 
     def _even(self, tokens: int) -> int:
-        multiple = self.costs.token_multiple if tokens < 256 else max(64, self.costs.token_multiple)
-        if tokens <= self.costs.least_tokens:
-            multiple = self.costs.least_tokens
+        multiple = (
+            self.backend.token_multiple if tokens < 256 else max(64, self.backend.token_multiple)
+        )
+        if tokens <= self.backend.least_tokens:
+            multiple = self.backend.least_tokens
         even = ceil_div(self.tokens, ceil_div(self.tokens, tokens))
         return min(self.tokens, round_up(even, multiple))
 
-    def room_needed(self, stage: Stage) -> float:
-        limit = self.spare_bytes - self.costs.temporary_bytes(stage)
+    def bytes_over_budget(self, phase: Phase) -> float:
+        limit = self.spare_bytes - self.backend.temporary_bytes(phase)
         if limit < 0:
             return math.inf
-        sizes = padded_sizes(self.costs.buffers(stage))
-        return sum(sizes.values()) - fullest_packing(sizes, limit)[0]
+        sizes = self._sizes(phase._replace(free_bytes=NOTHING))
+        return sum(sizes) - fullest_packing(sizes, limit)[0]
 
-    def fits(self, stage: Stage) -> bool:
-        return self.room_needed(stage) <= len(stage.room)
+    @functools.cached_property
+    def _sizes(self) -> Callable[[Phase], list[int]]:
+        scratch = self.backend.scratch
+        return functools.cache(lambda phase: [x.padded_bytes for x in buffers_of(scratch(phase))])
 
-    def room_from(self, first_class: int) -> range:
-        start = round_up(first_class * self.row_bytes, BUFFER_ALIGNMENT)
-        end = self.room_classes * self.row_bytes // BUFFER_ALIGNMENT * BUFFER_ALIGNMENT
-        return range(start, end) or NO_ROOM
+    @functools.cached_property
+    def quickest_wgrad_width(self) -> Callable[[int], int]:
+        """From the most classes that a slice of wgrad over a saved E may have, to the best."""
+        backend, tokens = self.backend, self.tokens
 
-    def training(self, stage: Stage, trained: range) -> Stage:
-        """Return the stage with these classes to train, and the room after them."""
-        costs, sums = self.costs, None
-        if trained and costs.trains_weight:
-            sums = chunks.weight_sum_dtype(costs.weight_dtype, costs.chunks(stage), costs.options)
-        sums = None if sums == costs.weight_dtype else sums
-        return stage._replace(trained=trained, sums=sums, room=self.room_from(trained.stop))
+        @functools.cache
+        def seconds_a_class(width: int) -> float:
+            one = range(width)
+            phase = Phase("wgrad", tokens, 0, one, one, saved_at=0, slices=(WgradSlice(one),))
+            return backend.seconds(phase) / width
 
-    def _most(self, least: int, most: int, stage_for: Callable[[int], Stage]) -> int | None:
-        """Return the largest number of classes, in granules, for which a stage fits."""
-        numbers = range(least, most + self.costs.granule, self.costs.granule)
-        if not self.fits(stage_for(min(least, most))):
+        return functools.cache(lambda x: x and min(backend.widths_near(x), key=seconds_a_class))
+
+    def fits(self, phase: Phase) -> bool:
+        return self.bytes_over_budget(phase) <= len(phase.free_bytes)
+
+    def free_from(self, first_class: int) -> range:
+        return aligned_bytes(first_class * self.row_bytes, self.shared_classes * self.row_bytes)
+
+    def with_wgrad(self, phase: Phase, wgrad_classes: range) -> Phase:
+        """Return the phase with wgrad for these classes, and the rows after them free."""
+        backend, sums = self.backend, None
+        if wgrad_classes and backend.wants_weight:
+            sums = backend.accumulator_dtype(backend.weight_dtype, backend.chunks(phase))
+        sums = None if sums == backend.weight_dtype else sums
+        return phase._replace(
+            wgrad_classes=wgrad_classes,
+            accumulator=sums,
+            free_bytes=self.free_from(wgrad_classes.stop),
+        )
+
+    def _most(self, least: int, most: int, phase_for: Callable[[int], Phase]) -> int | None:
+        """Return the largest number of classes, in multiples, for which a phase fits."""
+        numbers = range(least, most + self.backend.class_multiple, self.backend.class_multiple)
+        if not self.fits(phase_for(min(least, most))):
             return None
         fitting = bisect.bisect(
-            numbers, False, lo=1, key=lambda number: not self.fits(stage_for(min(number, most)))
+            numbers, False, lo=1, key=lambda number: not self.fits(phase_for(min(number, most)))
         )
         return min(numbers[fitting - 1], most)
 
-    def _widest(self, least: int, most: int, stage_for: Callable[[int], Stage]) -> Iterator[Stage]:
-        if (widest := self._most(least, most, stage_for)) is not None:
+    def _widest(self, least: int, most: int, phase_for: Callable[[int], Phase]) -> Iterator[Phase]:
+        if (widest := self._most(least, most, phase_for)) is not None:
             yield from (
-                stage_for(x) for x in self.costs.widths_near(widest) if x >= min(least, most)
+                phase_for(x) for x in self.backend.widths_near(widest) if x >= min(least, most)
             )
 
-    def _shapes(self, kind: Kind, with_input: bool) -> Iterator[Stage]:
+    def _shapes(self, kind: Any, with_dgrad: bool) -> Iterator[Phase]:
         choices = self.token_choices
-        for tokens in self.costs.softmax_chunks(choices) if kind == "softmax" else choices:
-            stage = Stage(kind, tokens, self.vocab, range(self.vocab), with_input=with_input)
-            yield from self.costs.variants(stage)
+        for tokens in self.backend.softmax_chunks(choices) if kind == "softmax" else choices:
+            phase = Phase(kind, tokens, self.vocab, range(self.vocab), with_dgrad=with_dgrad)
+            yield from self.backend.variants(phase)
 
-    def loss_only(self) -> Iterator[Stages]:
-        """Yield ways to make the loss alone. They have no room: the pass may have no dW."""
-        least = self.least_width if self.costs.can_slice(False) else self.vocab
+    def loss_only(self) -> Iterator[Phases]:
+        """Yield ways to make the loss alone. The pass may have no dW for them to use."""
+        least = self.least_width if self.backend.can_slice(False) else self.vocab
         for shape in self._shapes("softmax", False):
-            stages = self._widest(least, self.vocab, functools.partial(_with_width, shape))
-            yield from ([stage] for stage in stages)
+            phases = self._widest(least, self.vocab, functools.partial(_with_width, shape))
+            yield from ([phase] for phase in phases)
 
-    def with_softmax(self, with_input: bool) -> Iterator[Stages]:
+    def with_softmax(self, with_dgrad: bool) -> Iterator[Phases]:
         """Yield ways to make the loss and every gradient."""
-        for shape in self._shapes("softmax", with_input):
-            yield from self._completed(self._softmax_stages(shape))
+        for shape in self._shapes("softmax", with_dgrad):
+            yield from self._completed(self._softmax_phases(shape))
 
-    def _softmax_stages(self, shape: Stage) -> Iterator[Stage]:
-        def holding(width: int) -> Stage:
-            return self.training(shape._replace(width=width), range(width))
+    def _softmax_phases(self, shape: Phase) -> Iterator[Phase]:
+        def with_last_slice(width: int) -> Phase:
+            return self.with_wgrad(shape._replace(width=width), range(width))
 
-        def passing(width: int) -> Stage:
-            return self.training(shape._replace(width=width), range(0))
+        def without_wgrad(width: int) -> Phase:
+            return self.with_wgrad(shape._replace(width=width), range(0))
 
-        if self.costs.can_slice(shape.with_input):
-            yield from self._widest(self.least_width, self.vocab, passing)
-            if self.trains:
-                yield from self._widest(self.least_width, self.vocab, holding)
-        yield from self._training_the_most(shape)
+        if self.backend.can_slice(shape.with_dgrad):
+            yield from self._widest(self.least_width, self.vocab, without_wgrad)
+            if self.has_wgrad:
+                yield from self._widest(self.least_width, self.vocab, with_last_slice)
+        yield from self._with_most_wgrad(shape)
 
-    def _training_the_most(self, shape: Stage) -> Iterator[Stage]:
-        most = self.vocab * self.trains
-        trained = self._most(0, most, lambda count: self.training(shape, range(count)))
-        if trained is not None:
-            yield self.training(shape, range(trained))
+    def _with_most_wgrad(self, shape: Phase) -> Iterator[Phase]:
+        most = self.vocab * self.has_wgrad
+        wgrad_classes = self._most(0, most, lambda count: self.with_wgrad(shape, range(count)))
+        if wgrad_classes is not None:
+            yield self.with_wgrad(shape, range(wgrad_classes))
 
-    def sweeps(self, with_input: bool) -> Iterator[Stages]:
+    def recomputed(self, with_dgrad: bool) -> Iterator[Phases]:
         """Yield ways to make every gradient from a known softmax."""
-        if not with_input:
-            if (stages := self.class_stages(0)) is not None:
-                yield stages
+        if not with_dgrad:
+            if (phases := self.class_phases(0)) is not None:
+                yield phases
             return
-        for shape in self._shapes("sweep", True):
-            yield from self._completed(self._sweep_stages(shape))
+        for shape in self._shapes("recompute", True):
+            yield from self._completed(self._recompute_phases(shape))
 
-    def _sweep_stages(self, shape: Stage) -> Iterator[Stage]:
-        def training_all(width: int) -> Stage:
-            return self.training(shape._replace(width=width), range(self.vocab * self.trains))
+    def _recompute_phases(self, shape: Phase) -> Iterator[Phase]:
+        def with_all_wgrad(width: int) -> Phase:
+            return self.with_wgrad(shape._replace(width=width), range(self.vocab * self.has_wgrad))
 
-        most = self._most_swept(shape.tokens, self.vocab)
-        yield from self._widest(self.least_width, max(most, self.least_width), training_all)
+        most = self._most_recomputed(shape.tokens, self.vocab)
+        yield from self._widest(self.least_width, max(most, self.least_width), with_all_wgrad)
         width = self.least_width
-        while self.trains and width <= max(most, self.least_width):
-            shapes = [shape._replace(width=x) for x in self.costs.widths_near(width)]
+        while self.has_wgrad and width <= max(most, self.least_width):
+            shapes = [shape._replace(width=x) for x in self.backend.widths_near(width)]
             shapes = [x for x in shapes if x.width >= self.least_width]
-            yield from self._training_the_most(min(shapes, key=self.seconds))
+            yield from self._with_most_wgrad(min(shapes, key=self.seconds))
             width *= 2
 
-    def _most_swept(self, tokens: int, classes: int) -> int:
-        return min(classes, round_up(_MOST_SWEPT_LOGITS // tokens, self.costs.granule))
+    def _most_recomputed(self, tokens: int, classes: int) -> int:
+        return min(
+            classes, round_up(_MOST_RECOMPUTED_LOGITS // tokens, self.backend.class_multiple)
+        )
 
-    def _completed(self, firsts: Iterable[Stage]) -> Iterator[Stages]:
+    def _completed(self, firsts: Iterable[Phase]) -> Iterator[Phases]:
         for first in firsts:
-            if (others := self.class_stages(first.trained.stop)) is not None:
+            if (others := self.class_phases(first.wgrad_classes.stop)) is not None:
                 yield [first, *others]
 
-    def class_stages(self, first_class: int) -> Stages | None:
-        """Return sweeps that train the classes from this one on."""
-        if first_class == self.vocab or not self.trains:
+    def class_phases(self, first_class: int) -> Phases | None:
+        """Return recompute phases for the wgrad of the classes from this one on."""
+        if first_class == self.vocab or not self.has_wgrad:
             return []
         return [
-            clipped(stage, first_class, self.vocab)
-            for stage in self._chain
-            if stage.classes.stop > first_class
+            clipped(phase, first_class, self.vocab)
+            for phase in self._chain
+            if phase.classes.stop > first_class
         ] or None
 
     @functools.cached_property
-    def _chain(self) -> Stages:
-        """Plan sweeps from the last class back: each has the room of those that follow it."""
-        chain: Stages = []
+    def _chain(self) -> Phases:
+        """Plan them from the last class back, since each uses the rows of those that follow it."""
+        chain: Phases = []
         stop = self.vocab
         while stop:
             choices = [x for tokens in self.token_choices for x in self._ending_at(stop, tokens)]
             if not choices:
                 return []
-            best = min(choices, key=lambda stage: self.seconds(stage) / len(stage.classes))
-            if best.sums and len(chain) >= _SHORT_CHAIN:
+            best = min(choices, key=lambda phase: self.seconds(phase) / len(phase.classes))
+            if best.accumulator and len(chain) >= _SHORT_CHAIN:
                 best = self._in_several_slices(best)
-            if chain and chain[0].sums is None:
+            if chain and chain[0].accumulator is None:
                 classes = range(best.classes.start, chain[0].classes.stop)
-                longer = chain[0]._replace(classes=classes, trained=classes)
+                longer = chain[0]._replace(classes=classes, wgrad_classes=classes)
                 added = self.seconds(longer) - self.seconds(chain[0])
-                if _WORTH_A_STAGE * added <= self.seconds(best):
+                if _WORTH_A_PHASE * added <= self.seconds(best):
                     best = longer
                     del chain[0]
             chain.insert(0, best)
             stop = best.classes.start
         return chain
 
-    def _in_several_slices(self, stage: Stage) -> Stage:
-        """Halve a sweep's one slice, and fill the bytes that this frees with more classes' sums."""
-        stop, granule = stage.classes.stop, self.costs.granule
-        end, width = round_up(stop, granule), round_up(ceil_div(stage.width, 2), granule)
+    def _in_several_slices(self, phase: Phase) -> Phase:
+        """Halve a phase's one slice, and give the bytes that this frees to its accumulator."""
+        stop, multiple = phase.classes.stop, self.backend.class_multiple
+        end, width = round_up(stop, multiple), round_up(ceil_div(phase.width, 2), multiple)
 
-        def stage_for(count: int) -> Stage:
+        def phase_for(count: int) -> Phase:
             classes = range(end - count, stop)
-            return stage._replace(width=width, classes=classes, trained=classes)
+            return phase._replace(width=width, classes=classes, wgrad_classes=classes)
 
-        count = self._most(least := end - stage.classes.start, end, stage_for)
-        return stage if count is None or count == least else stage_for(count)
+        count = self._most(least := end - phase.classes.start, end, phase_for)
+        return phase if count is None or count == least else phase_for(count)
 
-    def _ending_at(self, stop: int, tokens: int) -> Iterator[Stage]:
-        end = round_up(stop, self.costs.granule)
+    def _ending_at(self, stop: int, tokens: int) -> Iterator[Phase]:
+        end = round_up(stop, self.backend.class_multiple)
 
-        def stage_for(width: int) -> Stage:
-            stage = self.training(Stage("sweep", tokens, width, range(0)), range(stop))
-            # Go on until the room has doubled. With sums of its own, take one slice.
-            wanted = width if stage.sums else max(width, self.vocab - stop)
+        def phase_for(width: int) -> Phase:
+            phase = self.with_wgrad(Phase("recompute", tokens, width, range(0)), range(stop))
+            # Go on until the free rows have doubled. With an accumulator, take one slice.
+            wanted = width if phase.accumulator else max(width, self.vocab - stop)
             classes = range(max(0, end - round_up(wanted, width)), stop)
-            return stage._replace(classes=classes, trained=classes)
+            return phase._replace(classes=classes, wgrad_classes=classes)
 
-        yield from self._widest(self.costs.granule, self._most_swept(tokens, end), stage_for)
-
-
-def _with_width(stage: Stage, width: int) -> Stage:
-    return stage._replace(width=width)
+        yield from self._widest(
+            self.backend.class_multiple, self._most_recomputed(tokens, end), phase_for
+        )
 
 
-def clipped(stage: Stage, first_class: int, vocab: int) -> Stage:
-    """Return the stage for only the classes from `first_class` up to `vocab`."""
-    classes, trained = (
+def _with_width(phase: Phase, width: int) -> Phase:
+    return phase._replace(width=width)
+
+
+def clipped(phase: Phase, first_class: int, vocab: int) -> Phase:
+    """Return the phase for only the classes from `first_class` up to `vocab`."""
+    classes, wgrad_classes = (
         range(max(whole.start, first_class), min(whole.stop, vocab))
-        for whole in (stage.classes, stage.trained)
+        for whole in (phase.classes, phase.wgrad_classes)
     )
-    width = max(1, min(stage.width, len(classes)))
-    return stage._replace(classes=classes, trained=trained, width=width)
+    width = max(1, min(phase.width, len(classes)))
+    return phase._replace(classes=classes, wgrad_classes=wgrad_classes, width=width)

@@ -1,17 +1,21 @@
 """Reach each schedule through `max_scratch`, and measure what a call really takes."""
 
-import dataclasses
+import contextlib
 import re
+from unittest import mock
 
 import pytest
 import torch
 from harness import DEVICE
 
-import flce
+import flce.backends.matmul  # before `planning_for` replaces a function that it imports
 from flce.bench.measure import CpuMeter, GpuMeter, Step
-from flce.plan.call import plan_call
-from flce.plan.devices import Device
+from flce.plan import ranges
+from flce.plan.divergence import plan_distillation
 from flce.plan.linear import plan_linear
+from flce.problem import Device
+from flce.runtime.program import PROGRAMS
+from flce.runtime.workspace import FREE_ROWS, buffers_of
 
 H100 = Device("cuda", has_triton=True, architecture="sm_90", sms=132)
 
@@ -24,33 +28,50 @@ def meta_call(tokens=16384, hidden=4096, vocab=128256, dtype=torch.bfloat16, fro
     return input.requires_grad_(), head.requires_grad_(not frozen), target
 
 
-def explained_on(device, *sizes, dtype=torch.bfloat16, frozen=False, max_scratch=None, **options):
-    """Return the plan of `linear_cross_entropy` on a device that need not be there."""
-    call = meta_call(*sizes, dtype=dtype, frozen=frozen)
-    spec = flce.explain(*call, **{**options, "backend": "auto"}).passes[0].spec
-    budget = {"least_scratch": True} if max_scratch == "least" else {"max_scratch": max_scratch}
-    checked = dataclasses.replace(spec.options, backend=options.get("backend", "auto"), **budget)
-    return plan_call(plan_linear, spec._replace(device=device, options=checked))
+@contextlib.contextmanager
+def planning_for(device):
+    """Let `explain` plan for a device that need not be there."""
+    with mock.patch("flce.problem.describe", return_value=device):
+        yield
 
 
-def stages_of(plan):
-    return [placed.stage for step in plan.passes for placed in step.stages]
+def explained_on(device, *sizes, dtype=torch.bfloat16, frozen=False, **options):
+    with planning_for(device):
+        return flce.explain(*meta_call(*sizes, dtype=dtype, frozen=frozen), **options)
+
+
+def forget_plans():
+    for cached in (ranges._cached, plan_linear, plan_distillation):
+        cached.cache_clear()
+    PROGRAMS.programs.clear()
+
+
+def program_of(plan, tokens, **counts):
+    return plan.backend.program(plan, plan.run_of(tokens)._replace(**counts))
+
+
+def phases_of(plan):
+    return [placed.phase for step in plan.passes for placed in step.phases]
 
 
 def traits_of(plan):
-    """Name what is special in a plan's stages."""
-    stages = stages_of(plan)
-    first, sweeps = stages[0], [x for x in stages if x.kind == "sweep"]
+    """Name what is special in a plan's phases."""
+    phases = phases_of(plan)
+    first, sweeps = phases[0], [x for x in phases if x.kind == "recompute"]
     traits = {
-        "sliced dX": first.with_input and first.is_sliced,
+        "sliced dX": first.with_dgrad and first.is_sliced,
         "sliced loss": not first.makes_gradients and first.is_sliced,
-        "two passes": 0 < len(first.trained) < len(first.classes) and not first.keeps,
-        "in place": first.kept_at is not None,
-        "moved": any(part.moved for stage in stages for part in stage.cuts),
-        "kept": plan.passes[0].schedule == "kept",
-        "own sums": any(stage.sums for stage in stages),
-        "room": any(
-            x.owner == "room" for s in plan.passes for p in s.stages for x in p.buffers.values()
+        "two passes": 0 < len(first.wgrad_classes) < len(first.classes) and not first.saves_exps,
+        "in place": first.saved_at is not None,
+        "moved": any(part.copied for phase in phases for part in phase.slices),
+        "kept": plan.passes[0].schedule == "save",
+        "own sums": any(phase.accumulator for phase in phases),
+        "room": first.saved_at is not None
+        or any(
+            x.owner == FREE_ROWS
+            for s in plan.passes
+            for p in s.phases
+            for x in buffers_of(p.scratch)
         ),
         "shrinking sweeps": len(sweeps) > 1,
     }
@@ -110,4 +131,4 @@ def measured_scratch(call, leaves):
 def assert_within(budget, plan, call, leaves):
     assert plan.scratch_bytes <= budget
     if not is_interpreted(plan.route):  # the interpreter holds on to tensors
-        assert measured_scratch(call, leaves) <= plan.scratch_bytes, stages_of(plan)
+        assert measured_scratch(call, leaves) <= plan.scratch_bytes, phases_of(plan)

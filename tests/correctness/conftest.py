@@ -6,7 +6,7 @@ from quick_interpreter import speed_up
 from ranks import Ranks
 
 from flce.integrations.trl import unpatch_trl
-from flce.plan.devices import describe
+from flce.problem import describe
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,33 +3,31 @@
 import contextlib
 from unittest import mock
 
-from flce.kernels.program import Program
-from flce.linear import distillation, passes
-from flce.memory import view
+from flce.ops import run as ops_run
+from flce.runtime.program import Program
 
 
 class Gemms:
     products = 0
-    redone = 0  # stages whose gradients the device has decided to make again
+    redone = 0  # phases whose gradients the device has decided to make again
 
 
 @contextlib.contextmanager
 def counted_gemms():
-    count, carry_out, run = Gemms(), passes.carry_out, Program.run
+    count, execute, run_program = Gemms(), ops_run.execute, Program.run
 
-    def counting(step, *arguments, **more):
-        count.products += step.products
-        return carry_out(step, *arguments, **more)
+    def counting(plan, *arguments):
+        count.products += plan.gemms
+        return execute(plan, *arguments)
 
-    def reading_the_decisions(program, memory):
-        run(program, memory)
+    def reading_the_decisions(program, run):
+        run_program(program, run)
         for launch in program.launches:
             if launch.kernel.fn.__name__ == "_decide_redo":
-                count.redone += bool(view(launch.arguments[3], memory))
+                count.redone += bool(run.view(launch.arguments[3])[0])
 
     with (
-        mock.patch.object(passes, "carry_out", counting),
-        mock.patch.object(distillation, "carry_out", counting),
+        mock.patch.object(ops_run, "execute", counting),
         mock.patch.object(Program, "run", reading_the_decisions),
     ):
         yield count

@@ -233,10 +233,10 @@ def check_operators(operator, call):
     results = operator(operands, wanted, options)
     operands = operands._make(x if x is None else x.detach() for x in operands)
     operands = operands._replace(softmax=results.softmax, grad_output=torch.ones_like(results.loss))
-    if operands.picks is not None:
+    if operands.gather_ids is not None:
         ones = operands.grad_output
         operands = operands._replace(
-            grad_output=ones.sum(-1), picked=results.loss.detach(), pick_gradient=ones
+            grad_output=ones.sum(-1), gather_logprobs=results.loss.detach(), gather_gradient=ones
         )
     for gradients in {wanted, (*wanted[:2], False)}:
         torch.library.opcheck(operator.op, (*operands, list(gradients), *values))

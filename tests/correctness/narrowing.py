@@ -1,11 +1,11 @@
-"""Run the FP8 products on calls that are too small for them to pay."""
+"""Run the FP8 GEMMs on calls that are too small for them to pay."""
 
 import contextlib
 from unittest import mock
 
-from flce.plan import fp8
-from flce.plan.linear import plan_linear
-from flce.plan.objective import plan_objective
+from budgets import forget_plans
+
+from flce.backends import fp8
 
 FP8 = {"grad_precision": "fp8"}
 
@@ -14,12 +14,7 @@ FP8 = {"grad_precision": "fp8"}
 def fp8_at_any_size():
     try:
         with mock.patch.multiple(fp8, _LEAST_HIDDEN=0, is_quicker=lambda *_: True):
-            _forget_plans()
+            forget_plans()
             yield
     finally:
-        _forget_plans()
-
-
-def _forget_plans():
-    plan_linear.cache_clear()
-    plan_objective.cache_clear()
+        forget_plans()

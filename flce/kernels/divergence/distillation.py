@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from flce.integers import ceil_div
+from flce.kernels.config import row_block
 from flce.kernels.divergence.cross_entropy import (
     cross_entropy_of_rows,
     load_labels,
@@ -22,9 +23,8 @@ from flce.kernels.elementwise import (
     transform_stored_logits,
 )
 from flce.kernels.interpreter import INTERPRETED
-from flce.kernels.launch import WITH_ASSERTS, Array, Launch, token_stride
-from flce.operands import Distillation, Transform
-from flce.plan.tiles import row_block
+from flce.operands import Array, Distillation, Transform
+from flce.runtime.launch import WITH_ASSERTS, Launch, token_stride
 
 _BLOCK_ELEMENTS, _WARPS, _STAGES = 1024, 4, 3
 _SWEPT_ROWS, _SWEPT_COLUMNS = tl.constexpr(64 if INTERPRETED else 4), tl.constexpr(256)

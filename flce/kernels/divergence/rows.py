@@ -4,13 +4,11 @@ import triton
 import triton.language as tl
 
 from flce.integers import ceil_div
+from flce.kernels.config import row_block
 from flce.kernels.divergence.terms import counted_tokens, divergence_terms
 from flce.kernels.elementwise import load_wide, store_narrow
-from flce.kernels.launch import Array, Launch, token_stride
-from flce.operands import Mixture
-from flce.plan.tiles import (
-    row_block,
-)
+from flce.operands import Array, Mixture
+from flce.runtime.launch import Launch, token_stride
 
 _BLOCK_ELEMENTS, _WARPS = 2048, 8
 

@@ -9,16 +9,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from flce.kernels.config import LARGE_TERMS
 from flce.kernels.elementwise import INFINITY, exp, load_wide, one_minus_exp
 from flce.kernels.fp8.formats import TINY
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
-from flce.kernels.gemm.exp_product import TileStatistics, tile_factors
 from flce.kernels.gemm.gather import ChunkRows
-from flce.kernels.gemm.tiles import COLUMNS, Exps, exps_at, tile_pitch
+from flce.kernels.gemm.logits_gemm import TileStatistics, tile_factors
+from flce.kernels.gemm.tiles import BLOCK_N, Exps, exps_at, tile_pitch
 from flce.kernels.interpreter import INTERPRETED, await_predecessor, narrow
-from flce.kernels.launch import OVERLAPPED, Array, Launch
 from flce.kernels.rows.token_terms import load_softmax
-from flce.plan.tiles import LARGE_TERMS
+from flce.operands import Array
+from flce.runtime.launch import PDL, Launch
 
 SLOTS, NO_CLASS = tl.constexpr(LARGE_TERMS), tl.constexpr(2**31 - 1)
 _BLOCK_ROWS = 64 if INTERPRETED else 4
@@ -47,13 +48,13 @@ def _measure(
     measured: tl.tensor,
 ) -> tl.tensor:
     """Put each tile's largest term and its sum into `statistics`. Return the rows' L1 norms."""
-    columns = tl.arange(0, COLUMNS)[None, None, :]
+    columns = tl.arange(0, BLOCK_N)[None, None, :]
     mass = tl.zeros((rows.shape[0], _MEASURED_TILES), tl.float32)
     for first in range(0, tile_count, _MEASURED_TILES):
         tiles = first + tl.arange(0, _MEASURED_TILES)[None, :]
         inside = measured[:, None] & (tiles < tile_count)
         at = exps_at(exps, pitch, tiles[:, :, None], rows[:, None, None], columns)
-        is_target = columns == (labels[:, None] - tiles * COLUMNS)[:, :, None]
+        is_target = columns == (labels[:, None] - tiles * BLOCK_N)[:, :, None]
         terms = tl.where(is_target, 0.0, load_wide(at, inside[:, :, None]))
         own = rows[:, None] + tiles.to(tl.int64) * stride
         tl.store(statistics.peak + own, tl.max(tl.abs(terms), 2), mask=inside)
@@ -98,7 +99,7 @@ def _take_large_terms(
         mass = tl.where(measured, own, mass)
     limit = tl.maximum(mass / (SLOTS - 2), TINY)  # one slot is the target's, and one for rounding
 
-    columns, slots = tl.arange(0, COLUMNS)[None, :], (rows * SLOTS)[:, None]
+    columns, slots = tl.arange(0, BLOCK_N)[None, :], (rows * SLOTS)[:, None]
     taken, tail_sum = tl.zeros((BLOCK_ROWS,), tl.int32), tl.zeros_like(mass)
     allowance, squares = load_wide(row_scale + rows, counted) * _ALLOWED_ERROR, tl.zeros_like(mass)
     for first in range(0, tile_count, _SEARCHED_TILES):
@@ -110,7 +111,7 @@ def _take_large_terms(
         peaks = tl.load(statistics.peak + own, mask=searched, other=-INFINITY)
         factors = tile_factors(peaks, target_logit, shift)
         largest = tl.where(measured[:, None], peaks, exp(peaks - shift[:, None]) * _ROUNDED_UP)
-        has_target = (labels >= 0)[:, None] & (tiles == (labels // COLUMNS)[:, None])
+        has_target = (labels >= 0)[:, None] & (tiles == (labels // BLOCK_N)[:, None])
         opened = searched & ((largest > limit[:, None]) | has_target)
         sums = load_wide(statistics.exp_sum + own, searched & ~opened)
         tail_sum += tl.sum(sums * tl.where(measured[:, None] | opened, 1.0, factors), 1)
@@ -119,7 +120,7 @@ def _take_large_terms(
             tile = tl.max(tl.where(turns == turn + 1, tiles, -1), 1)[:, None]
             at, classes = (
                 exps_at(exps, pitch, tile, rows[:, None], columns),
-                tile * COLUMNS + columns,
+                tile * BLOCK_N + columns,
             )
             terms = load_wide(at, tile >= 0)
             large = (tile >= 0) & ((tl.abs(terms) > limit[:, None]) | (classes == labels[:, None]))
@@ -149,12 +150,12 @@ def take_large_terms(
     out: LargeTerms,
     excess_error: Array,  # see `Exchange`; each token's term loses what its large terms allow
     sloped: bool,  # E has a softcap's slope, so the statistics do not describe it
-    rewritten: bool,  # likewise for any row that `weigh_exps` left with a scale of 1
+    rewritten: bool,  # likewise for any row that `apply_score_gradients` left with a scale of 1
 ) -> Launch:
     statistics = TileStatistics(statistics.peak, statistics.exp_sum, *[None] * 5)
     return Launch(
         _take_large_terms, (len(out.classes) // _BLOCK_ROWS,),
         *chunk, gathered, statistics, statistics.peak.stride(0), softmax, row_scale, Exps.of(exps),
         tile_pitch(exps), len(exps), out, excess_error, SLOPED=sloped, REWRITTEN=rewritten,
-        BLOCK_ROWS=_BLOCK_ROWS, **OVERLAPPED,
+        BLOCK_ROWS=_BLOCK_ROWS, **PDL,
     )  # fmt: skip

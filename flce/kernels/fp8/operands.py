@@ -10,12 +10,13 @@ import triton
 import triton.language as tl
 
 from flce.integers import ceil_div
+from flce.kernels.config import FP8_DEPTH, FP8_ROW_GROUPS
 from flce.kernels.elementwise import INFINITY, load_wide
 from flce.kernels.fp8.formats import E4M3_LARGEST, TINY, as_byte
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.interpreter import INTERPRETED, await_predecessor
-from flce.kernels.launch import OVERLAPPED, Array, Launch
-from flce.plan.tiles import FP8_DEPTH, FP8_ROW_GROUPS
+from flce.operands import Array
+from flce.runtime.launch import PDL, Launch
 
 _SIDE, _GROUPS = tl.constexpr(FP8_DEPTH), tl.constexpr(FP8_ROW_GROUPS)
 _AT_ONCE = tl.constexpr(FP8_DEPTH if INTERPRETED else 16)
@@ -115,7 +116,7 @@ def narrow_columns(
 ) -> tuple[Launch, Launch]:
     hidden, rows = matrix.shape[1], chunk._replace(size=len(matrix)) if all_rows else chunk
     grid, source = (ceil_div(hidden, FP8_DEPTH), FP8_ROW_GROUPS), (matrix, matrix.stride(0))
-    options = dict(ALL=all_rows, num_warps=8, **OVERLAPPED)
+    options = dict(ALL=all_rows, num_warps=8, **PDL)
     return (
         Launch(_column_ranges, grid, *rows, *source, ranges, hidden, **options),
         Launch(

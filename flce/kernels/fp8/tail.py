@@ -12,13 +12,14 @@ import triton
 import triton.language as tl
 
 from flce.integers import ceil_div
+from flce.kernels.config import FP8_DEPTH
 from flce.kernels.elementwise import load_wide
 from flce.kernels.fp8.formats import E4M3_LARGEST, E5M2_LARGEST, TINY, as_byte, to_fp8
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
-from flce.kernels.gemm.tiles import COLUMNS, stacked, tile_pitch
+from flce.kernels.gemm.tiles import BLOCK_N, stacked, tile_pitch
 from flce.kernels.interpreter import await_predecessor, fast_reciprocal, widen
-from flce.kernels.launch import OVERLAPPED, Array, Launch, Tiled
-from flce.plan.tiles import FP8_DEPTH
+from flce.operands import Array
+from flce.runtime.launch import PDL, Launch, TmaDescriptor
 
 SIDE = tl.constexpr(FP8_DEPTH)
 _SCANNED_ROWS = tl.constexpr(1024)
@@ -33,10 +34,12 @@ class ClassTail(NamedTuple):
     sums: Array  # (classes rounded up,): over the tokens, before rounding, in that unit
 
 
-def in_bytes(exps: Array, dtype: torch.dtype, rows: int) -> Tiled:
+def in_bytes(exps: Array, dtype: torch.dtype, rows: int) -> TmaDescriptor:
     """Describe the FP8 squares. `square_at` says where each lies."""
     tall = stacked(exps, rows, FP8_DEPTH)[0].matrix
-    return Tiled(tall.recast(dtype, (len(tall), tall.shape[1] * tall.itemsize)), rows, FP8_DEPTH)
+    return TmaDescriptor(
+        tall.recast(dtype, (len(tall), tall.shape[1] * tall.itemsize)), rows, FP8_DEPTH
+    )
 
 
 @triton.jit
@@ -81,11 +84,11 @@ def _narrow_tail(
         lift = 1.0 / unit
     for token in range(0, live, SIDE):
         row, byte = square_at(strip, token, pitch)
-        square = tl.cast(row, tl.int64) * 2 + byte // COLUMNS  # so many half rows come before it
+        square = tl.cast(row, tl.int64) * 2 + byte // BLOCK_N  # so many half rows come before it
         parts = ()  # type: tuple[tl.tensor, ...]
         words = tl.zeros((SIDE // 4, SIDE), tl.int32)
         for place in tl.static_range(4):
-            at = (4 * fourths + place)[:, None] * COLUMNS + columns[None, :]
+            at = (4 * fourths + place)[:, None] * BLOCK_N + columns[None, :]
             parts += (tl.load(exps + square * SIDE + at),)
         tl.debug_barrier()  # other threads overwrite what these have read
         for place in tl.static_range(4):
@@ -94,14 +97,14 @@ def _narrow_tail(
             squares += (terms * scale) * (terms * scale)
             if by_token is not None:
                 lifted = terms * (E4M3_LARGEST * fast_reciprocal(tl.load(limit + token + rows)))
-                at = rows * (2 * COLUMNS) + columns[None, :]
+                at = rows * (2 * BLOCK_N) + columns[None, :]
                 tl.store(by_token + square * (2 * SIDE) + at, to_fp8(lifted, tl.float8e4nv))
             if by_class is not None:
                 terms *= scale * lift
                 sums += terms
                 words |= as_byte(terms, tl.float8e5, place)
         if by_class is not None:
-            at = columns[None, :] * (COLUMNS // 2) + fourths[:, None]
+            at = columns[None, :] * (BLOCK_N // 2) + fourths[:, None]
             tl.store(by_class + square * (SIDE // 2) + SIDE // 4 + at, words)
     if by_class is not None:
         tl.store(tail.sums + strip * SIDE + columns, tl.sum(sums, 0))
@@ -125,5 +128,5 @@ def narrow_tail(
         _narrow_tail, (strips,),
         *chunk, exps, tile_pitch(exps), exps.recast(torch.float8_e4m3fn, ()) if by_token else None,
         exps.recast(torch.int32, ()) if tail else None, limit, row_scale, tail, excess_error,
-        len(excess_error) - strips, num_warps=8, **OVERLAPPED,
+        len(excess_error) - strips, num_warps=8, **PDL,
     )  # fmt: skip

@@ -6,17 +6,17 @@ import triton
 import triton.language as tl
 
 from flce.kernels.elementwise import INFINITY
-from flce.kernels.launch import WITH_ASSERTS, Array, Launch
 from flce.kernels.rows.token_terms import check_labels
 from flce.kernels.rows.totals import write_scale
-from flce.operands import Criterion, Mean
+from flce.operands import Array, Criterion, Mean
+from flce.runtime.launch import TOKENS, WITH_ASSERTS, Dynamic, Launch, TokenRange
 
 _BLOCK = 4096
 
 
 class TokenOrder(NamedTuple):
     tokens: Array  # (N,) int64: the counted tokens in their order, then the ignored ones
-    counted: Array  # a scalar that stays on the device
+    counts: Array  # two int32 that stay on the device: how many tokens count, and N
 
 
 class Chunk(NamedTuple):
@@ -34,24 +34,30 @@ CHUNK_BOUNDS = ["start", "size"]
 @triton.jit
 def live_rows(order: TokenOrder, start: tl.tensor, size: tl.tensor) -> tl.tensor:
     """Return how many rows of a chunk hold counted tokens."""
-    return tl.minimum(tl.maximum(tl.load(order.counted) - start, 0), size)
+    return tl.minimum(tl.maximum(tl.load(order.counts) - start, 0), size)
 
 
-@triton.jit(do_not_specialize=["most_counted", "first_token", "token_count"])
+@triton.jit
+def present_rows(order: TokenOrder, start: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Return how many rows of a chunk hold tokens. A plan's last chunk may reach past N."""
+    return tl.minimum(tl.load(order.counts + 1) - start, size)
+
+
+@triton.jit(do_not_specialize=["most_counted", "first_token", "stop"])
 def _order_tokens(
     most_counted: tl.tensor,
     criterion: Criterion,
     temperatures: "tl.tensor | None",
     order: TokenOrder,
     first_token: tl.tensor,
-    token_count: tl.tensor,
+    stop: tl.tensor,
     vocab: tl.tensor,
     mean: Mean,  # None unless SCALED
     SCALED: tl.constexpr,
     MEAN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    total = 0
+    total, token_count = 0, stop - first_token
     for start in range(0, token_count, BLOCK):
         steps = start + tl.arange(0, BLOCK)
         tokens, present = first_token + steps, steps < token_count
@@ -67,7 +73,8 @@ def _order_tokens(
         tl.store(order.tokens + places, tokens, mask=present)
         total += tl.sum(counted, 0)
     tl.device_assert(total <= most_counted, "flce: more tokens count than max_counted allows")
-    tl.store(order.counted, total)
+    tl.store(order.counts, total)
+    tl.store(order.counts + 1, token_count)
     if SCALED:
         write_scale(mean, token_count, vocab, MEAN)
 
@@ -76,14 +83,15 @@ def order_tokens(
     criterion: Criterion,
     temperatures: Array | None,  # to check
     order: TokenOrder,
-    tokens: range,
+    tokens: TokenRange,
     vocab: int,
     mean: Mean | None = None,
     is_mean: bool = False,
+    most_counted: Dynamic = TOKENS,  # to assert
 ) -> Launch:
     """Also write the mean's scale, which spares a small call one launch."""
     return Launch(
-        _order_tokens, (1,), len(tokens), criterion, temperatures, order, tokens.start, len(tokens),
-        vocab, mean, SCALED=mean is not None, MEAN=mean is not None and is_mean, BLOCK=_BLOCK,
-        num_warps=16, **WITH_ASSERTS,
+        _order_tokens, (1,), most_counted, criterion, temperatures, order, tokens.start,
+        tokens.stop, vocab, mean, SCALED=mean is not None, MEAN=mean is not None and is_mean,
+        BLOCK=_BLOCK, num_warps=16, **WITH_ASSERTS,
     )  # fmt: skip

@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 
 from flce.integers import ceil_div, next_power_of_two
+from flce.kernels.config import SUMMED_ROWS
 from flce.kernels.elementwise import load_wide
-from flce.kernels.launch import Array, Launch
-from flce.plan.tiles import SUMMED_ROWS
+from flce.operands import Array
+from flce.runtime.launch import Launch
 
 # Wide blocks read long runs of memory, and leave each thread its own columns.
 _BLOCK_ELEMENTS, _MOST_COLUMNS = 16384, 2048

@@ -9,18 +9,18 @@ import triton
 import triton.language as tl
 
 from flce.integers import round_up
+from flce.kernels.config import GEMM
 from flce.kernels.elementwise import exp, load_wide, store_narrow, through_softcap, untempered
-from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
-from flce.kernels.gemm.exp_product import TileStatistics
+from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows, present_rows
 from flce.kernels.gemm.gather import ChunkRows
 from flce.kernels.gemm.join_tiles import BLOCK_ROWS, join_tiles
-from flce.kernels.gemm.settle import BLOCK_SIZES, Block, settle
-from flce.kernels.gemm.tiles import COLUMNS, exps_at
+from flce.kernels.gemm.logits_gemm import TileStatistics
+from flce.kernels.gemm.rescale import BLOCK_SIZES, ExpSlice, rescale_on_overflow
+from flce.kernels.gemm.tiles import BLOCK_N, exps_at
 from flce.kernels.interpreter import await_predecessor
-from flce.kernels.launch import OVERLAPPED, Array, Launch
 from flce.kernels.rows.token_terms import finish_tokens, gradient_scale, gradient_terms
-from flce.operands import Criterion, TokenResults, Transform
-from flce.plan.tiles import TILE_ROWS
+from flce.operands import Array, Criterion, TokenResults, Transform
+from flce.runtime.launch import PDL, Launch
 
 
 class RowGradient(NamedTuple):
@@ -45,7 +45,7 @@ def _finish_rows(
     criterion: Criterion,
     results: TokenResults,
     gradient: RowGradient,  # None unless WITH_GRADIENT
-    block: Block,  # None unless WITH_BLOCK
+    block: ExpSlice,  # None unless WITH_BLOCK
     pitch: tl.tensor,
     block_tiles: tl.tensor,
     peaks_stride: tl.tensor,
@@ -57,7 +57,7 @@ def _finish_rows(
     await_predecessor()
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     live = live_rows(order, start, size)
-    present, counted = rows < size, rows < live
+    present, counted = rows < present_rows(order, start, size), rows < live
     tokens = tl.load(order.tokens + start + rows, mask=present, other=0)
     labels = tl.load(criterion.target + tokens, mask=counted, other=0)
     target_logit = load_wide(gathered.target_logit + rows, counted)
@@ -70,7 +70,7 @@ def _finish_rows(
     )  # fmt: skip
 
     if WITH_BLOCK:
-        rounding = settle(
+        rounding = rescale_on_overflow(
             block, pitch, block_tiles, peaks_stride, hidden, rows, live, counted, target_logit,
             peak, shift, rest,
         )  # fmt: skip
@@ -88,8 +88,8 @@ def _finish_rows(
         column = tl.load(gathered.labels + rows, mask=counted, other=-1)
         capped = untempered(target_logit, transform, tokens, counted)
         at_target = through_softcap(at_target, capped, transform)
-        tile = column.to(tl.int64) // COLUMNS
-        at = exps_at(block, pitch, tile, rows, column % COLUMNS)
+        tile = column.to(tl.int64) // BLOCK_N
+        at = exps_at(block, pitch, tile, rows, column % BLOCK_N)
         rounding += store_narrow(at, at_target, (column >= 0) & (tile < block_tiles))
         if block.rounding is not None:
             # The term of a target in an earlier slice reaches dX whole, by the same way.
@@ -113,13 +113,13 @@ def finish_rows(
     criterion: Criterion,
     results: TokenResults,
     gradient: RowGradient | None,
-    block: Block | None,  # of the first classes. Without `gradient`, it is only settled
+    block: ExpSlice | None,  # of the first classes. Without `gradient`, it is only settled
 ) -> Launch:
     sizes = (0, 0, 0, 0) if block is None else block.sizes()
     return Launch(
-        _finish_rows, (round_up(chunk.size, TILE_ROWS) // BLOCK_ROWS,),
+        _finish_rows, (round_up(chunk.size, GEMM.block_m) // BLOCK_ROWS,),
         *chunk, gathered, statistics, statistics.peak.stride(0), statistics.peak.shape[0], vocab,
         transform, criterion, results, gradient, block, *sizes,
         WITH_GRADIENT=gradient is not None, WITH_BLOCK=block is not None,
-        BLOCK_ROWS=BLOCK_ROWS, **OVERLAPPED,
+        BLOCK_ROWS=BLOCK_ROWS, **PDL,
     )  # fmt: skip

@@ -6,14 +6,14 @@ import triton
 import triton.language as tl
 
 from flce.integers import round_up
+from flce.kernels.config import GEMM
 from flce.kernels.elementwise import load_wide, tempered, transform_logits
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
-from flce.kernels.gemm.tiles import ROWS
+from flce.kernels.gemm.tiles import BLOCK_M
 from flce.kernels.interpreter import INTERPRETED, await_predecessor, narrow, widen
-from flce.kernels.launch import OVERLAPPED, Array, Launch, strides_of
-from flce.operands import Head, Transform
-from flce.plan.spec import ALIGNMENT
-from flce.plan.tiles import TILE_ROWS
+from flce.operands import Array, Head, Transform
+from flce.problem import ALIGNMENT
+from flce.runtime.launch import PDL, Launch, strides_of
 
 _BLOCK_ROWS = 64 if INTERPRETED else 2
 _BLOCK_COLUMNS = 1024
@@ -56,7 +56,7 @@ def _gather_rows(
     live = live_rows(order, start, size)
     # Told that rows are aligned, Triton sums in one order whatever the stride.
     input_stride = input_stride // VECTOR * VECTOR
-    if ALL_ROWS or tl.program_id(0) * BLOCK_ROWS < tl.cdiv(live, ROWS) * ROWS:
+    if ALL_ROWS or tl.program_id(0) * BLOCK_ROWS < tl.cdiv(live, BLOCK_M) * BLOCK_M:
         rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
         counted = rows < live
         tokens = tl.load(order.tokens + start + rows, mask=counted, other=0)
@@ -96,8 +96,8 @@ def gather_rows(
     classes, hidden = head.weight.shape
     vector = ALIGNMENT // head.input.itemsize
     return Launch(
-        _gather_rows, (round_up(chunk.size, TILE_ROWS) // _BLOCK_ROWS,),
+        _gather_rows, (round_up(chunk.size, GEMM.block_m) // _BLOCK_ROWS,),
         *chunk, head, head.input.stride(0), *strides_of(head.weight), hidden, target, first_class,
         classes, transform, out, ALL_ROWS=all_rows, VECTOR=1 if hidden % vector else vector,
-        BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS, num_warps=4, **OVERLAPPED,
+        BLOCK_ROWS=_BLOCK_ROWS, BLOCK_COLUMNS=_BLOCK_COLUMNS, num_warps=4, **PDL,
     )  # fmt: skip

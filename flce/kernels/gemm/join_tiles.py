@@ -6,11 +6,11 @@ import triton.language as tl
 from flce.integers import ceil_div
 from flce.kernels.elementwise import INFINITY, LOWEST, load_wide
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
-from flce.kernels.gemm.exp_product import TileStatistics, tile_shift
 from flce.kernels.gemm.gather import ChunkRows
+from flce.kernels.gemm.logits_gemm import TileStatistics, tile_shift
 from flce.kernels.interpreter import INTERPRETED
-from flce.kernels.launch import Launch
 from flce.kernels.rows.token_terms import rebase
+from flce.runtime.launch import Launch
 
 BLOCK_ROWS = 64 if INTERPRETED else 8
 _BLOCK_TILES = tl.constexpr(4 if INTERPRETED else 256)

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 
 from flce.kernels.elementwise import load_wide, store_narrow
-from flce.kernels.launch import Array, Launch
+from flce.operands import Array
+from flce.runtime.launch import Launch
 
 _BLOCK = tl.constexpr(4096)
 

@@ -5,39 +5,40 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from flce.kernels.config import GEMM, STRIP_BYTES
 from flce.kernels.interpreter import add_block, dot, narrow
-from flce.kernels.launch import Array, Tiled
-from flce.plan.tiles import STRIP_BYTES, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+from flce.operands import Array
+from flce.runtime.launch import TmaDescriptor
 
-ROWS = tl.constexpr(TILE_ROWS)
-COLUMNS = tl.constexpr(TILE_COLUMNS)
-DEPTH = tl.constexpr(TILE_DEPTH)
+BLOCK_M = tl.constexpr(GEMM.block_m)
+BLOCK_N = tl.constexpr(GEMM.block_n)
+BLOCK_K = tl.constexpr(GEMM.block_k)
 _MOST_HIDDEN_TILES_A_BAND = tl.constexpr(24)
 
 
-def in_strips(matrix: Array) -> Tiled:
+def in_strips(matrix: Array) -> TmaDescriptor:
     """Describe an output of `write_transposed`, which a tile reaches through shared memory."""
-    return Tiled(matrix, STRIP_BYTES // (TILE_ROWS * matrix.itemsize), TILE_ROWS)
+    return TmaDescriptor(matrix, STRIP_BYTES // (GEMM.block_m * matrix.itemsize), GEMM.block_m)
 
 
-def stacked(exps: Array, rows: int, columns: int) -> tuple[Tiled, int]:
-    """Describe E, which is (class tiles, rows, TILE_COLUMNS), as one tall matrix.
+def stacked(exps: Array, rows: int, columns: int) -> tuple[TmaDescriptor, int]:
+    """Describe E, which is (class tiles, rows, GEMM.block_n), as one tall matrix.
 
     Also return how many of its rows lie between one class tile and the next.
     """
     tiles, height, _ = exps.shape
-    tall = exps.recast(exps.dtype, ((tiles - 1) * tile_pitch(exps) + height, TILE_COLUMNS))
-    return Tiled(tall, rows, columns), tile_pitch(exps)
+    tall = exps.recast(exps.dtype, ((tiles - 1) * tile_pitch(exps) + height, GEMM.block_n))
+    return TmaDescriptor(tall, rows, columns), tile_pitch(exps)
 
 
 def tile_pitch(exps: Array) -> int:
-    return exps.stride(0) // TILE_COLUMNS
+    return exps.stride(0) // GEMM.block_n
 
 
 class Exps(NamedTuple):
     """E in any layout, for `exps_at`. Its `tile_pitch` depends on N, and so travels apart."""
 
-    elements: Array  # (class tiles, rows, TILE_COLUMNS)
+    elements: Array  # (class tiles, rows, GEMM.block_n)
     row_step: int
     class_step: int
 
@@ -51,7 +52,7 @@ def exps_at(
     exps: tl.tuple, pitch: tl.tensor, tiles: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
     """`exps` has the members of `Exps`."""
-    start = tl.cast(tiles, tl.int64) * pitch * COLUMNS + tl.cast(rows, tl.int64) * exps.row_step
+    start = tl.cast(tiles, tl.int64) * pitch * BLOCK_N + tl.cast(rows, tl.int64) * exps.row_step
     return exps.elements + start + columns * exps.class_step
 
 
@@ -85,10 +86,10 @@ def logit_tile(
     first_class: tl.tensor,
     hidden: tl.tensor,
 ) -> tl.tensor:
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for step in range(tl.cdiv(hidden, DEPTH)):
-        left = inputs.load([row, step * DEPTH])
-        total = dot(left, weight.load([first_class, step * DEPTH]).T, total)
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for step in range(tl.cdiv(hidden, BLOCK_K)):
+        left = inputs.load([row, step * BLOCK_K])
+        total = dot(left, weight.load([first_class, step * BLOCK_K]).T, total)
     return total
 
 
@@ -99,7 +100,7 @@ def write_transposed(
     """Store or add a float32 tile's transpose. One program owns it, so adding is deterministic."""
     WIDTH: tl.constexpr = tile.shape[1]
     if out.block_shape[0] < WIDTH:
-        left, right = tile.reshape(ROWS, 2, WIDTH // 2).permute(0, 2, 1).split()
+        left, right = tile.reshape(BLOCK_M, 2, WIDTH // 2).permute(0, 2, 1).split()
         write_transposed(out, row, column, left, ADD)
         write_transposed(out, row + WIDTH // 2, column, right, ADD)
     elif ADD:

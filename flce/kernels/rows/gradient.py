@@ -4,13 +4,11 @@ import triton
 import triton.language as tl
 
 from flce.integers import ceil_div
+from flce.kernels.config import row_block
 from flce.kernels.elementwise import load_wide, store_narrow, tempered, transform_logits
-from flce.kernels.launch import Array, Launch, token_stride
 from flce.kernels.rows.token_terms import gradient_factors, logit_gradient
-from flce.operands import Criterion, Transform
-from flce.plan.tiles import (
-    row_block,
-)
+from flce.operands import Array, Criterion, Transform
+from flce.runtime.launch import Launch, token_stride
 
 _BLOCK_ELEMENTS, _WARPS = 2048, 4
 

@@ -1,6 +1,7 @@
 """Multiply the stored gradients by a scalar on the device, in one launch."""
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -8,16 +9,16 @@ import triton.language as tl
 
 from flce.integers import ceil_div
 from flce.kernels.elementwise import load_wide, store_narrow
-from flce.kernels.launch import Launch
 from flce.operands import GRADIENTS, Gradients
-from flce.plan.buffers import Buffer
-from flce.plan.passes import Pass
+from flce.runtime.launch import Dynamic, Launch
+from flce.runtime.passes import PassPlan, Run
+from flce.runtime.workspace import Buffer
 
 _BLOCK = tl.constexpr(4096)
 _PROGRAMS_AN_SM = 8
 
-# A gradient's size, its stored dtype and its final one; or None.
-Stored = tuple[int, torch.dtype, torch.dtype] | None
+# A gradient's size, its dtype as forward made it, and its final one. dX's size is one token's.
+Precomputed = tuple[int, torch.dtype, torch.dtype] | None
 
 
 @triton.jit
@@ -54,28 +55,44 @@ def _scale(
         _scale_one(stored.bias, out.bias, bias_size, factor)
 
 
-def scaling(gradients: tuple[Stored, ...], has_unit: bool, sms: int) -> Launch:
+def scaling(gradients: tuple[Precomputed, ...], has_unit: bool, sms: int) -> Launch:
     """With a unit, as in float16, each result goes to "scaled " and its name. Else in place."""
-    present = {name: each for name, each in zip(GRADIENTS, gradients, strict=True) if each}
-    stored = {name: Buffer(name, each[1], each[:1]) for name, each in present.items()}
-    owner = "scaled {}" if has_unit else "{}"
-    out = {name: Buffer(owner.format(name), each[2], each[:1]) for name, each in present.items()}
-    grad_output = Buffer("grad_output", torch.float32, ())
-    unit = Buffer("unit", torch.float32, ()) if has_unit else None
-    sizes = [each[0] if each else 0 for each in gradients]
-    programs = min(max(1, ceil_div(max(sizes), _BLOCK.value)), _PROGRAMS_AN_SM * sms)
-    arguments = (Gradients.of(stored), Gradients.of(out), grad_output, unit, *sizes)
-    return Launch(_scale, (programs,), *arguments, num_warps=8)
+
+    def buffers(owner: str, dtype_at: int) -> Gradients:
+        given: Any = gradients
+        return Gradients._make(
+            x and Buffer(x[dtype_at], (1, x[0]), None, owner + name, by_token=name == GRADIENTS[0])
+            for name, x in zip(GRADIENTS, given, strict=True)
+        )
+
+    width, *sizes = (each[0] if each else 0 for each in gradients)
+    grad_output = Buffer(torch.float32, owner="grad_output")
+    unit = Buffer(torch.float32, owner="unit") if has_unit else None
+    return Launch(
+        _scale, Dynamic(_grid, (width, max(sizes), sms)), buffers("", 1),
+        buffers("scaled " * has_unit, 2), grad_output, unit, Dynamic(_elements, (width,)), *sizes,
+        num_warps=8,
+    )  # fmt: skip
 
 
-def scaling_after(step: Pass) -> list[Launch]:
+def _elements(run: Run, width: int) -> int:
+    return run.tokens * width
+
+
+def _grid(run: Run, width: int, others: int, sms: int) -> tuple[int, int, int]:
+    blocks = ceil_div(max(1, run.tokens * width, others), _BLOCK.value)
+    return min(blocks, _PROGRAMS_AN_SM * sms), 1, 1
+
+
+def scaling_after(plan: PassPlan) -> list[Launch]:
     """Return what backward will launch on the gradients of this pass, to compile beside it."""
-    if step.schedule not in ("stored", "kept") or step.options.reduction == "none":
+    problem, outputs = plan.problem, plan.memory.outputs
+    is_scaled = plan.schedule in ("precompute", "save") and problem.options.reduction != "none"
+    if not (is_scaled and plan.has_gradient_outputs):
         return []
-    gradients = tuple(_in_place(step, name) if name in step.outputs else None for name in GRADIENTS)
-    return [scaling(gradients, False, step.spec.device.sms)] if any(gradients) else []
-
-
-def _in_place(step: Pass, name: str) -> Stored:
-    shape, dtype = step.outputs[name]
-    return math.prod(shape), step.rounded.get(name, dtype), step.rounded.get(name, dtype)
+    dtypes = {name: plan.memory.rounded.get(name, x.dtype) for name, x in outputs.items()}
+    gradients = tuple(
+        (math.prod(outputs[name].sizes), dtypes[name], dtypes[name]) if name in outputs else None
+        for name in GRADIENTS
+    )
+    return [scaling(gradients, False, problem.device.sms)]

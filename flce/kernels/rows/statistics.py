@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from flce.integers import ceil_div
+from flce.kernels.config import lane_block
 from flce.kernels.elementwise import (
     INFINITY,
     LOWEST,
@@ -18,10 +19,9 @@ from flce.kernels.elementwise import (
     transform_stored_logits,
 )
 from flce.kernels.interpreter import INTERPRETED
-from flce.kernels.launch import WITH_ASSERTS, Array, Launch
 from flce.kernels.rows.token_terms import check_labels, finish_tokens, rebase, smoothing_weights
-from flce.operands import Criterion, TokenResults, Transform
-from flce.plan.tiles import lane_block
+from flce.operands import Array, Criterion, TokenResults, Transform
+from flce.runtime.launch import WITH_ASSERTS, Launch
 
 
 @triton.jit

@@ -6,9 +6,10 @@ Each is one program, so the order of its sum is fixed.
 import triton
 import triton.language as tl
 
+from flce.integers import ceil_div
 from flce.kernels.elementwise import INFINITY, load_wide
-from flce.kernels.launch import Array, Launch
-from flce.operands import Criterion, Mean, Totals
+from flce.operands import Array, Criterion, Mean, Totals
+from flce.runtime.launch import Dynamic, Launch
 
 _BLOCK, _WARPS = tl.constexpr(4096), 16
 
@@ -91,9 +92,9 @@ def _total_tokens(
             tl.store(totals.z_loss, tl.sum(z_losses, 0) * scale)
 
 
-def total_tokens(totals: Totals, criterion: Criterion | None, tokens: int) -> Launch:
+def total_tokens(totals: Totals, criterion: Criterion | None, tokens: int | Dynamic) -> Launch:
     has_sums = totals.loss is not None or totals.counted is not None
-    grid = (1 if has_sums else triton.cdiv(tokens, _BLOCK.value),)
+    grid = (1 if has_sums else ceil_div(len(totals.token_loss), _BLOCK.value),)
     criterion = None if totals.counted is None else criterion
     return Launch(_total_tokens, grid, totals, criterion, tokens, num_warps=_WARPS)
 

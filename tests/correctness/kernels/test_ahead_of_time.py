@@ -13,10 +13,10 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "perf"))
 from static_gate.recording import compiling_environment
 
 import flce
-from flce.plan.devices import GPU_MODELS
+from flce.problem import GPU_MODELS
 
-PRODUCTS = {"_exp_product", "_gradient_product", "_input_product", "_weight_product"}
-PRODUCTS |= {"_fp8_input_product", "_fp8_weight_product"}
+PRODUCTS = {"_logits_gemm", "_recompute_gemm", "_dgrad", "_wgrad"}
+PRODUCTS |= {"_fp8_dgrad", "_fp8_wgrad"}
 
 
 def every_kernel(folder="."):

@@ -1,5 +1,6 @@
 """A program hands its compiled kernels the arguments that the JIT wrapper would."""
 
+import random
 import subprocess
 import sys
 import time
@@ -10,23 +11,25 @@ from unittest import mock
 import pytest
 import torch
 import triton
+from budgets import H100, explained_on, program_of
 from harness import FUSED, loss_options, make_batch, on_routes, planned
 
 from flce import _compat
-from flce.kernels import launch
-from flce.kernels.launch import Tiled
-from flce.kernels.program import with_addresses
-from flce.linear.engines import tiled_program
-from flce.plan.buffers import Buffer
+from flce.runtime import launch, program
+from flce.runtime.launch import Dynamic, TmaDescriptor
+from flce.runtime.program import with_values
+from flce.runtime.workspace import Buffer
 
 
 def assert_bound(given, bound, memory):
     if isinstance(given, Buffer):
         assert bound == memory[given.owner].data_ptr() + given.offset
-    elif isinstance(given, Tiled):
+    elif isinstance(given, TmaDescriptor):
         assert_bound(given.matrix, bound.base.data_ptr(), memory)
         assert (*bound.shape, *bound.strides) == (*given.matrix.shape, *given.matrix.strides)
         assert tuple(bound.block_shape) == given.block
+    elif isinstance(given, Dynamic):
+        assert bound == 300
     elif isinstance(given, tuple):
         for pair in zip(given, bound, strict=True):
             assert_bound(*pair, memory)
@@ -39,11 +42,51 @@ def assert_bound(given, bound, memory):
 def test_buffers_become_their_addresses(route, names):
     batch = make_batch(route.dtype, 300, bias=True)
     plan = planned(batch, "triton", chunk_size=128, **loss_options(names, batch.target, 300))
-    program = tiled_program.program(plan.passes[-1])
-    memory, known = {owner: torch.empty(16) for owner in program.owners}, {}
-    bases = {owner: tensor.data_ptr() for owner, tensor in memory.items()}
-    for each in program.launches:
-        assert_bound(each.arguments, with_addresses(each.arguments, bases, known), memory)
+    recorded = program_of(plan.passes[-1], 300)
+    memory, known = {owner: torch.empty(16) for owner in recorded.owners}, {}
+    bases = {owner: tensor.data_ptr() for owner, tensor in memory.items()} | {launch.TOKENS: 300}
+    for each in recorded.launches:
+        assert_bound(each.arguments, with_values(each.arguments, bases, known), memory)
+
+
+class Recording:
+    """A kernel that lists what it is launched with, and counts how often it is made ready."""
+
+    def __init__(self):
+        self.launched, self.readied = [], 0
+
+    def ready(self, grid, stream, arguments):
+        self.readied += 1
+        plain = [x.base if hasattr(x, "block_shape") else x for x in arguments]
+        return self.launched.append, ((grid, plain),)
+
+
+def test_a_run_readies_only_the_launches_whose_addresses_or_sizes_changed(monkeypatch):
+    kernel, choose = Recording(), random.Random(0)
+    monkeypatch.setattr(program, "load_kernels", lambda launches, *_: [kernel] * len(launches))
+    for name, value in [
+        ("triton_interprets", False),
+        ("current_device", -1),
+        ("current_stream", 0),
+    ]:
+        monkeypatch.setattr(_compat, name, lambda *_, value=value: value)
+    (plan,) = explained_on(H100, 2048, 2048, frozen=True, max_scratch="least").passes
+    steps = program_of(plan, 2048).steps
+    reused, places = program.Program(steps), [torch.empty(16) for _ in range(30)]
+    tensors = dict(zip(reused.owners, places, strict=False))
+
+    def launched(each, tokens):
+        kernel.launched.clear()
+        each.run(plan.run_of(tokens)._replace(tensors=tensors))
+        return list(kernel.launched)
+
+    launched(reused, 2048)
+    launched(reused, 2047)
+    assert kernel.readied == len(steps) + 2, "only two kernels take N"
+    for _ in range(20):
+        tensors[choose.choice(reused.owners)] = choose.choice(places)
+        tokens = choose.choice([2048, 2047, 1900])
+        assert launched(reused, tokens) == launched(program.Program(steps), tokens)
 
 
 def test_this_tritons_launcher_splits_into_its_two_halves(monkeypatch):
@@ -55,8 +98,8 @@ def test_this_tritons_launcher_splits_into_its_two_halves(monkeypatch):
     launcher.launch = driver.wrap_handle_tensordesc(lambda *x: launched.append(x), signature, [])
     for name in driver.CudaLauncher.__call__.__code__.co_names:
         vars(launcher).setdefault(name, 0)
-    matrix = Buffer("matrix", torch.bfloat16, (32, 32))
-    arguments = (1, 1, 1, 0, 0, (), None, None, None, 7, Tiled(matrix, 16, 16).descriptor(matrix))
+    matrix = Buffer(torch.bfloat16, (32, 32))
+    arguments = (1, 1, 1, 0, 0, (), None, None, None, 7, TmaDescriptor(matrix, 16, 16).over(matrix))
     expand, native = _compat._split_launcher(launcher)
     expanded = expand(*arguments)
     assert not launched
@@ -90,7 +133,7 @@ def test_threads_never_get_each_others_launchers(monkeypatch):
     programs = [[mock.Mock() for _ in range(8)] for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
         loaded = list(pool.map(launch.load_kernels, programs, [0] * 4))
-    assert loaded == [[each.compile() for each in program] for program in programs]
+    assert loaded == [[each.compile() for each in launches] for launches in programs]
 
 
 COUNTING_COMPILATIONS = """

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import flce
 from flce import reference
-from flce.plan.devices import describe
+from flce.problem import describe
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -234,7 +234,7 @@ def test_on_the_fused_backend_and_in_a_cuda_graph(adapted):
     assert all(map(torch.equal, replayed, torch.autograd.grad(model(**inputs).loss, trained)))
     with torch.profiler.profile() as profile:
         model(**inputs)
-    is_fused = any("_exp_product" in event.name for event in profile.events())
+    is_fused = any("_logits_gemm" in event.name for event in profile.events())
     assert is_fused == describe(torch.device("cuda"), "auto").has_fused_kernels
     assert_fused_like_stock(model, inputs, bounds=(6e-3, 3e-2))
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from budgets import least_bytes, stages_of
+from budgets import forget_plans, least_bytes, phases_of
 from harness import (
     CUBLAS_BF16,
     CUBLAS_HALF,
@@ -24,30 +24,23 @@ from torch.utils.checkpoint import checkpoint
 
 import flce
 from flce import reference
-from flce.plan.divergence import plan_divergence
-from flce.plan.linear import plan_linear
-from flce.plan.objective import plan_objective
 
 
 @pytest.fixture
 def replan(monkeypatch):
     """Return a function that sets a constant of the planners."""
 
-    def forget():
-        for planner in (plan_linear, plan_objective, plan_divergence):
-            planner.cache_clear()
-
     def set_constant(name, value):
         monkeypatch.setattr(f"flce.plan.{name}", value)
-        forget()
+        forget_plans()
 
     yield set_constant
-    forget()
+    forget_plans()
 
 
 def halve_the_cap(replan, explain):
     uncapped = explain().scratch_bytes
-    replan("budget.DEFAULT_CAP", uncapped // 2)
+    replan("planner.DEFAULT_CAP", uncapped // 2)
     assert explain().scratch_bytes < 0.6 * uncapped
 
 
@@ -72,7 +65,7 @@ def test_a_compiled_float16_call_keeps_its_results_in_smaller_chunks(replan, rou
 @pytest.mark.parametrize("chunk_size", [None, "auto"])
 def test_under_a_checkpoint(replan, route, chunk_size):
     batch = make_batch(route.dtype, 300, 64, 1000)
-    replan("budget.DEFAULT_CAP", planned(batch, route.backend).scratch_bytes // 2)
+    replan("planner.DEFAULT_CAP", planned(batch, route.backend).scratch_bytes // 2)
     input, head, _ = leaves = batch.leaves()
     loss = checkpoint(
         flce.linear_cross_entropy, input, head, batch.target, use_reentrant=False,
@@ -114,8 +107,8 @@ def test_sweeps_with_their_own_sums_in_several_slices(replan, route):
         return planned(batch, route.backend, accum_dtype=torch.float32, **options)
 
     def has_them(budget):
-        later = stages_of(explain(max_scratch=budget))[1:]
-        return any(stage.sums and stage.is_sliced and stage.classes.start for stage in later)
+        later = phases_of(explain(max_scratch=budget))[1:]
+        return any(phase.accumulator and phase.is_sliced and phase.classes.start for phase in later)
 
     least = least_bytes(explain)
     budget = next(filter(has_them, range(least, 4 * least, least // 8)))

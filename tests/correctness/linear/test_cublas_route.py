@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from budgets import H100, explained_on, stages_of
+from budgets import H100, explained_on, phases_of
 from harness import (
     CUBLAS,
     CUBLAS_BF16,
@@ -29,10 +29,9 @@ from harness import (
 from scores import check_objective, with_k_targets
 
 import flce
-from flce import _compat
-from flce.linear.engines import matmul
-from flce.plan import devices
-from flce.plan.devices import GPU_MODELS, Device
+from flce import _compat, problem
+from flce.backends import matmul
+from flce.problem import GPU_MODELS, Device
 
 
 @pytest.mark.sanitizer
@@ -43,7 +42,7 @@ from flce.plan.devices import GPU_MODELS, Device
 def test_logits_in_several_pieces(route, names):
     batch = make_batch(route.dtype, 1024, 16, 4500, bias="bias" in names, ignored=0.8)
     options = loss_options(names.split(), batch.target, 4500)
-    assert stages_of(planned(batch, route.backend, **options))[0].piece < 4500
+    assert phases_of(planned(batch, route.backend, **options))[0].piece < 4500
     check(batch, route, max_counted="count", **options)
 
 
@@ -52,7 +51,7 @@ def test_logits_in_several_pieces(route, names):
 def test_a_head_that_lies_class_after_class_is_read_in_place(route):
     batch = make_batch(route.dtype, hidden=50)
     batch.head = transposed(batch.head)
-    assert "linear_weight" not in planned(batch, route.backend).passes[0].copies
+    assert "linear_weight" not in planned(batch, route.backend).passes[0].memory.copies
     check(batch, route)
     check_objective(with_k_targets(batch, 3), route)
 
@@ -63,7 +62,7 @@ def test_only_old_gpus_plan_to_widen_bfloat16(architecture):
     for dtype in (torch.bfloat16, torch.float16):
         plan = explained_on(device, 4096, 2048, 32000, dtype=dtype, backend="cublas")
         widens = architecture in ("sm_70", "sm_75") and dtype == torch.bfloat16
-        assert (plan.passes[0].stages[0].temporary_bytes > 0) == widens
+        assert (plan.passes[0].phases[0].temporary_bytes > 0) == widens
 
 
 @on_routes(CUBLAS_BF16, PORTABLE_BF16)
@@ -86,7 +85,7 @@ def test_a_gpus_architecture(monkeypatch, hip, override, expected):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setenv("TRITON_OVERRIDE_ARCH", override)
-    assert devices.describe.__wrapped__(torch.device("cuda"), "auto").architecture == expected
+    assert problem.describe.__wrapped__(torch.device("cuda"), "auto").architecture == expected
 
 
 def test_calls_in_any_mode_may_follow_one_another(route):
@@ -136,8 +135,8 @@ def product_on_a_gpu(monkeypatch, dtype, result, body):
     monkeypatch.setattr(matmul, "describe", lambda *_: H100)
     monkeypatch.setattr(matmul, "_plain", lambda *_: body())
     operand, out = mock.Mock(dtype=dtype, is_cuda=True, shape=(8, 8)), torch.empty(8, 8).to(result)
-    calls = list(matmul.multiply_rows(operand, operand, out, False))
-    return lambda: matmul.run(calls)
+    multiply = matmul.function_for(operand, out)
+    return lambda: multiply(operand, operand, out, False)
 
 
 @pytest.mark.parametrize("setting", [(True, True), (False, True), (False, False)], ids=str)
@@ -200,7 +199,7 @@ def test_split_k_rounds_no_partial_sum(dtype, shape, add):
     exps[half : 2 * half], rows[half : 2 * half] = exps[shuffled], -rows[shuffled]
     for by_class in (exps.T, exps.T.contiguous()):
         out = torch.ones(classes, hidden, dtype=dtype, device="cuda")
-        matmul.run(matmul.multiply_rows(by_class, rows, out, add))
+        matmul.run(matmul.wgrad(by_class.T, rows, out, add, widens=False))
         assert torch.equal(out.double(), by_class.double() @ rows.double() + int(add))
     assert getattr(torch.backends.cuda.matmul, REDUCTIONS[dtype])
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from budgets import assert_within
+from budgets import assert_within, program_of
 from gemms import counted_gemms
 from harness import (
     DEVICE,
@@ -30,7 +30,6 @@ from scores import check_objective, check_scores, random_upstreams, with_k_targe
 import flce
 from flce import reference
 from flce.kernels.fp8.formats import to_fp8
-from flce.linear.engines import tiled_program
 
 pytestmark = [on_routes(FUSED), pytest.mark.usefixtures("route", "_at_any_size")]
 BOUND = GRADIENT_BOUND[torch.bfloat16]
@@ -194,7 +193,7 @@ def test_past_four_chunks_dw_adds_up_in_float32():
     batch = batch_of(100, 16, 130)
     for chunk_size, dtype in [(25, torch.bfloat16), (20, torch.float32)]:
         (step,) = planned(batch, "triton", chunk_size=chunk_size, **FP8).passes
-        assert step.outputs["grad_weight"][1] == dtype
+        assert step.memory.outputs["grad_weight"].dtype == dtype
         check(batch, chunk_size=chunk_size)
 
 
@@ -289,7 +288,8 @@ def test_the_plan_counts_the_programs_steps(names, trained):
     head = [x.requires_grad_(at in trained) for at, x in enumerate(head)]
     options = dict(linear_bias=bias, chunk_size=128, **loss_options(names.split(), None, 300))
     (step,) = flce.explain(*head, batch.target, backend="triton", **FP8, **options).passes
-    assert step.launches == len(tiled_program.program(step).steps) + len(step.rounded)
+    steps = program_of(step, 300).steps
+    assert step.launches(step.run_of(300)) == len(steps) + len(step.memory.rounded)
 
 
 @pytest.mark.network

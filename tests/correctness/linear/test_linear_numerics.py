@@ -26,7 +26,7 @@ from harness import (
     run_reference,
 )
 
-from flce.plan.chunks import MOST_NARROW_CHUNKS
+from flce.backends.base import MOST_ROUNDINGS
 
 
 def check_without_eagers_allowance(batch, route, loss_bound=1e-5, **options):
@@ -203,7 +203,7 @@ def test_classes_and_tokens_of_weight_zero(route):
 
 
 @on_routes(FUSED, CUBLAS_BF16, PORTABLE_BF16)
-@pytest.mark.parametrize("chunks", [MOST_NARROW_CHUNKS, 1024])
+@pytest.mark.parametrize("chunks", [MOST_ROUNDINGS, 1024])
 def test_many_chunks_do_not_pile_up_rounding(route, chunks):
     if chunks == 1024 and route.name != "torch" and DEVICE == "cpu":
         chunks = 96  # twice what bfloat16 sums survive; the interpreter would take minutes

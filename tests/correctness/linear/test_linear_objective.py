@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from budgets import H100, assert_within, meta_call, quick_budgets
+from budgets import H100, assert_within, explained_on, meta_call, planning_for, quick_budgets
 from harness import (
     ALL_DTYPES,
     COMPILED,
@@ -32,9 +32,6 @@ from scores import (
 import flce
 from flce import reference
 from flce.bench.measure import MIB
-from flce.plan.call import plan_call
-from flce.plan.linear import plan_linear
-from flce.plan.objective import plan_objective_call
 
 
 def total(scores):
@@ -244,37 +241,36 @@ def test_a_bad_objective_is_named(arguments, error, message, chunk_size):
         flce.linear_objective(*batch.leaves()[:2], batch.target, *arguments, chunk_size=chunk_size)
 
 
-def spec_on_h100(*tokens, **options):
+def explained_on_h100(*tokens, **options):
     input, head, target = meta_call(torch.Size(tokens).numel())
-    arguments = (input.view(*tokens, -1), head, target.view(tokens))
-    spec = flce.explain(*arguments, of=flce.linear_logprobs, **options).passes[0].spec
-    return spec._replace(device=H100)
+    arguments = (input.view(*tokens, -1), head, target.view(tokens), total)
+    with planning_for(H100):
+        return flce.explain(*arguments, of=flce.linear_objective, **options)
 
 
 @pytest.mark.parametrize("tokens", [(16384,), (16, 1024), (8, 2, 1024)], ids=str)
 def test_the_default_takes_the_memory_of_a_cross_entropy(tokens):
-    plan = plan_objective_call(spec_on_h100(*tokens, entropy=True))
-    plain = flce.explain(*meta_call()).passes[0].spec._replace(device=H100)
+    plan = explained_on_h100(*tokens, entropy=True)
     assert plan.products == 3
-    assert plan.peak_bytes <= plan_call(plan_linear, plain).peak_bytes + 3 * MIB
+    assert plan.peak_bytes <= explained_on(H100).peak_bytes + 3 * MIB
 
 
 @pytest.mark.parametrize(
     ("tokens", "options", "why"),
     [
-        ((1, 32768), {}, "a row of 32768 tokens outgrows the default's memory"),
-        ((2, 8192), {"max_scratch": 2**28}, "a row of 8192 tokens outgrow max_scratch"),
-        ((16, 1024), {"chunk_size": 512}, "a row of 1024 tokens outgrows chunk_size"),
+        ((1, 32768), {}, "a row outgrows the default's memory"),
+        ((2, 8192), {"max_scratch": 2**28}, "a row outgrow max_scratch"),
+        ((16, 1024), {"chunk_size": 512}, "a row outgrows chunk_size"),
     ],
 )
 def test_a_row_that_is_too_long_takes_four_products(tokens, options, why):
-    plan = plan_objective_call(spec_on_h100(*tokens, **options))
+    plan = explained_on_h100(*tokens, **options)
     assert plan.products >= 4
     assert why in plan.reason
 
 
 def test_least_keeps_the_logits_in_dw():
-    plan = plan_objective_call(spec_on_h100(16, 1024, max_scratch="least"))
+    plan = explained_on_h100(16, 1024, max_scratch="least")
     assert plan.scratch_bytes <= 32 * MIB
     assert 3 < plan.products < 4
 

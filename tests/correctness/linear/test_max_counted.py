@@ -12,7 +12,7 @@ import distillation
 import numpy as np
 import pytest
 import torch
-from budgets import assert_within, budgets, quick_budgets, stages_of
+from budgets import assert_within, budgets, forget_plans, phases_of, program_of, quick_budgets
 from harness import (
     ALL_DTYPES,
     COMPILED,
@@ -37,9 +37,8 @@ from harness import (
 from scores import check_objective, check_scores, with_k_targets
 
 import flce
+from flce.backends import matmul
 from flce.kernels.gemm.gather import _gather_rows
-from flce.linear.counting import Bound
-from flce.linear.engines import matmul, tiled_program
 from flce.plan.linear import plan_linear
 
 
@@ -57,14 +56,10 @@ def tokens_multiplied(head):
         work.append(left.numel() * right.shape[1] / head.numel())
         multiply(left, right, out, add)
 
-    def forget_programs():  # which hold the function
-        tiled_program._short.cache_clear()
-        tiled_program._long.cache_clear()
-
-    forget_programs()
+    forget_plans()  # their programs hold the function
     with mock.patch.object(matmul, "_plain", counting):
         yield work
-    forget_programs()
+    forget_plans()
 
 
 @on_routes(CUBLAS, CUBLAS_HALF, PORTABLE)
@@ -84,11 +79,11 @@ def test_the_counted_tokens_are_shared_evenly_among_their_chunks(route):
     batch.target[torch.randperm(1024)[530:]] = -100
     explain = functools.partial(planned, batch, route.backend, max_counted="count")
     budget = next(
-        x for x in budgets(explain, 40) if stages_of(explain(max_scratch=x))[0].tokens == 512
+        x for x in budgets(explain, 40) if phases_of(explain(max_scratch=x))[0].tokens == 512
     )
     step = explain(max_scratch=budget).passes[0]
     gathers = [
-        x for x in tiled_program.program(step, Bound(530)).launches if x.kernel is _gather_rows
+        x for x in program_of(step, 1024, most_counted=530).launches if x.kernel is _gather_rows
     ]
     assert [launch.arguments[1:3] for launch in gathers[:3]] == [(0, 384), (384, 384), (768, 256)]
     check(batch, route, max_counted="count", max_scratch=budget)

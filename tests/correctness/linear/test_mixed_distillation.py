@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from budgets import assert_within, is_interpreted, measured_scratch, quick_budgets, stages_of
+from budgets import assert_within, is_interpreted, measured_scratch, phases_of, quick_budgets
 from distillation import (
     OPTIONS,
     STUDENT,
@@ -97,7 +97,7 @@ def test_random_calls_under_a_budget(route, seed):
     call = make_call(route.dtype, 40, 700, 64, **random_options(choose))
     explain, loss, leaves = as_trained(call, route)
     choices = quick_budgets(explain, route)
-    sliced = [x for x in choices if any(s.classes.start for s in stages_of(explain(max_scratch=x)))]
+    sliced = [x for x in choices if any(s.classes.start for s in phases_of(explain(max_scratch=x)))]
     budget = choose.choice(sliced)
     within = functools.partial(loss, max_scratch=budget)
     assert_within(budget, explain(max_scratch=budget), within, leaves)
@@ -307,7 +307,7 @@ def test_a_sliced_head_costs_no_copy(route, side):
     sliced = {**call, f"{side}_weight": with_padded_head(call, side)[:4096]}
     (explain, *whole), (explain_sliced, *part) = (as_trained(x, route) for x in (call, sliced))
     assert explain_sliced() == explain()
-    assert [step.copies for step in explain_sliced().passes] == [[]]
+    assert [step.memory.copies for step in explain_sliced().passes] == [{}]
     if not is_interpreted(route.name):
         assert measured_scratch(*part) == measured_scratch(*whole)
     check(sliced, route)

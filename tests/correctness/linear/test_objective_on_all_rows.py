@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from budgets import stages_of
+from budgets import phases_of
 from gemms import counted_gemms
 from harness import (
     COMPILED,
@@ -165,13 +165,13 @@ def test_with_the_logits_in_dw_and_a_float32_sum_of_it(route, objective, monkeyp
         linear_bias=bias, entropy=True, backend=route.backend, chunk_size=16,
     )  # fmt: skip
     budget = head.nbytes * 8 // 7  # too little for a float32 sum of all of dW
-    four_products = SimpleNamespace(passes=[SimpleNamespace(seconds=math.inf)])
+    four_products = [SimpleNamespace(seconds=math.inf)]
     with monkeypatch.context() as patch:  # at this size they would be quicker
-        patch.setattr("flce.plan.objective.plan_call", lambda *_: four_products)
+        patch.setattr("flce.plan.objective.passes_of", lambda *_: four_products)
         explain(max_scratch=budget)
-    first, *others = stages_of(explain(max_scratch=budget))
-    assert first.room
-    assert first.sums == torch.float32
+    first, *others = phases_of(explain(max_scratch=budget))
+    assert first.free_bytes
+    assert first.accumulator == torch.float32
     assert others
     check_objective(batch, route, objective, chunk_size=16, max_scratch=budget)
 

@@ -10,8 +10,8 @@ from budgets import (
     budget_for,
     is_interpreted,
     measured_scratch,
+    phases_of,
     quick_budgets,
-    stages_of,
     traits_of,
 )
 from harness import (
@@ -286,7 +286,7 @@ def test_random_budgets(route, seed):
     wanted = [True, *trained][: len(exact)]
     theirs = [pair for *pair, on in zip(exact, eager, wanted, strict=True) if on]
     for ours, (expected, rounded) in zip(results, theirs, strict=True):
-        assert_near(ours, expected, GRADIENT_BOUND[route.dtype], rounded, str(stages_of(plan)))
+        assert_near(ours, expected, GRADIENT_BOUND[route.dtype], rounded, str(phases_of(plan)))
 
 
 @pytest.mark.parametrize("through", ["logprobs", "entropy"])

@@ -174,7 +174,7 @@ def test_every_backward_of_a_retained_graph(route):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"max_scratch": 10}, "too small"), (FP8, "needs the fused route")]
+    ("options", "message"), [({"max_scratch": 10}, "too small"), (FP8, "needs the fused backend")]
 )
 def test_the_first_run_refuses_what_the_second_would(options, message):
     batch = make_batch(torch.float32)

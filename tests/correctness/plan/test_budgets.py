@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from budgets import H100, budgets, explained_on, least_bytes, meta_call, stages_of, traits_of
+from budgets import H100, budgets, explained_on, least_bytes, meta_call, phases_of, traits_of
 from harness import (
     DEVICE,
     FUSED,
@@ -20,7 +20,8 @@ from harness import (
 
 import flce
 from flce.bench.measure import MIB
-from flce.plan.tiles import TILE_COLUMNS
+from flce.kernels.config import GEMM
+from flce.runtime.workspace import FREE_ROWS, buffers_of
 
 on_h100 = functools.partial(explained_on, H100)
 LLAMA = (4096, 128256)
@@ -118,30 +119,29 @@ def span(buffer):
 def test_nothing_in_dw_is_overwritten_before_it_is_read(seed):
     explain = random_call(100 + seed)
     plan = explain(max_scratch=random.Random(seed).choice(["least", 48 * MIB, 200 * MIB]))
-    for step in (step for step in plan.passes if "grad_weight" in step.outputs):
-        (vocab, hidden), dtype = step.outputs["grad_weight"]
+    for step in (step for step in plan.passes if "grad_weight" in step.memory.outputs):
+        dtype, (vocab, hidden), _ = step.memory.outputs["grad_weight"]
         row_bytes, written = hidden * dtype.itemsize, 0
-        for stage, buffers, *_ in step.stages:
-            if not stage.keeps and stage.trained:
-                assert stage.trained.start == written
-                written = stage.trained.stop
-            in_room = {name: span(x) for name, x in buffers.items() if x.owner == "room"}
-            kept = in_room.pop("kept_exps", None) if stage.kept_at is not None else None
-            in_room.pop("kept_exps", None)
-            spans = sorted([*in_room.values(), *filter(None, [kept]), (vocab * row_bytes,) * 2])
+        for phase, scratch, *_ in step.phases:
+            if not phase.saves_exps and phase.wgrad_classes:
+                assert phase.wgrad_classes.start == written
+                written = phase.wgrad_classes.stop
+            in_dw = [span(x) for x in buffers_of(scratch) if x.owner == FREE_ROWS]
+            saved = [] if phase.saved_at is None else [span(step.workspace.saved.exps)]
+            spans = sorted([*in_dw, *saved, (vocab * row_bytes,) * 2])
             assert all(one[1] <= other[0] for one, other in itertools.pairwise(spans))
-            assert all(start >= written * row_bytes for start, _ in in_room.values())
-            for classes, moved in stage.cuts if kept else ():
-                unread = classes.stop if moved else classes.start
-                index = unread // TILE_COLUMNS if step.route == "fused" else unread
+            assert all(start >= written * row_bytes for start, _ in in_dw)
+            for classes, copied in phase.slices if saved else ():
+                unread = classes.stop if copied else classes.start
+                index = unread // GEMM.block_n if step.backend.is_tiled else unread
                 if unread < written:
-                    assert classes.stop * row_bytes <= buffers["kept_exps"][index].offset
+                    assert classes.stop * row_bytes <= step.workspace.saved.exps[index].offset
         assert written == vocab
 
 
 def test_chunk_size_keeps_its_meaning_or_raises():
     plan = on_h100(16384, *LLAMA, chunk_size=1024, max_scratch=64 * MIB)
-    assert {stage.tokens for stage in stages_of(plan)} == {1024}
+    assert {phase.tokens for phase in phases_of(plan)} == {1024}
     with pytest.raises(ValueError, match=r"needs at least \d+ bytes .* with chunk_size=16384"):
         on_h100(16384, *LLAMA, chunk_size=16384, max_scratch=64 * MIB)
 

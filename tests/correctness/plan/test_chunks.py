@@ -1,28 +1,27 @@
 """The default's chunks, and its room for split-K, on an H100."""
 
-import dataclasses
 import random
 
 import pytest
 import torch
-from budgets import H100, explained_on, stages_of
+from budgets import H100, explained_on, phases_of
 
+from flce.backends.base import MOST_ROUNDINGS
 from flce.bench.measure import MIB
-from flce.plan.chunks import MOST_NARROW_CHUNKS
 from flce.plan.linear import plan_linear
 
 
-def stage_of(*sizes, device=H100, **options):
-    return stages_of(explained_on(device, *sizes, **options))[0]
+def phase_of(*sizes, device=H100, **options):
+    return phases_of(explained_on(device, *sizes, **options))[0]
 
 
 def planned_tokens(*sizes, **options):
-    return stage_of(*sizes, **options).tokens
+    return phase_of(*sizes, **options).tokens
 
 
 def test_default_chunks_stop_growing_with_the_batch():
     sizes = [planned_tokens(tokens) for tokens in (100, 16384, 32768, 163840, 1638400)]
-    assert sizes == [100, 2048, 4096, 4096, 4096]
+    assert sizes == [128, 2048, 4096, 4096, 4096]
 
 
 def test_default_chunks_are_even_and_a_given_size_is_kept():
@@ -56,16 +55,13 @@ def test_waves_are_those_of_the_device():
 
 @pytest.mark.parametrize("max_scratch", [None, 400 * MIB], ids=["default", "budget"])
 def test_ranks_with_other_numbers_of_sms_cut_the_same_chunks(max_scratch):
-    spec = explained_on(H100, 14336, 4096, 128256, max_scratch=max_scratch).passes[0].spec
-    options = dataclasses.replace(
-        spec.options, shards=2, vocab=2 * 128256, largest_shard=128256, smallest_shard=128256
+    shard = explained_on(H100, 14336, 4096, 128256, max_scratch=max_scratch).passes[0].problem
+    shard = shard.with_options(
+        shards=2, vocab=2 * 128256, largest_shard=128256, smallest_shard=128256
     )
-    stages = [
-        [placed.stage for placed in step.stages]
-        for sms in (132, 114)
-        for step in plan_linear(spec._replace(device=H100._replace(sms=sms), options=options))
-    ]
-    assert stages[0] == stages[1]
+    plans = [plan_linear(shard._replace(device=H100._replace(sms=sms))) for sms in (132, 114)]
+    phases = [[placed.phase for placed in plan.phases] for plan in plans]
+    assert phases[0] == phases[1]
 
 
 @pytest.mark.parametrize(
@@ -84,9 +80,9 @@ def test_where_a_chunk_does_not_grow(sizes, options, tokens):
 
 def test_a_last_chunk_has_room_to_split_unless_memory_is_short():
     five_tiles_in_four_splits = 4 * 5 * 256
-    assert stage_of(16384, 4096, 128256).partial_rows >= five_tiles_in_four_splits
-    tight = stage_of(16384, 4096, 128256, max_scratch=550 * MIB)
-    assert (tight.tokens, tight.partial_rows) == (2048, 2048)
+    assert phase_of(16384, 4096, 128256).split_k_rows >= five_tiles_in_four_splits
+    tight = phase_of(16384, 4096, 128256, max_scratch=550 * MIB)
+    assert (tight.tokens, tight.split_k_rows) == (2048, 2048)
 
 
 def test_a_wide_head_works_in_place_with_more_than_64_mib():
@@ -103,8 +99,8 @@ def test_any_default_takes_three_products_in_bounded_chunks(seed):
         hidden, vocab = 64 * draw.randint(8, 128), draw.randint(30000, 262208)
         total = draw.randint(hidden + 1, 16384)
         plan = explained_on(H100, total, hidden, vocab)
-        (step,) = plan.passes
+        (phase,) = phases_of(plan)
         assert plan.products == 3
-        assert step.chunks <= MOST_NARROW_CHUNKS
-        assert step.block.tokens * vocab <= max(2**30, 4096 * vocab)
-        assert step.chunks == 1 or step.block.tokens % 256 == 0
+        assert total <= MOST_ROUNDINGS * phase.tokens
+        assert phase.tokens * vocab <= max(2**30, 4096 * vocab)
+        assert total <= phase.tokens or phase.tokens % 256 == 0

@@ -5,11 +5,10 @@ import gc
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
-from budgets import H100, explained_on, meta_call
+from budgets import H100, explained_on, meta_call, program_of
 from harness import (
     DEVICE,
     FUSED,
@@ -28,12 +27,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import flce
 from flce.bench.measure import MIB, GpuMeter, Step
-from flce.kernels import program
-from flce.linear.counting import BOUND, Bound
-from flce.linear.engines import matmul, tiled_program
-from flce.plan.devices import Device
-from flce.plan.linear import plan_linear
-from flce.plan.passes import CACHED_PLANS
+from flce.plan import ranges
+from flce.plan.planner import CACHED_PLANS
+from flce.problem import Device
+from flce.runtime.workspace import buffers_of
 
 
 def forward_on(device, *sizes, **options):
@@ -58,8 +55,8 @@ def forward_on(device, *sizes, **options):
 )
 def test_the_route_and_its_reason(device, changes, route, reason):
     step = forward_on(device, **changes)
-    assert step.route == route
-    assert reason in step.reason
+    assert step.backend.name == route
+    assert reason in step.backend.reason
 
 
 @pytest.mark.parametrize(
@@ -86,13 +83,13 @@ def test_triton_refuses_cpu_tensors_outside_the_interpreter(backend):
 @pytest.mark.parametrize(
     ("trained", "options", "products"),
     [
-        ("input head", {}, "exp input weight"),
-        ("input", {}, "exp input"),
-        ("head", {}, "exp weight"),
-        ("input", {"reduction": "none"}, "exp input"),
-        ("input head", {"recompute": True}, "exp gradient input weight"),
-        ("input head", {"label_smoothing": 0.9}, "exp gradient input weight"),
-        ("", {}, "exp"),
+        ("input head", {}, "logits_gemm dgrad wgrad"),
+        ("input", {}, "logits_gemm dgrad"),
+        ("head", {}, "logits_gemm wgrad"),
+        ("input", {"reduction": "none"}, "logits_gemm dgrad"),
+        ("input head", {"recompute": True}, "logits_gemm recompute_gemm dgrad wgrad"),
+        ("input head", {"label_smoothing": 0.9}, "logits_gemm recompute_gemm dgrad wgrad"),
+        ("", {}, "logits_gemm"),
     ],
 )
 def test_only_the_needed_products_run(route, trained, options, products):
@@ -100,15 +97,12 @@ def test_only_the_needed_products_run(route, trained, options, products):
     input, head = batch.input.requires_grad_("input" in trained), batch.head
     head.requires_grad_("head" in trained)
     plan = flce.explain(input, head, batch.target, backend=route.backend, **options)
-    names = [
-        x.kernel.fn.__name__ for step in plan.passes for x in tiled_program.program(step).launches
-    ]
-    assert [name for name in names if "product" in name] == [
-        f"_{x}_product" for x in products.split()
-    ]
-    assert plan.products == len(products.split())
-    buffers = [name for step in plan.passes for placed in step.stages for name in placed.buffers]
-    assert any("exps" in name for name in buffers) == bool(trained)
+    launches = [x for step in plan.passes for x in program_of(step, len(input)).launches]
+    gemms = [x.kernel.fn.__name__[1:] for x in launches if "num_stages" in x.constants]
+    assert gemms == products.split()
+    assert plan.products == len(gemms)
+    scratch = [(x.scratch.exps, step.workspace.saved) for step in plan.passes for x in step.phases]
+    assert bool(buffers_of(scratch)) == bool(trained)
 
 
 class NothingRuns(TorchDispatchMode):
@@ -153,15 +147,15 @@ def test_the_call_runs_the_very_plan_and_the_cache_holds_no_tensor(route):
     run_flce(make_batch(route.dtype), route.backend)  # a first call also plans for other N
     batch = make_batch(route.dtype, tokens=71)
     (step,) = planned(batch, route.backend).passes
-    misses = plan_linear.cache_info().misses
+    misses = ranges._cached.cache_info().misses
     run_flce(batch, route.backend)
-    assert plan_linear.cache_info().misses == misses
-    assert plan_linear.cache_info().maxsize == CACHED_PLANS
+    assert ranges._cached.cache_info().misses == misses
+    assert ranges._cached.cache_info().maxsize == CACHED_PLANS
     memory = weakref.ref(batch.head.untyped_storage())
     del batch
     gc.collect()
     assert memory() is None
-    assert step.route == route.name
+    assert step.backend.name == route.name
 
 
 def test_calls_of_one_plan_that_are_alive_together_share_nothing(route):
@@ -271,20 +265,18 @@ def test_peak_bytes_of_the_other_calls(name, reduction):
         assert_peak(function, (*arguments, batch.target), {**options, "reduction": reduction})
 
 
+def assert_launches_are_the_programs(plan, tokens):
+    for step in plan.passes:
+        around = len(step.memory.copies) + len(step.memory.rounded)
+        assert step.launches(step.run_of(tokens)) == len(program_of(step, tokens).steps) + around
+
+
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_launches_on_the_cublas_route_are_its_kernels_and_products(dtype, seed):
+def test_launches_on_the_cublas_backend_are_its_kernels_and_gemms(dtype, seed):
     function, arguments, options = random_call(seed, dtype, 3000, 64, 20001)
-    for step in flce.explain(*arguments, of=function, backend="cublas", **options).passes:
-        memory = {
-            buffer.owner: torch.empty(2**34, dtype=buffer.dtype, device="meta")
-            for placed in step.stages
-            for buffer in placed.buffers.values()
-        } | {BOUND: Bound(step.tokens)}
-        with mock.patch.object(matmul, "describe", return_value=step.spec.device):
-            steps = tiled_program.program(step).steps
-            launches = [x for each in steps for x in program._readied(each, mock.Mock(), memory)]
-        assert step.launches == len(launches) + len(step.copies) + len(step.rounded)
+    plan = flce.explain(*arguments, of=function, backend="cublas", **options)
+    assert_launches_are_the_programs(plan, 3000)
 
 
 @on_routes(FUSED)
@@ -293,10 +285,7 @@ def test_launches_are_the_programs_and_the_profilers(route, seed):
     sizes = (3000, 512, 20001) if DEVICE == "cuda" else (3000, 64, 20001)
     function, arguments, options = random_call(seed, route.dtype, *sizes)
     plan = flce.explain(*arguments, of=function, backend="triton", **options)
-    for step in plan.passes:
-        assert step.launches == len(tiled_program.program(step).steps) + len(step.copies) + len(
-            step.rounded
-        )
+    assert_launches_are_the_programs(plan, 3000)
     if DEVICE == "cuda":
         step = as_a_step(function, arguments, options)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

@@ -5,17 +5,17 @@ from unittest import mock
 
 import pytest
 import torch
-from budgets import H100, meta_call, stages_of
+from budgets import H100, meta_call, phases_of
 from narrowing import FP8
 from scores import weighted_sum
 
 import flce
-from flce.plan import spec
+from flce import problem
 
 
 @pytest.fixture(autouse=True)
 def _on_an_h100():
-    with mock.patch.object(spec, "describe", return_value=H100):
+    with mock.patch.object(problem, "describe", return_value=H100):
         yield
 
 
@@ -34,7 +34,7 @@ def of_an_objective(rows, row_tokens, frozen=False, **options):
 )
 def test_a_large_head_takes_at_most_three_times_the_defaults_scratch(sizes):
     plan = explained(*sizes, **FP8)
-    assert "the gradient products run in FP8" in plan.reason
+    assert "the gradient GEMMs run in FP8" in plan.reason
     assert plan.products == 3
     assert plan.scratch_bytes <= 3 * explained(*sizes).scratch_bytes
 
@@ -44,7 +44,7 @@ def test_a_large_head_takes_at_most_three_times_the_defaults_scratch(sizes):
 def test_where_it_would_not_pay_the_plan_is_the_default_and_says_so(sizes, frozen):
     plan = explained(*sizes, frozen=frozen, **FP8)
     assert "stay in bfloat16, since FP8 would not pay" in plan.reason
-    assert stages_of(plan) == stages_of(explained(*sizes, frozen=frozen))
+    assert phases_of(plan) == phases_of(explained(*sizes, frozen=frozen))
 
 
 def test_without_a_gradient_there_is_nothing_to_narrow_or_to_refuse():
@@ -55,8 +55,8 @@ def test_without_a_gradient_there_is_nothing_to_narrow_or_to_refuse():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"backend": "cublas"}, "needs the fused route, and backend='cublas' was asked for"),
-        ({"backend": "torch"}, "needs the fused route"),
+        ({"backend": "cublas"}, "needs the fused backend, and backend='cublas' was asked for"),
+        ({"backend": "torch"}, "needs the fused backend"),
         ({"softcap": 30.0, "label_smoothing": 0.1}, "under a softcap"),
         ({"label_smoothing": 0.6}, "label_smoothing is over 0.5"),
         ({"recompute": True}, "recompute=True"),
@@ -76,7 +76,7 @@ def test_an_option_that_it_cannot_serve_raises_at_any_size(options, cause, hidde
 def test_another_gpu_or_dtype_raises():
     with pytest.raises(ValueError, match=r"fp8.*need bfloat16, not torch\.float16"):
         flce.explain(*meta_call(dtype=torch.float16), **FP8)
-    spec.describe.return_value = H100._replace(architecture="sm_89")
+    problem.describe.return_value = H100._replace(architecture="sm_89")
     with pytest.raises(ValueError, match=r"fp8.*need a Hopper GPU, not sm_89"):
         explained(**FP8)
 
@@ -111,16 +111,17 @@ def test_a_budget_takes_smaller_chunks_or_names_the_least(explain):
 @pytest.mark.parametrize("vocab", [32000, 128256])
 def test_no_sum_of_product_3_is_longer_than_8192_tokens(tokens, vocab):
     plans = explained(tokens, 4096, vocab, **FP8), of_an_objective(tokens // 3000, 3000, **FP8)
-    for (stage,) in map(stages_of, plans):
-        assert stage.in_fp8
-        assert stage.tokens <= 8192
+    for plan in plans:
+        (phase,) = phases_of(plan)
+        assert "run in FP8" in plan.reason
+        assert phase.tokens <= 8192
 
 
 def test_an_objective_takes_whole_rows_or_raises():
-    (stage,) = stages_of(of_an_objective(24, 700, **FP8))
-    assert stage.in_fp8
-    assert stage.tokens % 700 == 0
-    with pytest.raises(ValueError, match=r"fp8.*a row of 700 tokens outgrows chunk_size"):
+    reason = of_an_objective(24, 700, **FP8).reason
+    assert "run in FP8" in reason
+    assert int(re.search(r"chunks of (\d+) tokens", reason)[1]) % 700 == 0
+    with pytest.raises(ValueError, match=r"fp8.*a row outgrows chunk_size"):
         of_an_objective(24, 700, chunk_size=512, **FP8)
     with pytest.raises(ValueError, match=r"fp8.*a row of over 8192 tokens"):
         of_an_objective(2, 8193, **FP8)

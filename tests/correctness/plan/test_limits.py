@@ -1,6 +1,5 @@
 """Any size gets a quick plan within the cap, or a quick refusal that names its limit."""
 
-import dataclasses
 import functools
 import math
 import random
@@ -8,18 +7,18 @@ import re
 
 import pytest
 import torch
-from budgets import H100, explained_on, stages_of
+from budgets import H100, explained_on, phases_of, program_of
 from manual import ROOT
 
 import flce
 from flce.bench.measure import MIB
 from flce.bench.workloads import MODELS
-from flce.kernels.launch import Tiled, launches_of
-from flce.linear.engines import tiled_program
-from flce.plan import limits
-from flce.plan.budget import DEFAULT_CAP
-from flce.plan.devices import Device
+from flce.ops import limits
 from flce.plan.linear import plan_linear
+from flce.plan.planner import DEFAULT_CAP
+from flce.problem import Device
+from flce.runtime.launch import Dynamic, TmaDescriptor
+from flce.runtime.passes import Run
 
 A100 = H100._replace(architecture="sm_80", sms=108)
 CPU = Device("cpu", has_triton=True)
@@ -28,7 +27,7 @@ CPU = Device("cpu", has_triton=True)
 @pytest.fixture
 def explain_on(monkeypatch):
     def explain(device, *arguments, **options):
-        monkeypatch.setattr("flce.plan.spec.describe", lambda *_: device)
+        monkeypatch.setattr("flce.problem.describe", lambda *_: device)
         return flce.explain(*arguments, **options)
 
     return explain
@@ -182,13 +181,14 @@ def test_real_heads_never_meet_the_cap(explain_on, model):
 def test_uneven_shards_cut_the_same_capped_chunks():
     sizes, chunks = (10**7, 10**5), []
     for vocab in sizes:
-        spec = explained_on(H100, 8192, 64, vocab).passes[0].spec
-        options = dataclasses.replace(
-            spec.options, shards=2, vocab=sum(sizes), largest_shard=10**7, smallest_shard=10**5
+        shard = explained_on(H100, 8192, 64, vocab).passes[0].problem
+        plan = plan_linear(
+            shard.with_options(
+                shards=2, vocab=sum(sizes), largest_shard=10**7, smallest_shard=10**5
+            )
         )
-        (step,) = plan_linear(spec._replace(options=options))
-        assert step.workspace_bytes <= DEFAULT_CAP + 8 * MIB
-        chunks.append(step.block.tokens)
+        assert plan.working_bytes <= DEFAULT_CAP + 8 * MIB
+        chunks.append(plan.phases[0].phase.tokens)
     assert chunks[0] == chunks[1]
 
 
@@ -197,12 +197,14 @@ def any_size(draw, most):
     return round(math.exp(draw.uniform(math.log(least), math.log(most))))
 
 
-def assert_launchable(launches):
+def assert_launchable(launches, run):
     for launch in launches:
-        assert launch.grid[0] < 2**31
-        assert max(launch.grid[1:]) < 2**16
+        grid = launch.grid
+        grid = grid.function(run, *grid.arguments) if isinstance(grid, Dynamic) else grid
+        assert grid[0] < 2**31
+        assert max(grid[1:]) < 2**16
         for name, value in zip(launch.kernel.arg_names, launch.arguments, strict=False):
-            if isinstance(value, Tiled):  # its coordinates have 32 bits
+            if isinstance(value, TmaDescriptor):  # its coordinates have 32 bits
                 assert max(value.matrix.shape) < 2**31
             elif type(value) is int and not name.endswith(("stride", "_size")):  # which may be wide
                 assert value < 2**31, name
@@ -223,10 +225,10 @@ def test_any_size_within_the_limits_has_a_plan(explain_on, variant):
             options = [{"max_scratch": "least"}, {"chunk_size": "auto"}, {"chunk_size": chunk_size}]
             plans.append(explain(**options[at % 3]))
         for plan in plans:
-            assert len(stages_of(plan)) < 200, "the search takes time for each"
+            assert len(phases_of(plan)) < 200, "the search takes time for each"
             if plan.launches < 2000 and plan.peak_bytes < 2**39:  # or no GPU could hold it
-                for step in (step for step in plan.passes if step.is_tiled):
-                    assert_launchable(launches_of(tiled_program.program(step).steps))
+                for step in (step for step in plan.passes if step.backend.is_tiled):
+                    assert_launchable(program_of(step, tokens).launches, step.run_of(tokens))
 
 
 def test_the_largest_sizes_fit_their_grids(explain_on):
@@ -234,14 +236,14 @@ def test_the_largest_sizes_fit_their_grids(explain_on):
         arguments = arguments_of(HEADS[0], meta, (tokens,), 8, vocab)
         options = {"label_smoothing": 0.1, "reduction": "none", "max_scratch": 2**40}
         plan = explain_on(H100, *arguments, linear_bias=meta(vocab), **options)
-        assert plan.passes[0].schedule == "kept"
+        assert plan.passes[0].schedule == "save"
         for step in plan.passes:
-            assert_launchable(launches_of(tiled_program.program(step).steps))
+            assert_launchable(program_of(step, tokens).launches, step.run_of(tokens))
 
 
 def test_the_largest_chunk_size_compiles_for_32_bits():
     (step,) = explained_on(H100, 512, chunk_size=limits.MOST_CHUNK_TOKENS).passes
-    assert_launchable(tiled_program.program(step).also_compile())
+    assert_launchable(program_of(step, 512).also_compile(), Run(limits.MOST_TOKENS, 0))
 
 
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "fp8"])

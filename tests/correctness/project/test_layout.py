@@ -8,8 +8,8 @@ import pytest
 
 PACKAGE = Path(__file__).parents[3] / "flce"
 LAYERS = [
-    "integrations", "bench", "lazy", "nn", "ops", "linear", "rowwise", "kernels", "memory", "plan",
-    "operands", "options", "integers", "_compat", "reference",
+    "integrations", "bench", "lazy", "nn", "ops", "plan", "backends", "kernels", "runtime",
+    "problem", "operands", "options", "integers", "_compat", "reference",
 ]  # fmt: skip
 
 

@@ -60,7 +60,7 @@ def test_installs_outside_the_checkout(source, tmp_path):
         requirement = f"git+{copy.as_uri()}"
     run(*pip, "install", *offline, "--target", site, requirement, cwd=tmp_path)
 
-    program = f"{TRAINING_STEP}\nimport flce.linear.engines.fused\nprint(flce.__file__)"
+    program = f"{TRAINING_STEP}\nimport flce.backends.fused\nprint(flce.__file__)"
     location = run(sys.executable, "-c", program, cwd=tmp_path, PYTHONPATH=str(site))
     assert Path(location.strip()).parent == site / "flce"
     assert (site / "flce" / "py.typed").exists()

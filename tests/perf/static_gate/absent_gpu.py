@@ -17,10 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
 import flce
-from flce import _compat
-from flce.kernels import launch
+from flce import _compat, problem
 from flce.ops import tracing
-from flce.plan import devices
+from flce.runtime import launch
 
 _META = torch.device("meta")
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -71,10 +70,10 @@ def install(architecture):
     autocasts = torch.is_autocast_enabled  # which raises for "meta"
     torch.is_autocast_enabled = lambda kind="cuda": kind != "meta" and autocasts(kind)
 
-    device = devices.Device(
-        "cuda", has_triton=True, architecture=architecture, sms=devices.HOPPER_SMS
+    device = problem.Device(
+        "cuda", has_triton=True, architecture=architecture, sms=problem.HOPPER_SMS
     )
-    _replace(devices.describe, lambda *_: device)
+    _replace(problem.describe, lambda *_: device)
     _replace(tracing.is_traced, lambda _: False)  # or meta tensors would stop at the operator
     _replace(_compat.current_device, lambda: -1)  # a meta tensor's
     _replace(_compat.current_stream, lambda _: 0)

@@ -1,6 +1,6 @@
 """A case's figures against its stored values."""
 
-from flce.plan.devices import GPU_MODELS
+from flce.problem import GPU_MODELS
 from static_gate.stored import KERNEL_FIGURES, RENEW
 
 SHARED_BYTES = GPU_MODELS["sm_90"].shared_bytes

@@ -1,0 +1,88 @@
+"""Which backend serves a call, and why. Only a backend that runs kernels imports Triton."""
+
+from typing import Any
+
+import torch
+
+from flce.backends.base import HeadBackend
+from flce.options import BaseOptions, fp8_refusal
+from flce.problem import ALIGNMENT, GPU_MODELS, Device, Problem
+from flce.runtime.passes import Route
+from flce.runtime.workspace import Allocator, Buffer
+
+
+def row_route(device: Device, options: BaseOptions) -> tuple[Route, str]:
+    """Resolve `options.backend`: "fused" stands for Triton. Raise if it names what cannot serve."""
+    backend, wide = options.backend, options.compute_dtype == torch.float64
+    if backend in ("torch", "compile"):
+        return "torch" if backend == "torch" else "compile", f"backend={backend!r} was asked for"
+    if backend == "auto":
+        if device.kind != "cuda":
+            return "torch", f"the tensors are on the {device.kind}, not on a CUDA GPU"
+        if wide or not device.has_triton:
+            return "torch", "the kernels take no float64" if wide else "Triton is not installed"
+    elif not device.has_triton:
+        raise ValueError(f"backend={backend!r} needs the triton package, which is not installed")
+    elif wide:
+        raise TypeError(f"backend={backend!r} does not take torch.float64; use backend='torch'")
+    elif device.kind != "cuda" and not device.interpreted:
+        raise ValueError(
+            f"backend={backend!r} needs CUDA tensors, got {device.kind} "
+            "(set TRITON_INTERPRET=1 before starting Python to run the kernels on the CPU)"
+        )
+    return "fused", "Triton's kernels serve this device and dtype"
+
+
+def runs_kernels(device: Device, options: BaseOptions) -> bool:
+    return row_route(device, options)[0] == "fused"
+
+
+def head_backend(problem: Problem) -> HeadBackend:
+    route, reason = row_route(problem.device, problem.options)
+    if problem.operands.teacher_weight is not None:
+        from flce.backends.portable.distillation import DistillationBackend
+
+        if route == "fused":
+            route, reason = "cublas", "a divergence needs both softmaxes before its terms"
+        return DistillationBackend(problem, route, reason)
+    if route != "fused":
+        from flce.backends.portable.linear import PortableBackend
+
+        return PortableBackend(problem, route, reason)
+    weight = HeadBackend.read_weight(problem, Allocator(problem))
+    if obstacle := _why_not_fused(problem.device, weight, problem.options):
+        from flce.backends.cublas import CublasBackend
+
+        return CublasBackend(problem, "cublas", obstacle)
+    from flce.backends.fused import FusedBackend
+
+    return FusedBackend(problem, route, "the head is bfloat16, on a Hopper GPU or its interpreter")
+
+
+def approximate_backend(exact: HeadBackend) -> Any:
+    """Return the backend that `grad_precision` asks for, or None. See `Fp8Backend`."""
+    if not exact.asks_for_fp8:
+        return None
+    if exact.name != "fused":
+        raise fp8_refusal(f"it needs the fused backend, and {exact.reason}")
+    from flce.backends.fp8 import Fp8Backend
+
+    return Fp8Backend(exact.problem, exact.name, exact.reason)
+
+
+def _why_not_fused(device: Device, weight: Buffer, options: Any) -> str:
+    if options.backend == "cublas":
+        return "backend='cublas' was asked for"
+    if not device.has_fused_kernels:
+        if device.architecture not in GPU_MODELS:
+            return f"this GPU, {device.architecture}, is unknown to flce and untested"
+        return f"the fused GEMMs need a Hopper GPU, not {device.architecture}"
+    if weight.dtype != torch.bfloat16:
+        return f"the fused GEMMs need bfloat16, not {weight.dtype}"
+    row_bytes, stride_bytes = weight.shape[1] * weight.itemsize, weight.stride(0) * weight.itemsize
+    is_aligned = not any(x % ALIGNMENT for x in (weight.data_ptr(), row_bytes, stride_bytes))
+    if weight.stride(1) != 1 or stride_bytes < row_bytes or not is_aligned:  # for TMA
+        return "the fused GEMMs need dense, 16-byte aligned rows of the weight"
+    if options.label_smoothing and options.softcap:
+        return "under a softcap, the fused GEMMs cannot smooth labels"
+    return ""

@@ -1,0 +1,389 @@
+"""The launches of the fused and cublas backends: the kernels around their three GEMMs.
+
+Nothing here touches a tensor. It lists steps over the plan's buffers, for a `Program`.
+"""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from flce.backends import float16
+from flce.backends.base import PhaseSteps
+from flce.integers import ceil_div, round_up, split
+from flce.kernels.config import GEMM, tiles_of
+from flce.kernels.gemm import gathered_targets
+from flce.kernels.gemm.chunk import Chunk, TokenOrder, order_tokens
+from flce.kernels.gemm.column_sums import UniformTerm, column_sums
+from flce.kernels.gemm.dgrad import SplitK
+from flce.kernels.gemm.finish_dgrad import Rounding, RowScales, finish_dgrad
+from flce.kernels.gemm.finish_rows import RowGradient, finish_rows
+from flce.kernels.gemm.gather import gather_rows
+from flce.kernels.gemm.join_tiles import join_shard
+from flce.kernels.gemm.logits_gemm import TileStatistics
+from flce.kernels.gemm.recompute_gemm import row_factors
+from flce.kernels.gemm.rescale import ExpSlice, rescale_slice
+from flce.kernels.gemm.scale_rows import scale_rows
+from flce.kernels.gemm.score_gradients import apply_score_gradients
+from flce.kernels.gemm.sort_targets import sort_targets
+from flce.kernels.gemm.tiles import Exps
+from flce.kernels.gemm.wgrad import SmoothingTerm
+from flce.kernels.rows.totals import smoothing_weights, total_tokens
+from flce.operands import Array
+from flce.runtime import shards
+from flce.runtime.launch import RUN, TOKENS, Call, Dynamic, Step, TokenRange, host_call
+from flce.runtime.passes import PassPlan, Phase, PlacedPhase, Run, WgradSlice
+from flce.runtime.workspace import Buffer
+
+
+class Chunking(NamedTuple):
+    """How many chunks a call needs of a phase. The first `evened` take only `size` tokens."""
+
+    chunks: int
+    evened: int = 0
+    size: int = 1
+
+    def of(self, tokens: int, phase: Phase) -> list[range]:
+        first = min(self.evened * self.size, tokens)
+        stop = min(tokens, first + (self.chunks - self.evened) * phase.tokens)
+        return [*split(range(first), self.size), *split(range(first, stop), phase.tokens)]
+
+
+def record_pass(plan: PassPlan, chunkings: Sequence[Chunking]) -> list[Step]:
+    """Without any chunking, this lists only the steps before and after the phases."""
+    backend: Any = plan.backend
+    workspace, steps = plan.workspace, [] if plan.schedule == "wgrad" else list(_begin(plan))
+    for placed, chunking in zip(plan.phases, chunkings, strict=False):
+        steps += record_phase(plan, placed, chunking)
+    if plan.schedule == "loss":
+        steps += _target_logprobs(plan, TokenRange(0, TOKENS, plan.problem.tokens))
+    if workspace.totals is not None:
+        steps.append(total_tokens(workspace.totals, workspace.criterion, TOKENS))
+    return backend.steps.finished(steps)
+
+
+def record_phase(plan: PassPlan, placed: PlacedPhase, chunking: Chunking) -> list[Step]:
+    backend: Any = plan.backend
+    recorder = backend.steps(plan, placed.phase, placed.scratch, [])
+    recorder.run(chunking.of(plan.problem.tokens, placed.phase))
+    return recorder.steps
+
+
+def _begin(plan: PassPlan) -> Iterator[Step]:
+    """Yield what needs every token or every class."""
+    workspace, options = plan.workspace, plan.problem.options
+    criterion, targets, bias = workspace.criterion, workspace.targets, workspace.head.bias
+    vocab = options.vocab or len(workspace.head.weight)
+    everyone = TokenRange(0, TOKENS, plan.problem.tokens)
+    if criterion.smoothing_weight is not None:
+        if workspace.whole_bias is not None:
+            yield host_call(shards.join_classes, bias, workspace.whole_bias, options)
+        yield smoothing_weights(workspace.whole_bias or bias, criterion)
+    if targets is not None:
+        yield gathered_targets.first_targets(targets, criterion, everyone, vocab)
+        if (keys := workspace.own.sorted_targets) is not None:
+            yield sort_targets(targets.ids, everyone, options.ignore_index, keys)
+    order = TokenOrder(workspace.order, workspace.own.counts)
+    yield order_tokens(
+        criterion, workspace.transform.temperatures, order, everyone, vocab, workspace.mean,
+        options.reduction == "mean",
+        Dynamic(_most_counted) if options.counting == "promised" else TOKENS,
+    )  # fmt: skip
+    if plan.may_redo:
+        yield Call(Tensor.zero_, (workspace.excess_error,))
+    if workspace.unit is not None:
+        yield Call(float16.lift, float16.lift_arguments(workspace, options))
+
+
+def _target_logprobs(plan: PassPlan, tokens: TokenRange) -> list[Step]:
+    """List what makes the log-probabilities of K targets, once these tokens' softmax is known."""
+    workspace, options = plan.workspace, plan.problem.options
+    if workspace.targets is None:
+        return []
+    launch = gathered_targets.target_logprobs(
+        workspace.targets, tokens, workspace.head, options.first_class, workspace.transform,
+        workspace.criterion, workspace.results.softmax,
+    )  # fmt: skip
+    joining = host_call(_add_up_rows, workspace.targets.logprobs, *tokens[:2], options)
+    return [launch, joining] if options.shards else [launch]
+
+
+def _add_up_rows(values: Tensor, start: int, stop: int, options: Any) -> None:
+    shards.add_up(values[start:stop], options)
+
+
+def _most_counted(run: Run) -> int:
+    return run.most_counted
+
+
+def _chunk_bound(run: Run, index: int, which: str) -> int:
+    return getattr(run.objective_chunk(index), which)
+
+
+class TiledSteps(PhaseSteps):
+    """Records one phase. A subclass adds the three GEMMs."""
+
+    backend: Any
+    zeroes_ignored = True  # tokens' rows of dX
+
+    def __init__(self, plan: PassPlan, phase: Phase, scratch: Any, steps: list[Step]) -> None:
+        self.plan, self.phase, self.scratch, self.steps = plan, phase, scratch, steps
+        self.backend = cast(Any, plan.backend)
+        self.workspace, self.options = plan.workspace, plan.problem.options
+        workspace, classes, hidden = self.workspace, self.backend.classes, self.backend.hidden
+        self.head, self.out, self.sms = workspace.head, workspace.gradients, plan.problem.device.sms
+        self.transform, self.criterion = workspace.transform, workspace.criterion
+        self.order = TokenOrder(workspace.order, workspace.own.counts)
+        self.vocab, self.adds = self.backend.vocab, False  # to earlier chunks' dW
+        self.has_objective = self.options.objective and phase.kind == "softmax"
+        # The GEMMs number the classes by the rows of the weight that they read.
+        first = self.options.first_class
+        self.shard_criterion = self.criterion.of_classes(range(first, first + classes))
+        if phase.with_dgrad:
+            partials = scratch.shared.recast(torch.float32, (phase.split_k_rows, hidden))
+            self.split_k = SplitK(partials, self.chosen_splits())
+        if phase.kind == "softmax":
+            kept = self.backend.statistics(phase)
+            shape = (sum(kept), ceil_div(classes, GEMM.block_n), len(scratch.rows.labels))
+            planes = (scratch.statistics or scratch.shared).recast(torch.float32, shape)
+            self.statistics = _in_planes(planes, kept)
+        if scratch.weight_sum is not None:
+            weights = self.shard_criterion.smoothing_weight
+            steps += column_sums(self.head.weight, weights, scratch.shared, scratch.weight_sum)
+
+    # What a subclass supplies
+
+    @abc.abstractmethod
+    def logits_gemm(self, classes: range, out: Array) -> None:
+        """Make a slice's statistics, and its E unless `out` is None."""
+
+    @abc.abstractmethod
+    def recompute_gemm(self, classes: range, out: Array) -> None: ...
+
+    @abc.abstractmethod
+    def dgrad_gemm(self, exps: Array, weight: Array) -> None: ...
+
+    @abc.abstractmethod
+    def wgrad_gemm(self, exps: Array, out: Array, smoothing: SmoothingTerm | None) -> None: ...
+
+    def chosen_splits(self) -> Array:
+        return None
+
+    def finish_gradient(self, classes: range) -> None:
+        """Make the last slice's logit gradient, where that is not E times a scale."""
+        raise NotImplementedError
+
+    @staticmethod
+    def finished(steps: list[Step]) -> list[Step]:
+        return steps
+
+    # The steps of a chunk
+
+    def load(self, index: int, places: range) -> None:
+        """A chunk of ignored tokens alone has steps too: they write its tokens' zeros."""
+        self.index, self.places, self.is_first_slice, self.adds = index, places, True, index > 0
+        self.chunk = Chunk(self.order, places.start, len(places))
+        if self.has_objective:  # it takes neighbouring tokens, so the chunk orders its own
+            start, stop = (Dynamic(_chunk_bound, (index, which)) for which in ("start", "stop"))
+            self.tokens, order = TokenRange(start, stop, len(places)), self.scratch.order
+            self.steps.append(order_tokens(self.criterion, None, order, self.tokens, self.vocab))
+            self.chunk = Chunk(order, 0, len(places))
+        if self.phase.saves_exps:
+            self._use_saved(slice(places.start, round_up(places.stop, GEMM.block_m)))
+        self.steps.append(
+            gather_rows(
+                self.chunk, self.head, self.criterion.target, self.options.first_class,
+                self.transform, self.scratch.rows, all_rows=not self.backend.reads_count,
+            )
+        )  # fmt: skip
+        if self.phase.kind == "recompute":
+            self.row_factors(self.scratch.rounding)
+        elif self.options.shards:
+            self.steps.append(
+                host_call(shards.add_up, self.scratch.rows.target_logit, self.options)
+            )
+
+    def _use_saved(self, rows: slice) -> None:
+        exps, row_scale, uniform, inputs = self.workspace.saved
+        gathered = self.scratch.rows._replace(inputs=inputs[rows]) if inputs else self.scratch.rows
+        self.scratch = self.scratch._replace(
+            rows=gathered, exps=exps[:, rows], row_scale=row_scale[rows],
+            uniform=uniform and uniform[rows],
+        )  # fmt: skip
+
+    def row_factors(self, rounding: Array) -> None:
+        workspace, scratch = self.workspace, self.scratch
+        self.steps.append(
+            row_factors(
+                self.chunk, workspace.results.softmax, workspace.grad_output, self.vocab,
+                self.transform, self.criterion, scratch.row_factors, rounding, scratch.row_scale,
+            )
+        )  # fmt: skip
+
+    def exps(self, classes: range) -> Array:
+        return self.scratch.exps[: ceil_div(len(classes), GEMM.block_n)]
+
+    def _exponentiate(self, classes: range, keeps_exps: bool) -> ExpSlice | None:
+        exps, scratch = self.exps(classes) if keeps_exps else None, self.scratch
+        self.logits_gemm(classes, exps)
+        if exps is None or not self.backend.has_row_scale:
+            return None
+        own = self.statistics.of_classes(classes)
+        split_k = self.split_k if scratch.carried else (None, None)
+        sums = own.capped_sum or own.exp_sum
+        return ExpSlice(*Exps.of(exps), own.peak, sums, scratch.rounding, scratch.carried, *split_k)
+
+    def partial_softmax(self, classes: range) -> None:
+        if (exps := self._exponentiate(classes, self.phase.with_dgrad)) is not None:
+            own, rows = self.statistics.of_classes(classes), self.scratch.rows
+            self.steps.append(rescale_slice(self.chunk, rows, own, exps, self.is_first_slice))
+
+    def finish_softmax(self, classes: range) -> None:
+        scratch, exps = self.scratch, self._exponentiate(classes, self.phase.makes_gradients)
+        whole = self._join_the_shards() if self.options.shards else self.statistics
+        gradient = None
+        if exps is not None and not self.has_objective:
+            gradient = RowGradient(self.workspace.grad_output, scratch.row_scale, scratch.uniform)
+        self.steps.append(
+            finish_rows(
+                self.chunk, scratch.rows, whole, self.vocab, self.transform, self.criterion,
+                self.workspace.results, gradient, exps,
+            )
+        )  # fmt: skip
+        if self.has_objective:
+            self._objective(classes)
+        elif self.phase.makes_gradients and not self.backend.has_row_scale:
+            self.finish_gradient(classes)
+
+    def _join_the_shards(self) -> TileStatistics:
+        """Return statistics in which each rank stands as one tile."""
+        kept, rows = self.backend.shard_statistics(self.phase), self.scratch.rows
+        own, everyone = self.scratch.shard_statistics, self.scratch.all_statistics
+        first_class, out = self.options.first_class, _in_planes(own, kept)
+        self.steps.append(join_shard(self.chunk, rows, self.statistics, first_class, out))
+        self.steps.append(host_call(shards.gather_into, own, everyone, self.options))
+        ranks, planes, size = everyone.shape
+        by_plane = everyone.recast(torch.float32, (planes, ranks, size), (size, planes * size, 1))
+        return _in_planes(by_plane, kept)
+
+    def _objective(self, classes: range) -> None:
+        workspace, scratch = self.workspace, self.scratch
+        self.steps += _target_logprobs(self.plan, self.tokens)
+        self.steps.append(host_call(Run.call_objective, RUN, self.index, workspace.exchange))
+        self.steps.append(
+            apply_score_gradients(
+                self.chunk, scratch.rows, self.statistics, workspace.results.softmax,
+                workspace.grad_output, self.transform, self.criterion, self.exps(classes),
+                scratch.rounding, scratch.row_scale,
+                workspace.excess_error if self.backend.takes_log_of_exps else None,
+                unscaled=workspace.targets is not None,
+            )
+        )  # fmt: skip
+        self._scatter_gradients(classes)
+        if self.plan.waits_to_redo:
+            self.steps.append(host_call(Run.report_error, RUN, self.index, workspace.excess_error))
+
+    def recompute(self, classes: range) -> None:
+        self.recompute_gemm(classes, self.exps(classes))
+        self._scatter_gradients(classes)
+
+    def _scatter_gradients(self, classes: range) -> None:
+        workspace, first = self.workspace, self.options.first_class
+        if workspace.targets is not None:
+            self.steps.append(
+                gathered_targets.scatter_gradients(
+                    self.chunk, workspace.targets, workspace.own.sorted_targets,
+                    workspace.results.softmax, workspace.grad_output, self.transform,
+                    self.criterion, self.exps(classes),
+                    range(first + classes.start, first + classes.stop), self.scratch.rounding,
+                )
+            )  # fmt: skip
+
+    def dgrad(self, classes: range) -> None:
+        self.dgrad_gemm(self.exps(classes), self.head.weight[classes.start : classes.stop])
+        self.is_first_slice = False
+
+    def finish_dgrad(self) -> None:
+        """Where E has a scale for each row, this also applies it to X, for wgrad."""
+        phase, scratch, scales = self.phase, self.scratch, None
+        has_wgrad = bool(phase.wgrad_classes and self.out.weight) and not phase.saves_exps
+        is_scaled = phase.kind == "softmax" and self.backend.has_row_scale
+        if not phase.with_dgrad and not (has_wgrad and is_scaled):
+            return
+        if is_scaled:
+            inputs = scratch.rows.inputs if has_wgrad else None
+            scales = RowScales(scratch.row_scale, scratch.uniform, scratch.weight_sum, inputs)
+        if scratch.input_sum is not None:
+            rows, groups = scratch.rows.inputs[: self.chunk.size], scratch.input_sum_groups
+            self.steps += column_sums(rows, scratch.uniform, groups, scratch.input_sum)
+        sums = rounding = out = None
+        if phase.with_dgrad:
+            rounding = Rounding(scratch.rounding, scratch.rows.labels, self.head.weight)
+            sums, out = self.dgrad_sums(), self.out.input
+        self.steps.append(
+            finish_dgrad(
+                self.chunk, self.backend.hidden, sums, rounding, out, scales, self.zeroes_ignored
+            )
+        )
+
+    def dgrad_sums(self) -> SplitK:
+        """Return where dgrad has left its result."""
+        return self.split_k
+
+    def wgrad(self, classes: range) -> None:
+        self.bias_gradient(exps := self.exps(classes), classes)
+        if self.out.weight is not None:
+            self.wgrad_gemm(exps, self.weight_rows(classes), self.smoothing_term(classes))
+
+    def smoothing_term(self, classes: range) -> SmoothingTerm | None:
+        weights = self.shard_criterion.of_classes(classes).smoothing_weight
+        return self.scratch.input_sum and SmoothingTerm(weights, self.scratch.input_sum)
+
+    def bias_gradient(self, exps: Array, classes: range) -> None:
+        if self.out.bias is None:
+            return
+        scratch, weights = self.scratch, self.shard_criterion.smoothing_weight
+        term = UniformTerm(scratch.uniform, weights) if scratch.uniform else UniformTerm()
+        self.steps += column_sums(
+            exps[:, : self.chunk.size], scratch.row_scale, scratch.column_sums or scratch.shared,
+            self.out.bias[classes.start : classes.stop], self.adds, term,
+        )  # fmt: skip
+
+    def copy(self, out: Array, source: Array) -> None:
+        self.steps.append(Call(Tensor.copy_, (out, source)))
+
+    # The steps of a "wgrad" phase
+
+    def prepare_saved(self) -> None:
+        saved, scratch, inputs = self.workspace.saved, self.scratch, self.scratch.rows.inputs
+        self.index, self.places = 0, range(self.backend.tokens)
+        self.chunk = Chunk(self.order, 0, len(self.places))
+        source = saved.inputs or self.head.input
+        grad_output = saved.inputs and self.workspace.grad_output  # forward's is already in E
+        if saved.uniform is not None:
+            self.steps.append(
+                scale_rows(self.order, source, saved.uniform, grad_output, inputs, scratch.uniform)
+            )
+            self.steps += column_sums(inputs, None, scratch.column_sums, scratch.input_sum)
+        self.steps.append(
+            scale_rows(self.order, source, saved.row_scale, grad_output, inputs, scratch.row_scale)
+        )
+        self.bias_gradient(saved.exps, self.phase.wgrad_classes)
+
+    def saved_wgrad(self, part: WgradSlice) -> None:
+        exps, classes = self.workspace.saved.exps[tiles_of(part.classes)], part.classes
+        if part.copied:
+            self.copy(self.scratch.exps[: len(exps)], exps)
+            exps = self.scratch.exps[: len(exps)]
+        self.wgrad_gemm(exps, self.weight_rows(classes), self.smoothing_term(classes))
+
+
+def _in_planes(planes: Buffer, kept: TileStatistics) -> TileStatistics:
+    """Give each statistic that is kept one plane of floats."""
+    free = (planes[at] for at in range(len(planes)))
+    statistics = TileStatistics._make([next(free) if is_kept else None for is_kept in kept])
+    if (argmax := statistics.argmax) is None:
+        return statistics
+    return statistics._replace(argmax=argmax.recast(torch.int32, argmax.shape, argmax.strides))

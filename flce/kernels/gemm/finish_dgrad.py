@@ -1,0 +1,123 @@
+"""The row scales, applied on the small side: to the rows of dX, and to X ahead of product 3."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from flce.integers import ceil_div
+from flce.kernels.elementwise import load_wide, store_narrow
+from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows, present_rows
+from flce.kernels.gemm.dgrad import SplitK, split_count
+from flce.kernels.gemm.tiles import BLOCK_N
+from flce.kernels.interpreter import INTERPRETED, await_predecessor
+from flce.operands import Array
+from flce.runtime.launch import PDL, Launch, strides_of
+
+_BLOCK_ROWS = 64 if INTERPRETED else 8
+_BLOCK_COLUMNS = 256
+_AMOUNT_TILES = tl.constexpr(32)
+
+
+class Rounding(NamedTuple):
+    """What rounding took from the sum of each row of the logit gradient, and where it goes back.
+
+    That sum is about 0, so a mean that W's rows share cancels from dX, unless the sum is off.
+    """
+
+    amounts: Array  # (tiles, rows), to add up over the tiles
+    labels: Array  # (rows,) int32; the target's row of W takes the amount
+    weight: Array  # (classes, H)
+
+
+class RowScales(NamedTuple):
+    """dX = row_scale * (sum of partials + rounding) - uniform * weight_sum."""
+
+    row_scale: Array  # (rows,)
+    uniform: Array | None  # (rows,)
+    weight_sum: Array | None  # (H,), under label smoothing
+    inputs: Array | None  # (rows, H), scaled in place
+
+
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "classes"])
+def _finish_dgrad(
+    order: TokenOrder,
+    start: tl.tensor,
+    size: tl.tensor,
+    split_k: SplitK,  # None when `out` is
+    rounding: Rounding,  # likewise
+    weight_stride: tl.tensor,
+    weight_step: tl.tensor,
+    classes: tl.tensor,
+    amounts_stride: tl.tensor,
+    amount_tiles: tl.tensor,
+    out: "tl.tensor | None",
+    scales: RowScales,  # None unless SCALED
+    hidden: tl.tensor,
+    SCALED: tl.constexpr,
+    ZEROES_IGNORED: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    await_predecessor()
+    column_blocks = tl.cdiv(hidden, BLOCK_COLUMNS)
+    first_row = (tl.program_id(0) // column_blocks).to(tl.int64) * BLOCK_ROWS
+    rows = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+    columns = (
+        tl.program_id(0) % column_blocks * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    )
+    live = live_rows(order, start, size)
+    counted, valid = rows < live, columns < hidden
+    if SCALED:
+        row_scale = load_wide(scales.row_scale + rows, counted)
+        if scales.inputs is not None:
+            inputs = scales.inputs + rows * hidden + columns
+            store_narrow(inputs, load_wide(inputs, counted & valid) * row_scale, counted & valid)
+    if out is not None:
+        total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+        for split in range(split_count(split_k.splits)):
+            split_rows = split * tl.cdiv(live, BLOCK_N) * BLOCK_N + rows
+            total += load_wide(split_k.partials + split_rows * hidden + columns, counted & valid)
+        labels = tl.load(rounding.labels + rows, mask=counted, other=0)
+        labels = tl.where(labels < 0, rows % classes, labels)  # any row has the shared mean
+        at = (
+            rounding.weight
+            + labels.to(tl.int64) * weight_stride
+            + columns.to(tl.int64) * weight_step
+        )
+        amount = tl.zeros((BLOCK_ROWS, 1), tl.float32)
+        for first in range(0, amount_tiles, _AMOUNT_TILES):
+            tiles = first + tl.arange(0, _AMOUNT_TILES)[None, :]
+            amounts = rounding.amounts + tiles * amounts_stride + rows
+            amount += tl.sum(load_wide(amounts, counted & (tiles < amount_tiles)), 1)[:, None]
+        total += amount * load_wide(at, counted & valid)
+        if SCALED:
+            total *= row_scale
+            if scales.weight_sum is not None:
+                weight_sum = load_wide(scales.weight_sum + columns, valid)
+                total -= load_wide(scales.uniform + rows, counted) * weight_sum
+        written = rows < present_rows(order, start, size) if ZEROES_IGNORED else counted
+        tokens = tl.load(order.tokens + start + rows, mask=written, other=0)
+        total = tl.where(counted, total, 0.0)
+        store_narrow(out + tokens * hidden + columns, total, written & valid)
+
+
+def finish_dgrad(
+    chunk: Chunk,
+    hidden: int,
+    split_k: SplitK | None,
+    rounding: Rounding | None,
+    out: Array | None,  # dX
+    scales: RowScales | None,
+    zeroes_ignored: bool,  # or else it leaves their rows of dX alone
+) -> Launch:
+    layout = (0, 0, 0, 0, 0)
+    if rounding is not None:
+        amounts, _, weight = rounding
+        layout = (*strides_of(weight), len(weight), amounts.stride(0), len(amounts))
+    return Launch(
+        _finish_dgrad, (ceil_div(chunk.size, _BLOCK_ROWS) * ceil_div(hidden, _BLOCK_COLUMNS),),
+        *chunk, split_k, rounding, *layout, out, scales, hidden,
+        SCALED=scales is not None, ZEROES_IGNORED=zeroes_ignored, BLOCK_ROWS=_BLOCK_ROWS,
+        BLOCK_COLUMNS=_BLOCK_COLUMNS, **PDL,
+    )  # fmt: skip

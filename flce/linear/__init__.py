@@ -1,1 +1,0 @@
-"""The losses over a linear head: they carry out a plan, and decide nothing."""

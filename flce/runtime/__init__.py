@@ -1,0 +1,1 @@
+"""Memory, programs and direct launches. It runs what a backend lists, and decides nothing."""
