@@ -21,8 +21,8 @@ from flce.kernels.elementwise import (
 )
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.gather import ChunkRows
-from flce.kernels.gemm.tiles import COLUMNS, ROWS, logit_tile, stacked, tile_at
-from flce.kernels.interpreter import await_predecessor, fast_log, narrow
+from flce.kernels.gemm.tiles import COLUMNS, ROWS, halves, logit_tile, stacked, tile_at
+from flce.kernels.interpreter import INTERPRETED, await_predecessor, fast_log, narrow
 from flce.kernels.launch import OVERLAPPED, Array, Launch, Tiled
 from flce.kernels.rows.token_terms import smoothing_weights
 from flce.operands import Criterion, Transform
@@ -38,6 +38,8 @@ from flce.plan.tiles import (
 
 # exp(32) = 2^46 leaves most of the exponent range to the sums and scales that follow.
 _HEADROOM = tl.constexpr(32.0)
+# A thread holds the same two places in each group of so many columns of the accumulators.
+_GROUP = tl.constexpr(COLUMNS.value // 2 if INTERPRETED else 8)
 
 
 class TileStatistics(NamedTuple):
@@ -89,8 +91,27 @@ def _fetch_tile(
 
 
 @triton.jit
+def _argmax(logits: tl.tensor, peak: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    groups = logits.reshape(logits.shape[0], COLUMNS // GROUP, GROUP)
+    starts = GROUP * tl.arange(0, COLUMNS // GROUP)[None, :, None]
+    first = tl.min(tl.where(groups == peak[:, None, None], starts, COLUMNS), 1)
+    return tl.min(first + tl.arange(0, GROUP)[None, :], 1)
+
+
+@triton.jit
+def _add_products(sums: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Add one group of columns after another. Triton 3.9 sums as a tree, which spills."""
+    if left.shape[1] > sums.shape[1]:
+        lefts, rights = halves(left), halves(right)
+        return _add_products(_add_products(sums, lefts[0], rights[0]), lefts[1], rights[1])
+    else:
+        return tl.fma(left, right, sums)
+
+
+@triton.jit
 def exponentiate(
     logits: tl.tensor,  # of the j-th tile of classes, transformed
+    factors: "tl.tensor | None",  # positive, one a row: what the logits must yet be multiplied by
     j: tl.tensor,
     at: tl.tensor,  # the rows' places in `statistics`
     target_logit: tl.tensor,
@@ -100,11 +121,18 @@ def exponentiate(
     vocab: tl.tensor,
     criterion: Criterion,
     RAGGED: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> tl.tuple:
-    """Store the statistics that options ask for. Return the peak, the shift, E and its sum."""
+    """Store the statistics that options ask for. Return the peak, the shift, E and its sum.
+
+    A GROUP over 1 spares registers: columns are compared by their groups' starts, which are
+    constants. So do `factors`, since the products are then never held beside the logits.
+    """
     columns = tl.arange(0, COLUMNS)
-    valid = (columns < vocab - j * COLUMNS)[None, :] if RAGGED else True
+    starts, places = (columns & -GROUP)[None, :], (columns & (GROUP - 1))[None, :]
+    valid = starts < vocab - j * COLUMNS - places if RAGGED else True
     if statistics.logit_sum is not None:
+        tl.static_assert(factors is None)
         if criterion.smoothing_weight is not None:  # 0 past the last class and for a masked one
             weights = smoothing_weights(j * COLUMNS + columns, criterion, vocab)[None, :]
             weighted = tl.where(weights != 0.0, logits, 0.0) * weights
@@ -115,16 +143,18 @@ def exponentiate(
         logits = tl.where(valid, logits, -INFINITY)
     peak = tl.max(logits, 1)
     if statistics.argmax is not None:
-        first = tl.min(tl.where(logits == peak[:, None], columns[None, :], COLUMNS), 1)
-        tl.store(statistics.argmax + at, first_class + j * COLUMNS + first)
+        tl.store(statistics.argmax + at, first_class + j * COLUMNS + _argmax(logits, peak, GROUP))
+    if factors is not None:
+        peak, logits = peak * factors, logits * factors[:, None]
     shift = tile_shift(peak, target_logit)[:, None]
     shifted = logits - shift
-    is_target = columns[None, :] == (labels - (first_class + j * COLUMNS))[:, None]
+    is_target = starts == (labels - (first_class + j * COLUMNS))[:, None] - places
     terms = tl.where(is_target, 0.0, exp(shifted))
-    exp_sum = tl.sum(terms, 1)
     if statistics.moment is not None:
-        tl.store(statistics.moment + at, tl.sum(terms * finite_exponent(shifted), 1))
-    return peak, shift, terms, exp_sum
+        sums = tl.zeros((terms.shape[0], GROUP if GROUP > 1 else COLUMNS), tl.float32)
+        sums = _add_products(sums, terms, finite_exponent(shifted))
+        tl.store(statistics.moment + at, tl.sum(sums, 1))
+    return peak, shift, terms, tl.sum(terms, 1)
 
 
 @triton.jit
@@ -148,10 +178,13 @@ def _finish_tile(
     rows, columns = i * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     classes, at = j * COLUMNS + columns, tl.cast(j, tl.int64) * statistics_stride + rows
     logits = transform_logits(logits, classes, classes < vocab, transform)
-    logits = tempered(logits, transform, rows, True)
+    factors = None
+    if transform.temperatures is not None:
+        factors = tempered(tl.full((ROWS,), 1.0, tl.float32), transform, rows, True)
     peak, shift, terms, exp_sum = exponentiate(
-        logits, j, at, target_logit, labels, statistics, first_class, vocab, criterion, RAGGED
-    )
+        logits, factors, j, at, target_logit, labels, statistics, first_class, vocab, criterion,
+        RAGGED, 1 if statistics.argmax is None else _GROUP,
+    )  # fmt: skip
     if out is not None:
         if SLOPED:  # keeping the logits until here would spill registers
             logits = untempered(shift + finite_exponent(fast_log(terms)), transform, rows, True)

@@ -92,8 +92,8 @@ def _exp_tiles(
     logits = tempered(logits, transform, rows, True)
     at = j.to(tl.int64) * statistics_stride + rows
     peak, _, terms, exp_sum = exponentiate(
-        logits, j, at, tl.load(gathered.target_logit + rows), tl.load(gathered.labels + rows),
-        statistics, first_class, width, criterion, True,
+        logits, None, j, at, tl.load(gathered.target_logit + rows), tl.load(gathered.labels + rows),
+        statistics, first_class, width, criterion, True, 1,
     )  # fmt: skip
     tl.store(statistics.peak + at, peak)
     tl.store(statistics.exp_sum + at, exp_sum)

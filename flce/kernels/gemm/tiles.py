@@ -93,13 +93,19 @@ def logit_tile(
 
 
 @triton.jit
+def halves(tile: tl.tensor) -> tl.tuple:
+    """Return the left and the right columns. In the accumulators, that moves nothing."""
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
 def write_transposed(
     out: tl.tensor_descriptor, row: tl.tensor, column: tl.tensor, tile: tl.tensor, ADD: tl.constexpr
 ) -> None:
     """Store or add a float32 tile's transpose. One program owns it, so adding is deterministic."""
     WIDTH: tl.constexpr = tile.shape[1]
     if out.block_shape[0] < WIDTH:
-        left, right = tile.reshape(ROWS, 2, WIDTH // 2).permute(0, 2, 1).split()
+        left, right = halves(tile)
         write_transposed(out, row, column, left, ADD)
         write_transposed(out, row + WIDTH // 2, column, right, ADD)
     elif ADD:
