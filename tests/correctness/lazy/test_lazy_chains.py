@@ -66,17 +66,17 @@ class Chain:
 
     def index(self, z):
         rows, tokens = len(z), z.shape[:-1]
-        gather_logprobs = [self.choose.randrange(rows) for _ in range(rows)]
+        picked = [self.choose.randrange(rows) for _ in range(rows)]
         mask = np.array([self.choose.random() < 0.8 for _ in range(tokens.numel())])
         mask[0] = True
         mask, classes = mask.reshape(tuple(tokens)), slice(max(z.shape[-1] - 1, 8))
         everything = (slice(None),) * len(tokens)
         indices = [
             mask, torch.tensor(mask), (mask, ...), (torch.tensor(mask), classes), (mask, classes),
-            mask.reshape(rows, -1)[:, 0].tolist(), gather_logprobs, np.array(gather_logprobs),
-            torch.tensor(gather_logprobs, dtype=torch.int32), (None, np.int64(0), None), (..., classes),
+            mask.reshape(rows, -1)[:, 0].tolist(), picked, np.array(picked),
+            torch.tensor(picked, dtype=torch.int32), (None, np.int64(0), None), (..., classes),
             (True, *everything[1:], slice(3)), (*everything, classes, ...), (None, ...),
-            (gather_logprobs, ..., classes), (..., slice(None, None, 2), slice(None)),
+            (picked, ..., classes), (..., slice(None, None, 2), slice(None)),
         ]  # fmt: skip
         return z[self.choose.choice(indices)]
 
