@@ -9,7 +9,6 @@ import os
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from flce import _compat
 from flce.operands import BY_TOKEN, Operands, Wanted
@@ -80,6 +79,17 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
 
 
+Signature = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bool]
+
+
+def signatures(operands: Operands) -> tuple[Any, ...]:
+    """Return the dtype, shape, strides and alignment of each operand that is given."""
+    return tuple([
+        None if x is None else (x.dtype, x.shape, x.stride(), not x.data_ptr() % ALIGNMENT)
+        for x in operands
+    ])  # fmt: skip
+
+
 class Layout(NamedTuple):
     """An operand. The dimensions of its tokens are left out, so that N does not show."""
 
@@ -91,19 +101,14 @@ class Layout(NamedTuple):
     aligned: bool = True
 
     @classmethod
-    def of(cls, name: str, tensor: Tensor, token_dims: int) -> "Layout":
-        shape, strides = tensor.shape[token_dims:], tensor.stride()
-        token_stride: int | None
-        if tensor.is_contiguous():
-            strides, token_stride = (
-                dense_strides(shape),
-                shape.numel() * (tensor.ndim >= token_dims),
-            )
-        else:
-            token_stride = _flat_stride(tensor.shape[:token_dims], strides, shape.numel())
-            strides = strides[token_dims:]
-        aligned = not tensor.data_ptr() % ALIGNMENT
-        return cls(name, tensor.dtype, shape, strides, token_stride, aligned)
+    def of(cls, name: str, signature: Signature, token_dims: int) -> "Layout":
+        dtype, whole, strides, aligned = signature
+        shape = whole[token_dims:]
+        if 0 in whole or strides == dense_strides(whole):  # a scalar grad_output gets a stride of 0
+            token_stride = math.prod(shape) * (len(whole) >= token_dims)
+            return cls(name, dtype, shape, dense_strides(shape), token_stride, aligned)
+        flat = _flat_stride(whole[:token_dims], strides, math.prod(shape))
+        return cls(name, dtype, shape, strides[token_dims:], flat, aligned)
 
     @classmethod
     def dense(cls, name: str, dtype: torch.dtype, *shape: int) -> "Layout":
@@ -142,16 +147,23 @@ class Problem(NamedTuple):
     @classmethod
     def of(cls, operands: Operands, wanted: Wanted, options: Any) -> "Problem":
         """Return the problem of exactly these operands."""
-        input = operands.input
-        token_dims, tokens, is_sparse = input.ndim - 1, input.shape[:-1].numel(), False
+        device = describe(operands.input.device, options.backend)
+        return cls._of_signatures(device, signatures(operands), wanted, options)
+
+    @classmethod
+    @functools.lru_cache(maxsize=256)
+    def _of_signatures(
+        cls, device: Device, given: tuple[Any, ...], wanted: Wanted, options: Any
+    ) -> "Problem":
+        token_shape, is_sparse = given[0][1][:-1], False
+        tokens = math.prod(token_shape)
         layouts = [
-            None if x is None else Layout.of(name, x, token_dims if name in BY_TOKEN else 0)
-            for name, x in zip(Operands._fields, operands, strict=True)
+            x and Layout.of(name, x, len(token_shape) if name in BY_TOKEN else 0)
+            for name, x in zip(Operands._fields, given, strict=True)
         ]
         if (most := options.max_counted) is not None:  # it may be new in every call
             is_sparse = 4 * most < 3 * tokens
             options = dataclasses.replace(options, max_counted=None)
-        device = describe(input.device, options.backend)
         return cls(
             device, Operands._make(layouts), wanted, options, tokens, tokens, 1, True, is_sparse
         )

@@ -230,9 +230,13 @@ class HeadBackend(abc.ABC):
         )
         owner = SAVED if schedule == "save" and self.is_tiled else SCRATCH
         workspace = cross_entropy_workspace(problem, memory, head, made, owner)
-        if self.options.objective:
-            workspace = workspace._replace(excess_error=memory.per_token(torch.float32))
-        return workspace
+        terms = self.error_terms
+        return workspace._replace(excess_error=memory.new(torch.float32, terms) if terms else None)
+
+    @property
+    def error_terms(self) -> int:
+        """The length of `excess_error`."""
+        return self.tokens * self.options.objective
 
     def for_search(self, workspace: Workspace, memory: Allocator) -> Workspace:
         """Add what "recompute" phases need of the phase before them."""

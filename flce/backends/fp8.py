@@ -23,10 +23,10 @@ from flce.kernels.fp8.operands import Centring, narrow_columns
 from flce.kernels.fp8.tail import ClassTail, narrow_tail
 from flce.kernels.fp8.wgrad import add_large_weight_terms, fp8_wgrad
 from flce.kernels.gemm.dgrad import SplitK
-from flce.operands import Array, Results
+from flce.operands import Array
 from flce.options import fp8_refusal
-from flce.runtime.passes import Phase, Schedule
-from flce.runtime.workspace import Allocator, Buffer, Workspace, floats
+from flce.runtime.passes import Phase
+from flce.runtime.workspace import Buffer, floats
 
 _LEAST_HIDDEN = 1025  # under it, rounding E to FP8 takes most of what the GEMMs save
 _SHARE_OF_BFLOAT16_TIME = 0.55
@@ -155,12 +155,9 @@ class Fp8Backend(FusedBackend):
     def may_redo(self, phase: Phase) -> bool:
         return phase.kind == "softmax"
 
-    def workspace(self, memory: Allocator, made: Results, schedule: Schedule) -> Workspace:
-        workspace = super().workspace(memory, made, schedule)
-        terms = self.tokens + ceil_div(
-            self.classes, FP8_DEPTH
-        )  # one more for each strip of classes
-        return workspace._replace(excess_error=memory.new(torch.float32, terms))
+    @property
+    def error_terms(self) -> int:
+        return self.tokens + ceil_div(self.classes, FP8_DEPTH)  # one more for each strip of classes
 
     def scratch(self, phase: Phase) -> Scratch:
         rows, hidden = round_up(phase.tokens, GEMM.block_m), self.hidden

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from flce.backends.base import MOST_ROUNDINGS
+from flce.backends.rows import RowsBackend
 from flce.backends.select import runs_kernels
 from flce.integers import next_power_of_two, round_up
 from flce.plan.divergence import plan_distillation
@@ -21,14 +22,16 @@ _SMALL_STEP, _STEP, _FEW_TOKENS = 128, 256, 1024
 _SHARE = 32
 
 
+@functools.lru_cache(maxsize=CACHED_PLANS)
 def plan_pass(problem: Problem) -> PassPlan:
     """Return the plan of any function's forward, or of its backward."""
     if problem.operands.linear_weight is None:
-        return _cached(_plan_rows, problem)
+        return RowsBackend(problem).plan()
     planner = plan_linear if problem.operands.teacher_weight is None else plan_distillation
     return _cached(planner, widened(problem)) or _cached(planner, problem)
 
 
+@functools.lru_cache(maxsize=CACHED_PLANS)
 def plan_with_objective(problem: Problem) -> ObjectivePlan:
     return _cached(plan_objective, widened(problem)) or _cached(plan_objective, problem)
 
@@ -68,12 +71,6 @@ def _cached(planner: Callable[[Problem], Any], problem: Problem) -> Any:
         return plan
     inside = dataclasses.replace(inside, relatives=functools.partial(_relatives, planner, problem))
     return plan._replace(inside=inside) if isinstance(plan, ObjectivePlan) else inside
-
-
-def _plan_rows(problem: Problem) -> PassPlan:
-    from flce.backends.rows import RowsBackend
-
-    return RowsBackend(problem).plan()
 
 
 def _relatives(planner: Callable[[Problem], Any], problem: Problem) -> Iterator[PassPlan]:

@@ -1,6 +1,7 @@
 """A pass: one forward or backward over the logits. Its plan, its peak memory, and its execution."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -189,6 +190,10 @@ class PassPlan:
         memory.results(result_shapes(problem.operands, problem.wanted, problem.options))
         return cls(problem, backend, "empty", memory)
 
+    @functools.cached_property
+    def borrows_dw(self) -> bool:
+        return any(x.phase.free_bytes or x.phase.saved_at is not None for x in self.phases)
+
     @property
     def has_gradient_outputs(self) -> bool:
         return not self.memory.outputs.keys().isdisjoint(GRADIENTS)
@@ -296,11 +301,11 @@ def execute(plan: PassPlan, operands: Operands, run: Run, saved: Tensor | None =
     tensors.update({SAVED: saved}, **made)
     for name, shape in memory.scratch.items():
         tensors[name] = new(shape.sizes, dtype=shape.dtype)
-    if any(x.phase.free_bytes or x.phase.saved_at is not None for x in plan.phases):
+    if plan.borrows_dw:
         free = made["grad_weight"].view(-1).view(torch.uint8)
         tensors[FREE_ROWS] = free[: len(free) - len(free) % BUFFER_ALIGNMENT]
         del free
-    run = run._replace(tensors=tensors)
+    run = Run(run.tokens, run.most_counted, tensors, *run[3:])
     for name, buffer in memory.copies.items():
         run.view(buffer).view(tensors[name].shape).copy_(tensors[name])
     plan.backend.run(plan, run)

@@ -41,7 +41,13 @@ def explained_on(device, *sizes, dtype=torch.bfloat16, frozen=False, **options):
 
 
 def forget_plans():
-    for cached in (ranges._cached, plan_linear, plan_distillation):
+    for cached in (
+        ranges.plan_pass,
+        ranges.plan_with_objective,
+        ranges._cached,
+        plan_linear,
+        plan_distillation,
+    ):
         cached.cache_clear()
     PROGRAMS.programs.clear()
 

@@ -1,6 +1,7 @@
 """Time and peak memory of linear_cross_entropy, beside the bare matrix products of each shape."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -87,6 +88,22 @@ def test_in_place(gate):
 
 def test_two_passes(gate):
     gate(*beside_the_floor(make_inputs(Workload(8192, 2048, 128256), CUDA), max_scratch="least"))
+
+
+@pytest.mark.parametrize("max_scratch", [None, "least"], ids=["default", "least"])
+def test_a_new_n_in_every_call(gate, max_scratch):
+    """The sizes fill the same tiles, so the GPU's work is the same. No shape recurs soon."""
+    input, head, target = inputs = make_inputs(Workload(2048, 2048, 128256), CUDA)
+    shapes = itertools.cycle([(*[1] * ones, n) for ones in range(8) for n in range(2048, 1920, -1)])
+
+    def step():
+        shape = next(shapes)
+        rows = input.detach()[: shape[-1]].view(*shape, -1).requires_grad_()
+        labels = target[: shape[-1]].view(shape)
+        loss = flce.linear_cross_entropy(rows, head, labels, max_scratch=max_scratch)
+        torch.autograd.grad(loss, (rows, head))
+
+    gate(step, floor(inputs, "full"))
 
 
 def test_softmax_kept_until_backward(gate):

@@ -34,7 +34,8 @@ def test_kernels_compile_fit_and_serve_every_n(architecture):
     kernels, model = json.loads(run.stdout), GPU_MODELS[architecture]
 
     products = PRODUCTS if model.has_fused_kernels else set()
-    absent = set() if model.has_fused_kernels else PRODUCTS | every_kernel("fp8")
+    only_fused = PRODUCTS | every_kernel("fp8") | {"_decide_redo"}
+    absent = set() if model.has_fused_kernels else only_fused
     assert {kernel["kernel"] for kernel in kernels} == every_kernel() - absent
     assert {kernel["kernel"] for kernel in kernels if kernel["tensor_cores"]} == products
     assert [kernel for kernel in kernels if kernel["shared"] > model.shared_bytes] == []

@@ -42,7 +42,7 @@ from flce.problem import GPU_MODELS, Device
 def test_logits_in_several_pieces(route, names):
     batch = make_batch(route.dtype, 1024, 16, 4500, bias="bias" in names, ignored=0.8)
     options = loss_options(names.split(), batch.target, 4500)
-    assert phases_of(planned(batch, route.backend, **options))[0].piece < 4500
+    assert phases_of(planned(batch, route.backend, **options))[0].logits_width < 4500
     check(batch, route, max_counted="count", **options)
 
 

@@ -85,7 +85,7 @@ def test_autograd_takes_the_stored_gradients_without_a_copy(route):
     batch = make_batch(route.dtype, bias=True)
     leaves = batch.leaves()
     loss = loss_of(batch, leaves, route)
-    addresses = [gradient.data_ptr() for gradient in loss.grad_fn.stored.gradients]
+    addresses = [gradient.data_ptr() for gradient in loss.grad_fn.precomputed.gradients]
     (2.5 * loss).backward()
     assert [leaf.grad.data_ptr() for leaf in leaves] == addresses
 

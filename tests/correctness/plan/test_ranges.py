@@ -15,6 +15,7 @@ from budgets import (
     planning_for,
     program_of,
 )
+from gemms import counted_gemms
 from harness import (
     CUBLAS_BF16,
     CUBLAS_HALF,
@@ -108,5 +109,7 @@ def test_an_objective_whose_rows_are_shorter_than_its_plans(route, max_counted, 
     plan = flce.explain(*arguments, of=flce.linear_objective, **options)
     assert plan.passes[0].problem.row_tokens == 68
     assert "3 chunks of 134 tokens" in plan.reason
-    check_objective(batch, route, max_counted=max_counted)
+    with counted_gemms() as gemms:
+        check_objective(batch, route, max_counted=max_counted)
+    assert (gemms.products, gemms.redone) == (3, 0)
     forget_plans()
