@@ -1,4 +1,4 @@
-"""The tile sizes of the kernels. It imports no Triton, so that any plan may read them."""
+"""The tile sizes of the kernels. This module imports no Triton, so any plan may read them."""
 
 from typing import NamedTuple
 
@@ -6,30 +6,30 @@ from flce.integers import ceil_div, next_power_of_two
 
 
 class GemmConfig(NamedTuple):
-    """dgrad and wgrad make their outputs transposed, so H is padded only to `block_m`."""
+    """dgrad and wgrad compute their outputs transposed, so H is padded only to `block_m`."""
 
     block_m: int
     block_n: int
     block_k: int
     num_warps: int
-    logits_stages: int  # one fewer, since its epilogue needs that shared memory
+    logits_stages: int  # one pipeline stage fewer, since the epilogue needs that shared memory
     gradient_stages: int
 
 
 GEMM = GemmConfig(128, 256, 64, num_warps=8, logits_stages=3, gradient_stages=4)
-STRIP_BYTES = 32768  # of an output: what fits in shared memory beside four stages of operands
+# The epilogue subtile that fits in shared memory beside four pipeline stages of operands.
+STRIP_BYTES = 32768
 RECOMPUTE_GROUP_M = 16
-MOST_SPLITS = 64
-STEPS_TO_WRITE_A_TILE = 8
-SUMMED_ROWS = 256  # that one program of a column sum takes
+MOST_SPLITS = 64  # of dgrad's split-K
+STEPS_TO_WRITE_A_TILE = 8  # the cost of an epilogue, in mainloop iterations
+SUMMED_ROWS = 256  # the rows that one program of a column sum adds up
 _GROUP_ELEMENTS = 2**23
-# The FP8 products.
-FP8_DEPTH = 128
-# Their sums keep 14 bits and cut each term off there, so the error grows with a sum's length.
-FP8_RUN_STEPS = 8  # of product 2
-FP8_MOST_TOKENS = 8192  # of product 3
+FP8_DEPTH = 128  # BLOCK_K of the FP8 GEMMs
+# FP8 tensor cores truncate each term to a 14-bit accumulator, so the error grows with K.
+FP8_RUN_STEPS = 8  # the most mainloop iterations before dgrad promotes its accumulator
+FP8_MOST_TOKENS = 8192  # the longest K of wgrad
 FP8_ROW_GROUPS = 16  # programs that share the rows of W or X
-LARGE_TERMS = 64  # of a token's logit gradient at most, which stay out of FP8
+LARGE_TERMS = 64  # the most elements of a token's logit gradient that stay out of FP8
 
 
 def tiles_of(classes: range) -> slice:
@@ -37,18 +37,18 @@ def tiles_of(classes: range) -> slice:
 
 
 def logits_group_m(hidden: int) -> int:
-    """Return how many tile rows of X stay in L2 while W streams past."""
+    """Return GROUP_M: how many row tiles of X stay in L2 while W streams past."""
     return min(max(16, ceil_div(_GROUP_ELEMENTS, GEMM.block_m * hidden)), 32)
 
 
 def row_block(vocab: int, elements: int) -> tuple[int, int]:
-    """Return the rows and columns that a row kernel takes at once: several narrow rows."""
+    """Return the rows and columns of a row kernel's block. Short rows share one block."""
     columns = min(next_power_of_two(vocab), elements)
     return min(elements // columns, 64), columns
 
 
 class LaneBlock(NamedTuple):
-    """What a program of the statistics kernel reads at once: each thread `steps` vectors."""
+    """The block that the statistics kernel loads at once. Each thread loads `steps` vectors."""
 
     steps: int
     rows: int
@@ -58,7 +58,7 @@ class LaneBlock(NamedTuple):
 
 def lane_block(vocab: int, vector: int, interpreted: bool) -> LaneBlock:
     vectors = next_power_of_two(ceil_div(vocab, vector))
-    if interpreted:  # it pays for each operation, not for each element
+    if interpreted:  # the interpreter's time goes by operations, not by elements
         lanes = min(ceil_div(vectors, 4), 2048 // vector)
         return LaneBlock(2, min(8192 // (lanes * vector), 64), lanes, vector)
     lanes = min(max(vectors // 16, 8), 256)

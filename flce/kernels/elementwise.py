@@ -20,7 +20,7 @@ def exp(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def finite_exponent(values: tl.tensor) -> tl.tensor:
-    """Lift what `exp` takes to 0 anyway, so that exp(x) * x is 0 for a masked logit, not NaN."""
+    """Clamp where `exp` is 0 anyway, so that exp(x) * x is 0 for a masked logit, not NaN."""
     return tl.maximum(values, -200.0)
 
 
@@ -38,7 +38,7 @@ def one_minus_exp(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh(values: tl.tensor) -> tl.tensor:
-    # The hardware's tanh has 11 bits: times a cap of 30, that is an error of 0.015 in a logit.
+    # The hardware's tanh has only 11 bits. Under a softcap of 30, a logit would be off by 0.015.
     square = values * values
     near_zero = values + values * square * (square * (2 / 15) - 1 / 3)
     elsewhere = 1.0 - 2.0 * fast_reciprocal(1.0 + tl.exp2(values * (2 * LOG2_E)))
@@ -49,6 +49,7 @@ def tanh(values: tl.tensor) -> tl.tensor:
 def transform_logits(
     logits: tl.tensor, classes: tl.tensor, valid: tl.tensor, transform: Transform
 ) -> tl.tensor:
+    """Apply the bias, the scale and the softcap. `tempered` applies the temperatures."""
     if transform.bias is not None:
         bias = widen(tl.load(transform.bias + classes, mask=valid, other=0.0))
         logits += bias
@@ -76,7 +77,7 @@ def transform_stored_logits(
 def tempered(
     values: tl.tensor, transform: Transform, tokens: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """Divide each token's number, or its row, by the token's own temperature, if it has one."""
+    """Divide each token's value or row by that token's temperature, if there is one."""
     if transform.temperatures is not None:
         inverse = 1.0 / tl.load(transform.temperatures + tokens, mask=mask, other=1.0)
         values *= inverse[:, None] if len(values.shape) > len(inverse.shape) else inverse
@@ -87,20 +88,22 @@ def tempered(
 def untempered(
     values: tl.tensor, transform: Transform, tokens: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """Return the logits as the softcap left them."""
+    """Undo `tempered` under a softcap, since `through_softcap` needs the capped logits."""
     if transform.temperatures is not None and transform.softcap is not None:
-        own = tl.load(transform.temperatures + tokens, mask=mask, other=1.0)
-        values *= own[:, None] if len(values.shape) > len(own.shape) else own
+        temperatures = tl.load(transform.temperatures + tokens, mask=mask, other=1.0)
+        values *= (
+            temperatures[:, None] if len(values.shape) > len(temperatures.shape) else temperatures
+        )
     return values
 
 
 @triton.jit
 def through_softcap(gradient: tl.tensor, logits: tl.tensor, transform: Transform) -> tl.tensor:
-    """Multiply by the softcap's slope at the capped `logits`."""
+    """Backpropagate through the softcap: multiply by its slope at the capped `logits`."""
     if transform.softcap is not None:
         ratio = logits * (1.0 / transform.softcap)
         slope = 1.0 - ratio * ratio
-        if transform.bias is not None:  # a masked class has none
+        if transform.bias is not None:  # a masked class gets a slope of 0
             slope = tl.maximum(slope, 0.0)
         gradient *= slope
     return gradient
@@ -108,15 +111,16 @@ def through_softcap(gradient: tl.tensor, logits: tl.tensor, transform: Transform
 
 @triton.jit
 def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load as float32, with 0 where masked."""
     return widen(tl.load(pointers, mask=mask, other=0))
 
 
 @triton.jit
 def store_narrow(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Return what the rounding took away. See `FLOAT16_UNDERFLOW`."""
+    """Round to the pointers' dtype, store, and return the residual. See `FLOAT16_UNDERFLOW`."""
     stored = narrow(values, pointers.dtype.element_ty)
     tl.store(pointers, stored, mask=mask)
-    lost = values - widen(stored)
+    residual = values - widen(stored)
     if stored.dtype == tl.float16:
-        lost = tl.where(tl.abs(lost) <= _FLOAT16_UNDERFLOW, 0.0, lost)
-    return tl.where(mask, lost, 0.0)
+        residual = tl.where(tl.abs(residual) <= _FLOAT16_UNDERFLOW, 0.0, residual)
+    return tl.where(mask, residual, 0.0)

@@ -1,4 +1,4 @@
-"""Operations that Triton's CPU interpreter or some GPU gets wrong or lacks."""
+"""Wrappers for operations that Triton's CPU interpreter, or some GPU, gets wrong or lacks."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ if INTERPRETED:
 
 @triton.jit
 def await_predecessor() -> None:
-    """The first statement of a kernel that may be launched with `launch.PDL`."""
+    """Wait for the previous kernel. Any kernel launched with `launch.PDL` must start with this."""
     if not INTERPRETED and compiler_option("launch_pdl"):
         cuda.gdc_wait()
 
@@ -38,10 +38,10 @@ def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def split_bfloat16(values: tl.tensor) -> tl.tuple:
-    """Round float32 to bfloat16 on sm_80 or later. Also return what the rounding took away.
+    """Round float32 to bfloat16 on sm_80 or later, and also return the rounding residual.
 
-    Triton converts one number at a time where the result is read again, which is slower than
-    in pairs, and spills registers in a product's epilogue.
+    Where the result is read again, Triton converts one number at a time. That is slower than
+    converting pairs, and spills registers in a GEMM's epilogue.
     """
     if INTERPRETED:
         rounded = narrow(values, tl.bfloat16)
@@ -62,7 +62,7 @@ def split_bfloat16(values: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def fast_log(values: tl.tensor) -> tl.tensor:
-    """The hardware's logarithm: near 1 its error is 1e-7 absolute, not relative."""
+    """The hardware's logarithm. Near 1, its error of 1e-7 is absolute, not relative."""
     if INTERPRETED or compiler_option("backend_name") != "cuda":
         return tl.log(values)
     else:
@@ -71,7 +71,7 @@ def fast_log(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fast_reciprocal(values: tl.tensor) -> tl.tensor:
-    """The hardware's reciprocal, right to one rounding. It flushes subnormal numbers to 0."""
+    """The hardware's reciprocal, accurate to one rounding. It flushes subnormal numbers to 0."""
     if INTERPRETED or compiler_option("backend_name") != "cuda":
         return 1.0 / values
     else:
@@ -81,12 +81,12 @@ def fast_reciprocal(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # in float32, NumPy's sum would depend on a row's place in the tile
+def dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # in float32, NumPy's sum would depend on a row's position in the tile
         left, right = widen(left).to(tl.float64), widen(right).to(tl.float64)
-        return total + tl.dot(left, right, out_dtype=tl.float64).to(tl.float32)
+        return acc + tl.dot(left, right, out_dtype=tl.float64).to(tl.float32)
     else:
-        return tl.dot(left, right, total)
+        return tl.dot(left, right, acc)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The cross-entropy that `linear_jsd` mixes in. Its softmax has the divergence's peak."""
+"""The cross-entropy term of `linear_jsd`. Its softmax reuses the student's row max."""
 
 import triton
 import triton.language as tl
@@ -18,15 +18,15 @@ def load_labels(tokens: tl.tensor, counted: tl.tensor, distillation: Distillatio
 def cross_entropy_of_rows(
     student: tl.tensor,  # where each row starts
     labels: tl.tensor,
-    peak: tl.tensor,
-    rest: tl.tensor,  # sum(exp(logits - peak)) over all classes but the target
+    row_max: tl.tensor,
+    rest: tl.tensor,  # sum(exp(logits - row_max)) over all classes but the target
     vocab: tl.tensor,
     distillation: Distillation,
 ) -> tl.tuple:
     """Return the loss, one over the softmax's total, and the gradient at the target."""
     known = check_labels(labels, distillation.mixture, vocab)
     target_logit = load_wide(student + labels, known)
-    gap = peak - transform_stored_logits(target_logit, labels, known, distillation.student)
+    gap = row_max - transform_stored_logits(target_logit, labels, known, distillation.student)
     total = rest + exp(-gap)
     nll = tl.where(gap < 1.0, log1p(rest * exp(gap)), gap + tl.log(total))
     return nll, 1.0 / total, -rest / total
@@ -34,14 +34,14 @@ def cross_entropy_of_rows(
 
 @triton.jit
 def with_cross_entropy(
-    gradient: tl.tensor,  # the divergence's, of the logits over the temperature
-    shifted: tl.tensor,  # the student's logits less their peak
+    gradient: tl.tensor,  # of the divergence, with respect to logits / temperature
+    shifted: tl.tensor,  # the student's logits minus their row max
     is_target: tl.tensor,
     inverse_total: tl.tensor,
-    at_target: tl.tensor,
+    target_grad: tl.tensor,
     distillation: Distillation,
 ) -> tl.tensor:
     weight: tl.tensor = distillation.cross_entropy_weight
     weight /= distillation.inverse_temperature
-    own = tl.where(is_target, weight * at_target, (weight * inverse_total) * exp(shifted))
-    return distillation.divergence_weight * gradient + own
+    nll_grad = tl.where(is_target, weight * target_grad, (weight * inverse_total) * exp(shifted))
+    return distillation.divergence_weight * gradient + nll_grad

@@ -1,4 +1,8 @@
-"""The loss of two blocks of float32 logits, in three reads: softmaxes, loss, gradient."""
+"""The distillation loss of a student's and a teacher's float32 logits, and its gradient.
+
+The main kernel reads the logits three times: for the softmaxes, the loss and the gradient. A
+second kernel recomputes a slice's gradient from saved statistics. q is the student, p the teacher.
+"""
 
 from typing import Any
 
@@ -27,7 +31,7 @@ from flce.operands import Array, Distillation, Transform
 from flce.runtime.launch import WITH_ASSERTS, Launch, token_stride
 
 _BLOCK_ELEMENTS, _WARPS, _STAGES = 1024, 4, 3
-_SWEPT_ROWS, _SWEPT_COLUMNS = tl.constexpr(64 if INTERPRETED else 4), tl.constexpr(256)
+_SLICE_ROWS, _SLICE_COLUMNS = tl.constexpr(64 if INTERPRETED else 4), tl.constexpr(256)
 
 
 @triton.jit
@@ -41,10 +45,12 @@ def _load_logits(
 
 
 @triton.jit
-def _fold(peak: tl.tensor, total: tl.tensor, logits: tl.tensor, sharpness: tl.tensor) -> tl.tuple:
-    new_peak = tl.maximum(peak, tl.max(logits, 1))
-    terms = exp((logits - new_peak[:, None]) * sharpness)
-    return new_peak, total * exp((peak - new_peak) * sharpness) + tl.sum(terms, 1)
+def _online_softmax(
+    row_max: tl.tensor, total: tl.tensor, logits: tl.tensor, inv_temp: tl.tensor
+) -> tl.tuple:
+    new_max = tl.maximum(row_max, tl.max(logits, 1))
+    terms = exp((logits - new_max[:, None]) * inv_temp)
+    return new_max, total * exp((row_max - new_max) * inv_temp) + tl.sum(terms, 1)
 
 
 @triton.jit
@@ -59,19 +65,19 @@ def _scale(grad_output: tl.tensor, counted: tl.tensor, distillation: Distillatio
 def _gradient(
     q_logits: tl.tensor,
     p_logits: tl.tensor,
-    of_rows: tl.tuple,  # see `SAVED_OF_A_DIVERGENCE`
+    per_row: tl.tuple,  # see `SAVED_OF_A_DIVERGENCE`
     is_target: "tl.tensor | None",
     scale: tl.tensor,
     distillation: Distillation,
 ) -> tl.tensor:
-    q_peak, q_log_total, p_peak, p_log_total, gradient_sum = of_rows[:5]
-    log_q = (q_logits - q_peak) * distillation.inverse_temperature - q_log_total
-    log_p = (p_logits - p_peak) * distillation.inverse_temperature - p_log_total
+    q_max, q_log_total, p_max, p_log_total, gradient_sum = per_row[:5]
+    log_q = (q_logits - q_max) * distillation.inverse_temperature - q_log_total
+    log_p = (p_logits - p_max) * distillation.inverse_temperature - p_log_total
     _, gradient = divergence_terms(log_q, log_p, distillation.mixture, True)
     gradient -= exp(log_q) * gradient_sum
     if is_target is not None:
         gradient = with_cross_entropy(
-            gradient, q_logits - q_peak, is_target, of_rows[5], of_rows[6], distillation
+            gradient, q_logits - q_max, is_target, per_row[5], per_row[6], distillation
         )
     return through_softcap(gradient * scale, q_logits, distillation.student)
 
@@ -101,17 +107,17 @@ def _distillation_rows(
     counted = counted_tokens(tokens, present, distillation.mixture)
     student += rows * logit_stride
     teacher += rows * logit_stride
-    sharpness = distillation.inverse_temperature
+    inv_temp = distillation.inverse_temperature
     MIXED: tl.constexpr = distillation.cross_entropy_weight is not None
 
-    q_peak, q_total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
-    p_peak, p_total = q_peak, q_total
+    q_max, q_total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+    p_max, p_total = q_max, q_total
     for start in tl.range(0, vocab, COLUMNS, num_stages=STAGES):
         classes = start + tl.arange(0, COLUMNS)
         q_logits = _load_logits(student, classes, counted, vocab, distillation.student)
         p_logits = _load_logits(teacher, classes, counted, vocab, distillation.teacher)
-        q_peak, q_total = _fold(q_peak, q_total, q_logits, sharpness)
-        p_peak, p_total = _fold(p_peak, p_total, p_logits, sharpness)
+        q_max, q_total = _online_softmax(q_max, q_total, q_logits, inv_temp)
+        p_max, p_total = _online_softmax(p_max, p_total, p_logits, inv_temp)
     q_log_total, p_log_total = tl.log(q_total)[:, None], tl.log(p_total)[:, None]
 
     term_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -124,71 +130,71 @@ def _distillation_rows(
         classes = start + tl.arange(0, COLUMNS)
         q_logits = _load_logits(student, classes, counted, vocab, distillation.student)
         p_logits = _load_logits(teacher, classes, counted, vocab, distillation.teacher)
-        log_q = (q_logits - q_peak[:, None]) * sharpness - q_log_total
-        log_p = (p_logits - p_peak[:, None]) * sharpness - p_log_total
+        log_q = (q_logits - q_max[:, None]) * inv_temp - q_log_total
+        log_p = (p_logits - p_max[:, None]) * inv_temp - p_log_total
         terms, gradient = divergence_terms(log_q, log_p, distillation.mixture, True)
         term_sums += terms
         gradient_sums += gradient
         if MIXED:
             others = classes[None, :] != target_class
-            rest_sums += tl.where(others, exp(q_logits - q_peak[:, None]), 0.0)
+            rest_sums += tl.where(others, exp(q_logits - q_max[:, None]), 0.0)
     losses = tl.sum(term_sums, 1)
     if MIXED:
-        nll, inverse_total, at_target = cross_entropy_of_rows(
-            student, labels, q_peak, tl.sum(rest_sums, 1), vocab, distillation
+        nll, inverse_total, target_grad = cross_entropy_of_rows(
+            student, labels, q_max, tl.sum(rest_sums, 1), vocab, distillation
         )
         losses = distillation.divergence_weight * losses + distillation.cross_entropy_weight * nll
     tl.store(loss + tokens, tl.where(counted, losses, 0.0), mask=present)
 
-    of_rows: tl.tuple = (
-        q_peak[:, None], q_log_total, p_peak[:, None], p_log_total,
+    per_row: tl.tuple = (
+        q_max[:, None], q_log_total, p_max[:, None], p_log_total,
         tl.sum(gradient_sums, 1)[:, None],
     )  # fmt: skip
     if MIXED:
-        of_rows += (inverse_total[:, None], at_target[:, None])
+        per_row += (inverse_total[:, None], target_grad[:, None])
     if softmaxes is not None:
-        saved = softmaxes + tokens[:, None] * len(of_rows)
-        for place in tl.static_range(len(of_rows)):
-            tl.store(saved + place, of_rows[place], present[:, None])
+        saved = softmaxes + tokens[:, None] * len(per_row)
+        for index in tl.static_range(len(per_row)):
+            tl.store(saved + index, per_row[index], present[:, None])
     if out is not None:
         scale = _scale(grad_output + tokens * grad_output_stride, counted, distillation)
-        lost = tl.zeros((ROWS, COLUMNS), tl.float32)
+        residual = tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, vocab, COLUMNS):
             classes = start + tl.arange(0, COLUMNS)
             q_logits = _load_logits(student, classes, counted, vocab, distillation.student)
             p_logits = _load_logits(teacher, classes, counted, vocab, distillation.teacher)
             is_target = classes[None, :] == target_class if MIXED else None
-            gradient = _gradient(q_logits, p_logits, of_rows, is_target, scale, distillation)
-            tl.debug_barrier()  # `out` may lie over logits that another warp has yet to read
+            gradient = _gradient(q_logits, p_logits, per_row, is_target, scale, distillation)
+            tl.debug_barrier()  # `out` may alias logits that another warp has yet to read
             at = out + rows[:, None] * out_stride + classes[None, :]
             inside = present[:, None] & (classes < vocab)[None, :]
-            lost += store_narrow(at, tl.where(counted[:, None], gradient, 0.0), inside)
+            residual += store_narrow(at, tl.where(counted[:, None], gradient, 0.0), inside)
         if rounding is not None:
-            tl.store(rounding + rows, tl.sum(lost, 1), mask=present)
+            tl.store(rounding + rows, tl.sum(residual, 1), mask=present)
 
 
 def _compiler_options(distillation: Distillation, vocab: int) -> dict[str, Any]:
-    """With a cross-entropy, the compiler would take registers that leave an SM fewer programs."""
+    """Cap the registers with a cross-entropy, since the compiler's choice lowers occupancy."""
     if distillation.cross_entropy_weight is None:
         return {}
     student, teacher = distillation.student, distillation.teacher
-    dear = (student.bias, student.softcap, teacher.bias, teacher.softcap)
-    is_dear = any(x is not None for x in (*dear, distillation.mixture.minority_share))
-    if is_dear or vocab < _BLOCK_ELEMENTS:  # these would spill
+    costly = (student.bias, student.softcap, teacher.bias, teacher.softcap)
+    is_costly = any(x is not None for x in (*costly, distillation.mixture.minority_share))
+    if is_costly or vocab < _BLOCK_ELEMENTS:  # these would spill under the cap
         return WITH_ASSERTS
-    # With 64, an H100 runs a chunk of 1024 rows in one wave. Loads that are no vectors need more.
+    # With 64 registers, an H100 runs 1024 rows in one wave. Unvectorized loads need more.
     return {**WITH_ASSERTS, "maxnreg": 128 if vocab % 16 else 64}
 
 
 def distillation_rows(
-    student: Array,  # (rows, V) bare products, unit stride along V
+    student: Array,  # (rows, V) raw logits, unit stride along V
     teacher: Array,  # likewise, with the same row stride
     out: Array | None,  # the student's gradient; each row may start where the teacher's does
     first_token: int,
     distillation: Distillation,
     loss: Array,  # (N,)
     grad_output: Array | None,  # a scalar or (N,); given with `out`
-    rounding: Array | None,  # (rows,): gets what rounding takes from each row's sum in `out`
+    rounding: Array | None,  # (rows,): gets the rounding residual of each row of `out`
     softmaxes: Array | None,  # one row a token: gets what `distillation_gradient` needs
 ) -> Launch:
     row_count, vocab = student.shape
@@ -218,25 +224,25 @@ def _distillation_gradient(
     grad_output_stride: tl.tensor,
     SAVED: tl.constexpr,
 ) -> None:
-    blocks = tl.cdiv(width, _SWEPT_COLUMNS)
-    rows = (tl.program_id(0) // blocks).to(tl.int64) * _SWEPT_ROWS + tl.arange(0, _SWEPT_ROWS)
-    classes = tl.program_id(0) % blocks * _SWEPT_COLUMNS + tl.arange(0, _SWEPT_COLUMNS)
+    blocks = tl.cdiv(width, _SLICE_COLUMNS)
+    rows = (tl.program_id(0) // blocks).to(tl.int64) * _SLICE_ROWS + tl.arange(0, _SLICE_ROWS)
+    classes = tl.program_id(0) % blocks * _SLICE_COLUMNS + tl.arange(0, _SLICE_COLUMNS)
     tokens, present = first_token + rows, rows < row_count
     counted = counted_tokens(tokens, present, distillation.mixture)
     q_logits = _load_logits(student + rows * stride, classes, counted, width, distillation.student)
     p_logits = _load_logits(teacher + rows * stride, classes, counted, width, distillation.teacher)
     saved, known = softmaxes + tokens[:, None] * SAVED, counted[:, None]
-    of_rows: tl.tuple = (
+    per_row: tl.tuple = (
         load_wide(saved, known), load_wide(saved + 1, known), load_wide(saved + 2, known),
         load_wide(saved + 3, known), load_wide(saved + 4, known),
     )  # fmt: skip
     is_target = None
     if distillation.cross_entropy_weight is not None:
-        of_rows += (load_wide(saved + 5, known), load_wide(saved + 6, known))
+        per_row += (load_wide(saved + 5, known), load_wide(saved + 6, known))
         target_class = load_labels(tokens, counted, distillation).to(tl.int32) - first_class
         is_target = classes[None, :] == target_class[:, None]
     scale = _scale(grad_output + tokens * grad_output_stride, counted, distillation)
-    gradient = _gradient(q_logits, p_logits, of_rows, is_target, scale, distillation)
+    gradient = _gradient(q_logits, p_logits, per_row, is_target, scale, distillation)
     gradient = tl.where(known, gradient, 0.0)
     inside = present[:, None] & (classes < width)[None, :]
     store_narrow(out + rows[:, None] * stride + classes[None, :], gradient, inside)
@@ -253,7 +259,7 @@ def distillation_gradient(
 ) -> Launch:
     """Write the student's gradient for a slice of the classes, from the saved softmaxes."""
     row_count, width = student.shape
-    grid = (ceil_div(row_count, _SWEPT_ROWS.value) * ceil_div(width, _SWEPT_COLUMNS.value),)
+    grid = (ceil_div(row_count, _SLICE_ROWS.value) * ceil_div(width, _SLICE_COLUMNS.value),)
     return Launch(
         _distillation_gradient, grid, student, teacher, out, student.stride(0), *corner,
         row_count, width, distillation, softmaxes, grad_output, token_stride(grad_output),

@@ -1,4 +1,4 @@
-"""The divergence of log-probabilities in memory: two reads, and one write for the gradient."""
+"""The divergence of two matrices of log-probabilities: one read of each, one gradient write."""
 
 import triton
 import triton.language as tl
@@ -38,7 +38,7 @@ def _divergence_rows(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, vocab, COLUMNS):
         classes = start + tl.arange(0, COLUMNS)[None, :]
-        # What is masked reads as two equal models, whose terms are 0.
+        # Masked elements load as 0 for both models, so their terms are 0.
         mask = counted[:, None] & (classes < vocab)
         student = load_wide(log_q + rows[:, None] * q_stride + classes, mask)
         teacher = load_wide(log_p + rows[:, None] * p_stride + classes, mask)

@@ -1,4 +1,7 @@
-"""Product 2 in FP8: the tail on tensor cores, then the large terms and W's centre in float32."""
+"""dgrad in FP8: a GEMM over the tail, then the large terms and W's column means in float32.
+
+To bound the FP8 accumulator's error, K is split into short runs that are summed separately.
+"""
 
 import torch
 import triton
@@ -25,8 +28,8 @@ from flce.kernels.interpreter import INTERPRETED, await_predecessor
 from flce.operands import Array
 from flce.runtime.launch import PDL, Launch, TmaDescriptor
 
-# The runs of a long sum add up in float16, which fits in the registers beside the accumulators.
-# A row's tail sums to under 64 * 448, and meets numbers up to 448.
+# The runs add up in float16, which fits in the registers beside the accumulator. This scale keeps
+# them in range: a row's tail sums to under 64 * 448, and is multiplied by numbers up to 448.
 _INTO_FLOAT16 = tl.constexpr(2.0**-8)
 _BLOCK_ROWS, _BLOCK_COLUMNS = (64, 256) if INTERPRETED else (1, 1024)
 _BLOCK_TERMS = tl.constexpr(4)
@@ -34,7 +37,7 @@ _BLOCK_TERMS = tl.constexpr(4)
 
 @triton.jit
 def _packed(tile: tl.tensor) -> tl.tensor:
-    """Carried through a loop as float16, a tile would spill registers."""
+    """Pack pairs of float16 into int32. As a loop-carried value, float16 would spill registers."""
     even, odd = tile.to(tl.uint16, bitcast=True).reshape(BLOCK_M, BLOCK_N // 2, 2).split()
     return even.to(tl.int32) | (odd.to(tl.int32) << 16)
 
@@ -47,7 +50,7 @@ def _unpacked(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _run_steps(steps: tl.tensor, MOST: tl.constexpr) -> tl.tensor:
-    """Return the length of equal runs that cover the steps soonest. A run's end costs one more."""
+    """Return the cheapest length of equal runs that cover `steps`. Ending a run costs one step."""
     lengths = 1 + tl.arange(0, MOST)
     costs = tl.cdiv(steps, lengths) * (lengths + 1)
     return tl.max(tl.where(costs == tl.min(costs, 0), lengths, 1), 0)
@@ -72,7 +75,7 @@ def _fp8_dgrad(
     hidden_tiles = tl.cdiv(hidden, BLOCK_M)
     token_tiles = tl.cdiv(live_rows(order, start, size), BLOCK_N)
     splits = fastest_split(hidden_tiles, token_tiles, tl.cdiv(classes, SIDE), capacity)
-    # One tile a program, wave after wave: Triton flattens only an outermost loop.
+    # This kernel is not persistent, since Triton flattens only an outermost loop.
     work = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     tiles = hidden_tiles * token_tiles
     tl.store(chosen_splits, splits, mask=work == 0)
@@ -84,12 +87,12 @@ def _fp8_dgrad(
     i, j = hidden_tile_at(work % tiles, hidden_tiles, token_tiles)
     total = tl.zeros((BLOCK_M, BLOCK_N // 2), tl.int32)
     for run in tl.range(work // tiles * runs, (work // tiles + 1) * runs, flatten=True):
-        own = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(steps):
-            strip = run * steps + step
-            row, byte = square_at(strip, j * BLOCK_N, pitch)
-            own = fp8_dot(weight.load([i * BLOCK_M, strip * SIDE]), tail.load([row, byte]).T, own)
-        total = _packed(_unpacked(total) + (own * _INTO_FLOAT16).to(tl.float16))
+            k_block = run * steps + step
+            row, byte = square_at(k_block, j * BLOCK_N, pitch)
+            acc = fp8_dot(weight.load([i * BLOCK_M, k_block * SIDE]), tail.load([row, byte]).T, acc)
+        total = _packed(_unpacked(total) + (acc * _INTO_FLOAT16).to(tl.float16))
     first_row = (work // tiles * token_tiles + j) * BLOCK_N
     write_transposed(out, first_row, i * BLOCK_M, _unpacked(total), False)
 
@@ -140,7 +143,7 @@ def fp8_dgrad(
     weight: Array,  # (classes, H)
     narrowed: Array,  # its FP8 copy
     centring: Centring,
-    split_k: SplitK,  # the first split gets the whole product
+    split_k: SplitK,  # the first split gets the whole result
     sms: int,
 ) -> tuple[Launch, Launch]:
     classes, hidden = weight.shape

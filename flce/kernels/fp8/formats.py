@@ -1,4 +1,4 @@
-"""Rounding to FP8 and multiplying in it. The interpreter gets both wrong, so it has its own."""
+"""FP8 conversions and dots. Triton's interpreter gets both wrong, so they are emulated there."""
 
 import triton
 import triton.language as tl
@@ -6,12 +6,12 @@ import triton.language as tl
 from flce.kernels.interpreter import INTERPRETED, dot
 
 E4M3_LARGEST, E5M2_LARGEST = tl.constexpr(448.0), tl.constexpr(57344.0)
-TINY = tl.constexpr(1e-30)  # the least number that a scale is taken from
+TINY = tl.constexpr(1e-30)  # the floor of any amax that a scale is computed from
 
 
 @triton.jit
 def to_fp8(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Round float32 to the nearest `dtype`. What is too large becomes its largest number."""
+    """Round float32 to the nearest `dtype`. Values out of range saturate."""
     if INTERPRETED:  # either format is the top of a float16, e4m3 after scaling by 2^-8
         IS_E4M3: tl.constexpr = dtype == tl.float8e4nv
         DROPPED: tl.constexpr = 7 if IS_E4M3 else 8
@@ -27,12 +27,12 @@ def to_fp8(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def as_byte(values: tl.tensor, dtype: tl.constexpr, place: tl.constexpr) -> tl.tensor:
-    """Return the values in FP8, as one byte of a word each.
+def as_byte(values: tl.tensor, dtype: tl.constexpr, byte: tl.constexpr) -> tl.tensor:
+    """Convert to FP8, and put each value in byte `byte` of an int32.
 
-    A transposed copy is made of words from four rows. Single bytes would fight for memory banks.
+    Transposed copies pack four rows into each word, since single bytes would cause bank conflicts.
     """
-    return to_fp8(values, dtype).to(tl.uint8, bitcast=True).to(tl.int32) << (8 * place)
+    return to_fp8(values, dtype).to(tl.uint8, bitcast=True).to(tl.int32) << (8 * byte)
 
 
 @triton.jit
@@ -45,8 +45,8 @@ def _decoded(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def fp8_dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """On a Hopper, `total` keeps 14 bits, and each term is cut off at the last of them."""
+def fp8_dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """On Hopper, `acc` keeps 14 bits, and each term is truncated to them."""
     if INTERPRETED:
         left, right = _decoded(left), _decoded(right)
-    return dot(left, right, total)
+    return dot(left, right, acc)

@@ -1,6 +1,6 @@
-"""Move each row's target and its large terms from E into a list. What stays is the row's tail.
+"""Move each row's target and large terms from E into a sparse list, leaving the row's tail in E.
 
-A term is large beside the row's other terms without the target, so that a confident token's small
+The threshold is relative to the row's sum without the target, so that a confident token's small
 gradient is as accurate as any other.
 """
 
@@ -25,13 +25,13 @@ SLOTS, NO_CLASS = tl.constexpr(LARGE_TERMS), tl.constexpr(2**31 - 1)
 _BLOCK_ROWS = 64 if INTERPRETED else 4
 _SEARCHED_TILES = tl.constexpr(4 if INTERPRETED else 128)
 _MEASURED_TILES = tl.constexpr(4 if INTERPRETED else 8)
-_ROUNDED_UP = tl.constexpr(1 + 2**-7)  # the most by which bfloat16 does
-_ALLOWED_ERROR = tl.constexpr(3.5e-3)  # that the tail may add, relative to the large terms
+_ROUNDED_UP = tl.constexpr(1 + 2**-7)  # the most by which bfloat16 rounds a value up
+_ALLOWED_ERROR = tl.constexpr(3.5e-3)  # the tail's allowed error, relative to the large terms
 
 
 class LargeTerms(NamedTuple):
     classes: Array  # (rows, SLOTS) int32: ascending, then NO_CLASS
-    terms: Array  # (rows, SLOTS), as E held them
+    terms: Array  # (rows, SLOTS): their values in E
     limit: Array  # (rows,): no term of the tail is larger
     tail_sum: Array  # (rows,)
 
@@ -56,9 +56,9 @@ def _measure(
         at = exps_at(exps, pitch, tiles[:, :, None], rows[:, None, None], columns)
         is_target = columns == (labels[:, None] - tiles * BLOCK_N)[:, :, None]
         terms = tl.where(is_target, 0.0, load_wide(at, inside[:, :, None]))
-        own = rows[:, None] + tiles.to(tl.int64) * stride
-        tl.store(statistics.peak + own, tl.max(tl.abs(terms), 2), mask=inside)
-        tl.store(statistics.exp_sum + own, tl.sum(terms, 2), mask=inside)
+        offsets = rows[:, None] + tiles.to(tl.int64) * stride
+        tl.store(statistics.peak + offsets, tl.max(tl.abs(terms), 2), mask=inside)
+        tl.store(statistics.exp_sum + offsets, tl.sum(terms, 2), mask=inside)
         mass += tl.sum(tl.abs(terms), 2)
     tl.debug_barrier()  # other threads read these next
     return tl.sum(mass, 1)
@@ -97,7 +97,7 @@ def _take_large_terms(
     if (SLOPED or REWRITTEN) and tl.max(measured.to(tl.int32), 0) > 0:
         own = _measure(exps, pitch, statistics, stride, tile_count, rows, labels, measured)
         mass = tl.where(measured, own, mass)
-    limit = tl.maximum(mass / (SLOTS - 2), TINY)  # one slot is the target's, and one for rounding
+    limit = tl.maximum(mass / (SLOTS - 2), TINY)  # spare a slot each for the target and rounding
 
     columns, slots = tl.arange(0, BLOCK_N)[None, :], (rows * SLOTS)[:, None]
     taken, tail_sum = tl.zeros((BLOCK_ROWS,), tl.int32), tl.zeros_like(mass)
@@ -108,16 +108,16 @@ def _take_large_terms(
             rows[:, None] + tiles.to(tl.int64) * stride,
             counted[:, None] & (tiles < tile_count),
         )
-        peaks = tl.load(statistics.peak + own, mask=searched, other=-INFINITY)
-        factors = tile_factors(peaks, target_logit, shift)
-        largest = tl.where(measured[:, None], peaks, exp(peaks - shift[:, None]) * _ROUNDED_UP)
+        maxes = tl.load(statistics.peak + own, mask=searched, other=-INFINITY)
+        factors = tile_factors(maxes, target_logit, shift)
+        largest = tl.where(measured[:, None], maxes, exp(maxes - shift[:, None]) * _ROUNDED_UP)
         has_target = (labels >= 0)[:, None] & (tiles == (labels // BLOCK_N)[:, None])
-        opened = searched & ((largest > limit[:, None]) | has_target)
-        sums = load_wide(statistics.exp_sum + own, searched & ~opened)
-        tail_sum += tl.sum(sums * tl.where(measured[:, None] | opened, 1.0, factors), 1)
-        turns = tl.where(opened, tl.cumsum(opened.to(tl.int32), 1), 0)
-        for turn in range(tl.max(tl.max(turns, 1), 0)):
-            tile = tl.max(tl.where(turns == turn + 1, tiles, -1), 1)[:, None]
+        scanned = searched & ((largest > limit[:, None]) | has_target)
+        sums = load_wide(statistics.exp_sum + own, searched & ~scanned)
+        tail_sum += tl.sum(sums * tl.where(measured[:, None] | scanned, 1.0, factors), 1)
+        ranks = tl.where(scanned, tl.cumsum(scanned.to(tl.int32), 1), 0)
+        for rank in range(tl.max(tl.max(ranks, 1), 0)):
+            tile = tl.max(tl.where(ranks == rank + 1, tiles, -1), 1)[:, None]
             at, classes = (
                 exps_at(exps, pitch, tile, rows[:, None], columns),
                 tile * BLOCK_N + columns,
@@ -143,12 +143,12 @@ def _take_large_terms(
 def take_large_terms(
     chunk: Chunk,
     gathered: ChunkRows,
-    statistics: TileStatistics,  # of this rank's tiles; it uses them up
+    statistics: TileStatistics,  # of this rank's tiles; the kernel may overwrite them
     softmax: Array,
     row_scale: Array,
     exps: Array,
     out: LargeTerms,
-    excess_error: Array,  # see `Exchange`; each token's term loses what its large terms allow
+    excess_error: Array,  # see `Exchange`; the error that the large terms allow is subtracted
     sloped: bool,  # E has a softcap's slope, so the statistics do not describe it
     rewritten: bool,  # likewise for any row that `apply_score_gradients` left with a scale of 1
 ) -> Launch:

@@ -1,6 +1,6 @@
-"""W and X for the FP8 products: centred, scaled column by column, and transposed.
+"""Quantize W and X for the FP8 GEMMs: subtract each column's mean, scale it, and transpose.
 
-A mean that the rows share would take FP8's few digits, so its term is added in float32 instead.
+A mean that the rows share would use up FP8's few bits, so its term is added in float32 instead.
 """
 
 from typing import NamedTuple
@@ -19,12 +19,12 @@ from flce.operands import Array
 from flce.runtime.launch import PDL, Launch
 
 _SIDE, _GROUPS = tl.constexpr(FP8_DEPTH), tl.constexpr(FP8_ROW_GROUPS)
-_AT_ONCE = tl.constexpr(FP8_DEPTH if INTERPRETED else 16)
+_BLOCK_ROWS = tl.constexpr(FP8_DEPTH if INTERPRETED else 16)
 _VECTOR = tl.constexpr(8)  # H and the rows' stride are multiples of it
 
 
 class Centring(NamedTuple):
-    """A matrix is centre + unit * its FP8 copy."""
+    """Each column's mean and scale. The matrix is centre + unit * its FP8 copy."""
 
     centre: Array  # (H,)
     unit: Array  # (H,)
@@ -54,20 +54,20 @@ def _column_ranges(
 ) -> None:
     await_predecessor()
     count = size if ALL else live_rows(order, start, size)
-    total = tl.zeros((_AT_ONCE, _SIDE), tl.float32)
-    least, most = total + INFINITY, total - INFINITY
+    total = tl.zeros((_BLOCK_ROWS, _SIDE), tl.float32)
+    minimum, maximum = total + INFINITY, total - INFINITY
     for top in range(tl.program_id(1) * _SIDE, count, _GROUPS * _SIDE):
-        for first in tl.static_range(0, _SIDE, _AT_ONCE):
-            rows = tl.arange(0, _AT_ONCE) + top + first
+        for first in tl.static_range(0, _SIDE, _BLOCK_ROWS):
+            rows = tl.arange(0, _BLOCK_ROWS) + top + first
             tile, present = _rows(matrix, stride, rows, count, hidden)
             total += tile
-            least = tl.minimum(least, tl.where(present, tile, INFINITY))
-            most = tl.maximum(most, tl.where(present, tile, -INFINITY))
+            minimum = tl.minimum(minimum, tl.where(present, tile, INFINITY))
+            maximum = tl.maximum(maximum, tl.where(present, tile, -INFINITY))
     columns = tl.program_id(0) * _SIDE + tl.arange(0, _SIDE)
     at, valid = ranges + tl.program_id(1) * 3 * hidden + columns, columns < hidden
     tl.store(at, tl.sum(total, 0), mask=valid)
-    tl.store(at + hidden, tl.min(least, 0), mask=valid)
-    tl.store(at + 2 * hidden, tl.max(most, 0), mask=valid)
+    tl.store(at + hidden, tl.min(minimum, 0), mask=valid)
+    tl.store(at + 2 * hidden, tl.max(maximum, 0), mask=valid)
 
 
 @triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "out_steps"])
@@ -79,7 +79,7 @@ def _narrow_columns(
     stride: tl.tensor,
     ranges: tl.tensor,
     centring: Centring,
-    out: tl.tensor,  # as words
+    out: tl.tensor,  # viewed as int32
     out_steps: tl.tensor,
     hidden: tl.tensor,
     ALL: tl.constexpr,
@@ -96,23 +96,23 @@ def _narrow_columns(
     if tl.program_id(1) == 0:
         tl.store(centring.centre + columns, centre, mask=columns < hidden)
         tl.store(centring.unit + columns, unit, mask=columns < hidden)
-    fourths, lift = tl.arange(0, _SIDE // 4), (1.0 / unit)[None, :]
-    out += columns[None, :].to(tl.int64) * out_steps * (_SIDE // 4) + fourths[:, None]
+    quads, inverse_unit = tl.arange(0, _SIDE // 4), (1.0 / unit)[None, :]
+    out += columns[None, :].to(tl.int64) * out_steps * (_SIDE // 4) + quads[:, None]
     for step in range(tl.program_id(1), tl.cdiv(count, _SIDE), _GROUPS):
         words = tl.zeros((_SIDE // 4, _SIDE), tl.int32)
-        for place in tl.static_range(4):
-            tile, _ = _rows(matrix, stride, 4 * fourths + place + step * _SIDE, count, hidden)
-            words |= as_byte((tile - centre[None, :]) * lift, tl.float8e4nv, place)
+        for byte in tl.static_range(4):
+            tile, _ = _rows(matrix, stride, 4 * quads + byte + step * _SIDE, count, hidden)
+            words |= as_byte((tile - centre[None, :]) * inverse_unit, tl.float8e4nv, byte)
         tl.store(out + step * (_SIDE // 4), words, mask=valid)
 
 
 def narrow_columns(
     chunk: Chunk,
     matrix: Array,  # (rows, H), with aligned rows
-    all_rows: bool,  # or only as many as the chunk counts
+    all_rows: bool,  # False takes only the chunk's counted rows
     ranges: Array,  # scratch: (groups, 3, H)
     centring: Centring,
-    out: Array,  # (H, whole steps of rows); finite up to the end of the last row's step
+    out: Array,  # (H, rows padded to FP8_DEPTH); the last row's block is padded with finite values
 ) -> tuple[Launch, Launch]:
     hidden, rows = matrix.shape[1], chunk._replace(size=len(matrix)) if all_rows else chunk
     grid, source = (ceil_div(hidden, FP8_DEPTH), FP8_ROW_GROUPS), (matrix, matrix.stride(0))

@@ -1,8 +1,8 @@
-"""The tail of E in FP8, written over E itself, once for each product.
+"""Quantize the tail of E to FP8 in place, with one copy for dgrad and one for wgrad.
 
-Tensor cores read FP8 only along the sum. So each square of E, 128 tokens by 128 classes, becomes
-two in its own bytes: on the left as it is, in e4m3, for dX; on the right transposed, in e5m2, whose
-range also holds the rare classes, for dW.
+FP8 tensor cores need K-major operands. So each 16-bit square of 128 tokens by 128 classes becomes
+two FP8 squares in the same bytes. The left one, for dgrad, is e4m3. The right one, for wgrad, is
+transposed and e5m2, whose range also covers the rare classes.
 """
 
 from typing import NamedTuple
@@ -23,15 +23,15 @@ from flce.runtime.launch import PDL, Launch, TmaDescriptor
 
 SIDE = tl.constexpr(FP8_DEPTH)
 _SCANNED_ROWS = tl.constexpr(1024)
-# The root mean square of a product's relative error: of e4m3 by e4m3, and of e5m2 by e4m3.
+# The RMS relative error of one multiplication: e4m3 by e4m3 in dgrad, e5m2 by e4m3 in wgrad.
 _INPUT_ERROR, _WEIGHT_ERROR = tl.constexpr(0.037), tl.constexpr(0.059)
 
 
 class ClassTail(NamedTuple):
-    """With the transposed copy, the tail of the logit gradient is `unit` times that copy."""
+    """What wgrad needs beside the transposed copy. The gradient's tail is `unit` times it."""
 
     unit: Array  # a scalar
-    sums: Array  # (classes rounded up,): over the tokens, before rounding, in that unit
+    sums: Array  # (classes rounded up,): the tail summed over tokens before rounding, over `unit`
 
 
 def in_bytes(exps: Array, dtype: torch.dtype, rows: int) -> TmaDescriptor:
@@ -44,7 +44,7 @@ def in_bytes(exps: Array, dtype: torch.dtype, rows: int) -> TmaDescriptor:
 
 @triton.jit
 def square_at(strip: tl.tensor, token: tl.tensor, pitch: tl.tensor) -> tl.tuple:
-    """Return the row and the byte of the left square of a strip of classes."""
+    """Return the row and the byte column of the left square, for a strip of SIDE classes."""
     return strip // 2 * pitch + token, strip % 2 * 2 * SIDE
 
 
@@ -53,8 +53,8 @@ def _largest_term(limit: tl.tensor, row_scale: tl.tensor, live: tl.tensor) -> tl
     largest = tl.full((_SCANNED_ROWS,), TINY, tl.float32)
     for first in range(0, live, _SCANNED_ROWS):
         rows = first + tl.arange(0, _SCANNED_ROWS)
-        own = load_wide(limit + rows, rows < live) * load_wide(row_scale + rows, rows < live)
-        largest = tl.maximum(largest, tl.abs(own))
+        bound = load_wide(limit + rows, rows < live) * load_wide(row_scale + rows, rows < live)
+        largest = tl.maximum(largest, tl.abs(bound))
     return tl.max(largest, 0)
 
 
@@ -65,46 +65,46 @@ def _narrow_tail(
     size: tl.tensor,
     exps: tl.tensor,
     pitch: tl.tensor,
-    by_token: "tl.tensor | None",  # E's memory as e4m3
-    by_class: "tl.tensor | None",  # and as words
+    by_token: "tl.tensor | None",  # E's memory viewed as e4m3
+    by_class: "tl.tensor | None",  # the same memory viewed as int32
     limit: tl.tensor,
     row_scale: tl.tensor,
-    tail: ClassTail,  # None when `by_class` is
+    tail: ClassTail,  # None when `by_class` is None
     excess_error: tl.tensor,
     first_term: tl.tensor,
 ) -> None:
     await_predecessor()
     live, strip = live_rows(order, start, size), tl.program_id(0)
-    fourths, columns = tl.arange(0, SIDE // 4), tl.arange(0, SIDE)
+    quads, columns = tl.arange(0, SIDE // 4), tl.arange(0, SIDE)
     sums = tl.zeros((SIDE // 4, SIDE), tl.float32)
     squares = tl.zeros_like(sums)
     if by_class is not None:
         unit = _largest_term(limit, row_scale, live) / E5M2_LARGEST
         tl.store(tail.unit, unit, mask=strip == 0)
-        lift = 1.0 / unit
+        inverse_unit = 1.0 / unit
     for token in range(0, live, SIDE):
         row, byte = square_at(strip, token, pitch)
-        square = tl.cast(row, tl.int64) * 2 + byte // BLOCK_N  # so many half rows come before it
+        square = tl.cast(row, tl.int64) * 2 + byte // BLOCK_N  # its offset in half rows of E
         parts = ()  # type: tuple[tl.tensor, ...]
         words = tl.zeros((SIDE // 4, SIDE), tl.int32)
-        for place in tl.static_range(4):
-            at = (4 * fourths + place)[:, None] * BLOCK_N + columns[None, :]
+        for quad_row in tl.static_range(4):
+            at = (4 * quads + quad_row)[:, None] * BLOCK_N + columns[None, :]
             parts += (tl.load(exps + square * SIDE + at),)
-        tl.debug_barrier()  # other threads overwrite what these have read
-        for place in tl.static_range(4):
-            rows, terms = 4 * fourths[:, None] + place, widen(parts[place])
+        tl.debug_barrier()  # other threads overwrite the values just read
+        for quad_row in tl.static_range(4):
+            rows, terms = 4 * quads[:, None] + quad_row, widen(parts[quad_row])
             scale = tl.load(row_scale + token + rows)
             squares += (terms * scale) * (terms * scale)
             if by_token is not None:
-                lifted = terms * (E4M3_LARGEST * fast_reciprocal(tl.load(limit + token + rows)))
+                scaled = terms * (E4M3_LARGEST * fast_reciprocal(tl.load(limit + token + rows)))
                 at = rows * (2 * BLOCK_N) + columns[None, :]
-                tl.store(by_token + square * (2 * SIDE) + at, to_fp8(lifted, tl.float8e4nv))
+                tl.store(by_token + square * (2 * SIDE) + at, to_fp8(scaled, tl.float8e4nv))
             if by_class is not None:
-                terms *= scale * lift
+                terms *= scale * inverse_unit
                 sums += terms
-                words |= as_byte(terms, tl.float8e5, place)
+                words |= as_byte(terms, tl.float8e5, quad_row)
         if by_class is not None:
-            at = columns[None, :] * (BLOCK_N // 2) + fourths[:, None]
+            at = columns[None, :] * (BLOCK_N // 2) + quads[:, None]
             tl.store(by_class + square * (SIDE // 2) + SIDE // 4 + at, words)
     if by_class is not None:
         tl.store(tail.sums + strip * SIDE + columns, tl.sum(sums, 0))
@@ -121,7 +121,7 @@ def narrow_tail(
     row_scale: Array,  # zero past the counted rows
     by_token: bool,
     tail: ClassTail | None,  # None makes no transposed copy
-    excess_error: Array,  # see `Exchange`; its last terms gain the strips' errors
+    excess_error: Array,  # see `Exchange`; each strip's error is added to one of its last terms
 ) -> Launch:
     strips = ceil_div(classes, FP8_DEPTH)
     return Launch(

@@ -1,4 +1,7 @@
-"""Product 3 in FP8: the tail and X's centre in one kernel, then the large terms, class by class."""
+"""wgrad in FP8: a GEMM over the tail, then a kernel that adds the large terms class by class.
+
+The GEMM's epilogue adds the term of X's column means.
+"""
 
 import torch
 import triton
@@ -82,22 +85,22 @@ def _fp8_wgrad(
     tiles, programs = tl.cdiv(classes, SIDE) * hidden_tiles, tl.num_programs(0)
     if ADD:
         tiles = tl.where(steps > 0, tiles, 0)
-    unit, finished = tl.load(tail.unit), tl.program_id(0) - programs
+    unit, epilogue_tile = tl.load(tail.unit), tl.program_id(0) - programs
     for tile in tl.range(tl.program_id(0), tiles, programs, flatten=True):
         row, byte = square_at(tile // hidden_tiles, 0, pitch)
         column = tile % hidden_tiles * BLOCK_N
-        total = tl.zeros((SIDE, BLOCK_N), tl.float32)
+        acc = tl.zeros((SIDE, BLOCK_N), tl.float32)
         for step in range(steps):
             left = gradient.load([row + step * SIDE, byte + SIDE])
-            total = fp8_dot(left, inputs.load([column, step * SIDE]).T, total)
+            acc = fp8_dot(left, inputs.load([column, step * SIDE]).T, acc)
 
-        finished += programs
-        first_class = finished // hidden_tiles * SIDE
+        epilogue_tile += programs
+        first_class = epilogue_tile // hidden_tiles * SIDE
         rows, weights = first_class + tl.arange(0, SIDE), tl.full((SIDE,), 1.0, tl.float32)
         if SMOOTHED and smoothing.weights is not None:
             weights = load_wide(smoothing.weights + rows, rows < classes)
         _write_tile(
-            out, first_class, finished % hidden_tiles * BLOCK_N, total, unit,
+            out, first_class, epilogue_tile % hidden_tiles * BLOCK_N, acc, unit,
             tl.load(tail.sums + rows) * unit, centring, smoothing, weights, hidden, SMOOTHED, ADD,
         )  # fmt: skip
 
@@ -105,7 +108,7 @@ def _fp8_wgrad(
 @triton.jit(do_not_specialize=["length"])
 def _add_large_weight_terms(
     classes: tl.tensor,  # sorted
-    places: tl.tensor,  # of each in the lists
+    indices: tl.tensor,  # where each was in `LargeTerms` before the sort
     terms: tl.tensor,
     length: tl.tensor,
     inputs: tl.tensor,
@@ -120,26 +123,31 @@ def _add_large_weight_terms(
     columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
     valid = columns < hidden
     while tl.load(classes + first, mask=first < length, other=NO_CLASS) != NO_CLASS:
-        own = tl.load(classes + first + offsets)
+        out_classes = tl.load(classes + first + offsets)
         before = tl.load(classes + first + offsets - 1, mask=first + offsets > 0, other=-1)
-        leads = (own != before) & (own != NO_CLASS)
-        last, at = tl.max(tl.where(leads, own, -1), 0), first
-        rows, mask = out + own.to(tl.int64)[:, None] * hidden + columns, leads[:, None] & valid
+        is_first = (out_classes != before) & (out_classes != NO_CLASS)
+        last, at = tl.max(tl.where(is_first, out_classes, -1), 0), first
+        rows, mask = (
+            out + out_classes.to(tl.int64)[:, None] * hidden + columns,
+            is_first[:, None] & valid,
+        )
         total = load_wide(rows, mask)
         while tl.load(classes + at, mask=at < length, other=NO_CLASS) <= last:
-            theirs, place = tl.load(classes + at + offsets), tl.load(places + at + offsets)
-            factors = load_wide(terms + place, theirs <= last)
-            by_class = tl.where(own[:, None] == theirs[None, :], factors[None, :], 0.0)
-            source = inputs + (place // SLOTS * hidden)[:, None] + columns
-            gathered = tl.load(source, mask=(theirs <= last)[:, None] & valid, other=0.0)
+            term_classes, index = tl.load(classes + at + offsets), tl.load(indices + at + offsets)
+            factors = load_wide(terms + index, term_classes <= last)
+            by_class = tl.where(
+                out_classes[:, None] == term_classes[None, :], factors[None, :], 0.0
+            )
+            source = inputs + (index // SLOTS * hidden)[:, None] + columns
+            gathered = tl.load(source, mask=(term_classes <= last)[:, None] & valid, other=0.0)
             total = dot(narrow(by_class, gathered.dtype), gathered, total)
             at += BLOCK_TERMS
         store_narrow(rows, total, mask)
         first += tl.num_programs(1) * BLOCK_TERMS
 
 
-def _sort(classes: Tensor, ordered: Tensor, places: Tensor) -> None:
-    torch.sort(classes, stable=True, out=(ordered, places))
+def _sort(classes: Tensor, ordered: Tensor, indices: Tensor) -> None:
+    torch.sort(classes, stable=True, out=(ordered, indices))
 
 
 def fp8_wgrad(
@@ -166,7 +174,7 @@ def fp8_wgrad(
 def add_large_weight_terms(
     large: LargeTerms,
     ordered: Array,  # scratch: an int32 for each slot
-    places: Array,  # and an int64
+    places: Array,  # scratch: an int64 for each slot
     inputs: Array,  # (rows, H), times each row's scale
     out: Array,  # (classes, H)
     sms: int,

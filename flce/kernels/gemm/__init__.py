@@ -1,1 +1,1 @@
-"""Kernels of a head's tiles: the fused products, and what runs around them or around cuBLAS's."""
+"""The fused logits GEMM, dgrad and wgrad, and the kernels around them or around cuBLAS's GEMMs."""

@@ -1,4 +1,7 @@
-"""A chunk of tokens, in the order that puts the counted ones first."""
+"""Order the tokens so that the counted ones come first, and describe a chunk of that order.
+
+The count stays on the device, so the GEMMs skip ignored tokens without a host synchronization.
+"""
 
 from typing import NamedTuple
 
@@ -20,14 +23,14 @@ class TokenOrder(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """`size` places of the order, from `start`. Row r of a chunk's buffers is place start + r."""
+    """`size` entries of the order. Row r of a chunk's buffers is token order.tokens[start + r]."""
 
     order: TokenOrder
     start: int
     size: int
 
 
-# Kernels take a chunk as three arguments, since Triton compiles for the values inside a tuple.
+# Kernels take a chunk as three arguments, since Triton specializes on values inside a tuple.
 CHUNK_BOUNDS = ["start", "size"]
 
 
@@ -59,18 +62,18 @@ def _order_tokens(
 ) -> None:
     total, token_count = 0, stop - first_token
     for start in range(0, token_count, BLOCK):
-        steps = start + tl.arange(0, BLOCK)
-        tokens, present = first_token + steps, steps < token_count
+        offsets = start + tl.arange(0, BLOCK)
+        tokens, present = first_token + offsets, offsets < token_count
         labels = tl.load(criterion.target + tokens, mask=present, other=criterion.ignore_index)
         counted = check_labels(labels, criterion, vocab).to(tl.int32)
         if temperatures is not None:
-            own = tl.load(temperatures + tokens, mask=counted == 1, other=1.0)
-            is_sound = (own > 0.0) & (own < INFINITY)
-            tl.device_assert(is_sound, "flce: a temperature is not positive and finite")
+            temperature = tl.load(temperatures + tokens, mask=counted == 1, other=1.0)
+            is_valid = (temperature > 0.0) & (temperature < INFINITY)
+            tl.device_assert(is_valid, "flce: a temperature is not positive and finite")
         counted_before = total + tl.cumsum(counted, 0) - counted
-        from_the_end = token_count - 1 - (steps - counted_before)
-        places = tl.where(counted == 1, counted_before, from_the_end)
-        tl.store(order.tokens + places, tokens, mask=present)
+        from_the_end = token_count - 1 - (offsets - counted_before)
+        positions = tl.where(counted == 1, counted_before, from_the_end)
+        tl.store(order.tokens + positions, tokens, mask=present)
         total += tl.sum(counted, 0)
     tl.device_assert(total <= most_counted, "flce: more tokens count than max_counted allows")
     tl.store(order.counts, total)
@@ -81,15 +84,15 @@ def _order_tokens(
 
 def order_tokens(
     criterion: Criterion,
-    temperatures: Array | None,  # to check
+    temperatures: Array | None,  # only validated
     order: TokenOrder,
     tokens: TokenRange,
     vocab: int,
     mean: Mean | None = None,
     is_mean: bool = False,
-    most_counted: Dynamic = TOKENS,  # to assert
+    most_counted: Dynamic = TOKENS,  # the kernel asserts that no more tokens count
 ) -> Launch:
-    """Also write the mean's scale, which spares a small call one launch."""
+    """Fill `order`. Also write the mean's scale, which saves a small call one launch."""
     return Launch(
         _order_tokens, (1,), most_counted, criterion, temperatures, order, tokens.start,
         tokens.stop, vocab, mean, SCALED=mean is not None, MEAN=mean is not None and is_mean,

@@ -1,4 +1,8 @@
-"""weights @ matrix in float32, without a float32 copy of the matrix."""
+"""weights @ matrix in float32, without a float32 copy of the matrix.
+
+The bias gradient and label smoothing need it. One kernel sums groups of rows, and a second adds up
+the groups.
+"""
 
 from typing import NamedTuple
 
@@ -11,14 +15,14 @@ from flce.kernels.elementwise import load_wide
 from flce.operands import Array
 from flce.runtime.launch import Launch
 
-# Wide blocks read long runs of memory, and leave each thread its own columns.
+# Wide blocks read long contiguous ranges, and give each thread its own columns.
 _BLOCK_ELEMENTS, _MOST_COLUMNS = 16384, 2048
 _GROUP_ROWS = tl.constexpr(SUMMED_ROWS)
 _JOINED_GROUPS, _JOINED_COLUMNS = tl.constexpr(32), tl.constexpr(128)
 
 
 class UniformTerm(NamedTuple):
-    """Label smoothing takes sum(uniform) * weights from the gradient of the bias."""
+    """Label smoothing subtracts sum(uniform) * weights from the gradient of the bias."""
 
     uniform: Array | None = None  # one for each summed row
     weights: Array | None = None  # None is all ones

@@ -1,7 +1,8 @@
-"""The epilogues of product 1 as kernels of their own, on float32 logits that cuBLAS has stored.
+"""The logits GEMM's epilogues as separate kernels, over float32 logits that cuBLAS has stored.
 
-The host runs each for one piece of a slice at a time, on the rows that it has multiplied: see
-`grid_for`. Rows that do not count get zeros, since cuBLAS's products will read them.
+cuBLAS computes a slice a few class tiles at a time. The host launches an epilogue after each such
+GEMM, over the rows that it multiplied (see `grid_for`). Rows that do not count get zeros, since
+cuBLAS reads them in dgrad and wgrad.
 """
 
 import math
@@ -33,10 +34,10 @@ from flce.operands import Array, Criterion, Transform
 from flce.runtime.launch import Dynamic, Launch
 
 _ROWS, _WARPS = tl.constexpr(GEMM.block_m if INTERPRETED else 16), 4
-_PIECE = ["first_tile", "tiles"]  # the arguments that the host gives anew
+_TILE_RANGE = ["first_tile", "tiles"]  # these differ between the launches of one slice
 _SLICE = ["pitch", "first_class", "width"]
-# An E that is shifted by its tile's peak goes this high in float16's range.
-_LIFT, _LOG_LIFT = tl.constexpr(2.0**15), tl.constexpr(math.log(2**15))
+# An E that is shifted by its tile's max is scaled by this, to use all of float16's range.
+_FP16_SCALE, _LOG_FP16_SCALE = tl.constexpr(2.0**15), tl.constexpr(math.log(2**15))
 
 
 class Tiles(NamedTuple):
@@ -52,18 +53,18 @@ def grid_for(rows: int, tiles: int) -> tuple[int, int, int]:
 
 
 @triton.jit
-def _own_tile(first_tile: tl.tensor, tiles: tl.tensor) -> tl.tuple:
+def _program_tile(first_tile: tl.tensor, tiles: tl.tensor) -> tl.tuple:
     """Return a program's rows, and its tile of classes in the slice."""
     rows = (tl.program_id(0) // tiles).to(tl.int64) * _ROWS + tl.arange(0, _ROWS)
     return rows, first_tile + tl.program_id(0) % tiles
 
 
 @triton.jit
-def _load_products(
-    products: tl.tensor, stride: tl.tensor, rows: tl.tensor, counted: tl.tensor, tile: tl.tensor
+def _load_logits(
+    source: tl.tensor, stride: tl.tensor, rows: tl.tensor, counted: tl.tensor, tile: tl.tensor
 ) -> tl.tensor:
     columns = tile * BLOCK_N + tl.arange(0, BLOCK_N)
-    return load_wide(products + rows[:, None] * stride + columns[None, :], counted[:, None])
+    return load_wide(source + rows[:, None] * stride + columns[None, :], counted[:, None])
 
 
 @triton.jit
@@ -71,15 +72,15 @@ def _tile_of(exps: Exps, pitch: tl.tensor, j: tl.tensor, rows: tl.tensor) -> tl.
     return exps_at(exps, pitch, j, rows[:, None], tl.arange(0, BLOCK_N)[None, :])
 
 
-@triton.jit(do_not_specialize=[*_PIECE, *CHUNK_BOUNDS, *_SLICE])
+@triton.jit(do_not_specialize=[*_TILE_RANGE, *CHUNK_BOUNDS, *_SLICE])
 def _exp_tiles(
     first_tile: tl.tensor,
     tiles: tl.tensor,
     order: TokenOrder,
     start: tl.tensor,
     size: tl.tensor,
-    products: tl.tensor,
-    products_stride: tl.tensor,
+    source: tl.tensor,
+    source_stride: tl.tensor,
     out: Exps,  # None unless STORES
     pitch: tl.tensor,
     gathered: ChunkRows,
@@ -92,30 +93,30 @@ def _exp_tiles(
     criterion: Criterion,
     STORES: tl.constexpr,
     SLOPED: tl.constexpr,
-    BY_PEAK: tl.constexpr,
+    BY_MAX: tl.constexpr,
 ) -> None:
-    rows, j = _own_tile(first_tile, tiles)
+    rows, j = _program_tile(first_tile, tiles)
     counted, classes = rows < live_rows(order, start, size), j * BLOCK_N + tl.arange(0, BLOCK_N)
-    logits = _load_products(products, products_stride, rows, counted, j - first_tile)
+    logits = _load_logits(source, source_stride, rows, counted, j - first_tile)
     logits = transform_stored_logits(logits, classes, classes < width, transform)
     logits = tempered(logits, transform, rows, True)
     at = j.to(tl.int64) * statistics_stride + rows
-    peak, _, terms, exp_sum = exponentiate(
+    tile_max, _, terms, exp_sum = exponentiate(
         logits, None, j, at, tl.load(gathered.target_logit + rows), tl.load(gathered.labels + rows),
         statistics, first_class, width, criterion, True, 1,
     )  # fmt: skip
-    tl.store(statistics.peak + at, peak)
+    tl.store(statistics.peak + at, tile_max)
     tl.store(statistics.exp_sum + at, exp_sum)
     if STORES:
         is_stored = counted[:, None] & (terms != 0.0)
-        if BY_PEAK:
-            terms = exp(logits - tl.maximum(peak, LOWEST)[:, None]) * _LIFT
+        if BY_MAX:
+            terms = exp(logits - tl.maximum(tile_max, LOWEST)[:, None]) * _FP16_SCALE
         if SLOPED:
             terms = through_softcap(terms, untempered(logits, transform, rows, True), transform)
         terms = tl.where(is_stored, terms, 0.0)
-        lost = store_narrow(_tile_of(out, pitch, j, rows), terms, True)
+        residual = store_narrow(_tile_of(out, pitch, j, rows), terms, True)
         if rounding is not None:
-            tl.store(rounding + at, tl.sum(lost, 1))
+            tl.store(rounding + at, tl.sum(residual, 1))
         if statistics.capped_sum is not None:
             tl.store(statistics.capped_sum + at, tl.sum(terms, 1))
 
@@ -124,17 +125,17 @@ def exp_tiles(
     tiles: Tiles,
     chunk: Chunk,
     gathered: ChunkRows,
-    products: Array,  # (rows, whole tiles of classes): one piece
+    products: Array,  # (rows, whole class tiles): the output of one cuBLAS GEMM
     classes: range,
     transform: Transform,
     criterion: Criterion,
     statistics: TileStatistics,
     out: Array | None,
     sloped: bool,
-    by_peak: bool,  # each tile of E is shifted by its own peak, for `rescale_tiles`
-    rounding: Array | None,  # then (class tiles, rows): gets what rounding takes from each
+    by_peak: bool,  # whether to shift each tile of E by its own max, for `rescale_tiles`
+    rounding: Array | None,  # (class tiles, rows), with `by_peak`: gets each tile's residual
 ) -> Launch:
-    """See `logits_gemm`."""
+    """The epilogue of `logits_gemm`."""
     statistics = statistics.of_classes(classes)
     return Launch(
         _exp_tiles, *tiles, *chunk, products, products.stride(0),
@@ -142,11 +143,11 @@ def exp_tiles(
         statistics.peak.stride(0), rounding, classes.start, len(classes),
         gathered.transform(transform).of_classes(classes), criterion.of_classes(classes),
         STORES=out is not None, SLOPED=sloped and transform.softcap is not None,
-        BY_PEAK=by_peak, num_warps=_WARPS,
+        BY_MAX=by_peak, num_warps=_WARPS,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=[*_PIECE, *CHUNK_BOUNDS, "pitch", "width"])
+@triton.jit(do_not_specialize=[*_TILE_RANGE, *CHUNK_BOUNDS, "pitch", "width"])
 def _rescale_tiles(
     first_tile: tl.tensor,
     tiles: tl.tensor,
@@ -157,31 +158,31 @@ def _rescale_tiles(
     pitch: tl.tensor,
     gathered: ChunkRows,
     factors: tl.tensor,
-    peaks: tl.tensor,
+    maxes: tl.tensor,
     rounding: "tl.tensor | None",
     stride: tl.tensor,
     width: tl.tensor,
     transform: Transform,
     criterion: Criterion,
 ) -> None:
-    rows, j = _own_tile(first_tile, tiles)
+    rows, j = _program_tile(first_tile, tiles)
     counted, classes = rows < live_rows(order, start, size), j * BLOCK_N + tl.arange(0, BLOCK_N)
     at, elements = j.to(tl.int64) * stride + rows, _tile_of(exps, pitch, j, rows)
-    shift, log_total, of_probability, _, at_target, uniform = load_factors(factors, rows)
-    factor = of_probability * exp(tl.load(peaks + at) - shift - (log_total + _LOG_LIFT))
+    shift, log_total, p_coeff, _, target_grad, uniform = load_factors(factors, rows)
+    factor = p_coeff * exp(tl.load(maxes + at) - shift - (log_total + _LOG_FP16_SCALE))
     target_logit = untempered(tl.load(gathered.target_logit + rows), transform, rows, True)
-    at_target = through_softcap(at_target, target_logit, transform)
+    target_grad = through_softcap(target_grad, target_logit, transform)
     is_target = classes[None, :] == tl.load(gathered.labels + rows)[:, None]
     gradient = load_wide(elements, counted[:, None]) * factor[:, None]
-    gradient = tl.where(is_target, at_target[:, None], gradient)
+    gradient = tl.where(is_target, target_grad[:, None], gradient)
     if criterion.smoothing is not None:
         weights = tl.where(classes < width, 1.0, 0.0)
         if criterion.smoothing_weight is not None:
             weights = smoothing_weights(classes, criterion, width)
         gradient -= uniform[:, None] * weights[None, :]
-    lost = store_narrow(elements, gradient, counted[:, None])
+    residual = store_narrow(elements, gradient, counted[:, None])
     if rounding is not None:
-        tl.store(rounding + at, tl.load(rounding + at) * factor + tl.sum(lost, 1))
+        tl.store(rounding + at, tl.load(rounding + at) * factor + tl.sum(residual, 1))
 
 
 def rescale_tiles(
@@ -190,13 +191,13 @@ def rescale_tiles(
     gathered: ChunkRows,
     factors: Array,  # from `row_factors`
     peaks: Array,
-    classes: range,  # the first ones
+    classes: range,  # starts at class 0
     transform: Transform,
-    criterion: Criterion,  # with no smoothing under a softcap, whose slope is already in E
+    criterion: Criterion,  # no smoothing with a softcap, since its slope is already in E
     exps: Array,
     rounding: Array | None,
 ) -> Launch:
-    """Turn an E whose tiles are shifted by their peaks into the logit gradient."""
+    """Turn an E whose tiles are shifted by their own max into the logit gradient."""
     return Launch(
         _rescale_tiles, *tiles, *chunk, Exps.of(exps), tile_pitch(exps), gathered, factors,
         peaks, rounding, peaks.stride(0), len(classes), gathered.transform(transform), criterion,
@@ -204,15 +205,15 @@ def rescale_tiles(
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=[*_PIECE, *CHUNK_BOUNDS, *_SLICE])
+@triton.jit(do_not_specialize=[*_TILE_RANGE, *CHUNK_BOUNDS, *_SLICE])
 def _gradient_tiles(
     first_tile: tl.tensor,
     tiles: tl.tensor,
     order: TokenOrder,
     start: tl.tensor,
     size: tl.tensor,
-    products: tl.tensor,
-    products_stride: tl.tensor,
+    source: tl.tensor,
+    source_stride: tl.tensor,
     out: Exps,
     pitch: tl.tensor,
     labels: tl.tensor,
@@ -224,16 +225,16 @@ def _gradient_tiles(
     transform: Transform,
     criterion: Criterion,
 ) -> None:
-    rows, j = _own_tile(first_tile, tiles)
+    rows, j = _program_tile(first_tile, tiles)
     counted, end = rows < live_rows(order, start, size), first_class + width
     classes = first_class + j * BLOCK_N + tl.arange(0, BLOCK_N)
-    logits = _load_products(products, products_stride, rows, counted, j - first_tile)
+    logits = _load_logits(source, source_stride, rows, counted, j - first_tile)
     gradient = tile_gradient(logits, rows, classes, labels, factors, end, transform, criterion)
     gradient = tl.where(counted[:, None] & (classes < end)[None, :], gradient, 0.0)
-    lost = store_narrow(_tile_of(out, pitch, j, rows), gradient, True)
-    if rounding is not None:  # one program owns each sum in a launch, so its order is fixed
+    residual = store_narrow(_tile_of(out, pitch, j, rows), gradient, True)
+    if rounding is not None:  # one program owns each sum in a launch, so this is deterministic
         at = rounding + j.to(tl.int64) * rounding_stride + rows
-        tl.atomic_add(at, tl.sum(lost, 1), sem="relaxed")
+        tl.atomic_add(at, tl.sum(residual, 1), sem="relaxed")
 
 
 def gradient_tiles(
@@ -248,7 +249,7 @@ def gradient_tiles(
     out: Array,
     rounding: Array | None,
 ) -> Launch:
-    """See `recompute_gemm`."""
+    """The epilogue of `recompute_gemm`."""
     return Launch(
         _gradient_tiles, *tiles, *chunk, products, products.stride(0), Exps.of(out),
         tile_pitch(out), gathered.labels, factors, rounding, len(factors), classes.start,

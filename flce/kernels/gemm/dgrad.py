@@ -1,7 +1,7 @@
-"""Product 2: (logit gradient) @ W, into float32 partial sums that `finish_dgrad` adds up.
+"""dgrad: (logit gradient) @ W, as float32 partial sums that `finish_dgrad` adds up.
 
 The output has few tiles and the sum over classes is long, so split-K fills the SMs.
-The kernel targets the split itself, because only the device knows how many rows count.
+The kernel chooses the number of splits itself, because only the device knows how many rows count.
 """
 
 from typing import NamedTuple
@@ -42,6 +42,7 @@ def split_count(splits: "tl.tensor | None") -> tl.tensor:
 def fastest_split(
     hidden_tiles: tl.tensor, token_tiles: tl.tensor, steps: tl.tensor, capacity: tl.tensor
 ) -> tl.tensor:
+    """Return the cheapest number of splits whose partial sums fit in `capacity` rows."""
     splits = 1 + tl.arange(0, _MOST_SPLITS)
     waves = tl.cdiv(hidden_tiles * token_tiles * splits, tl.num_programs(0))
     costs = waves * (tl.cdiv(steps, splits) + _STEPS_TO_WRITE_A_TILE)
@@ -74,21 +75,21 @@ def _dgrad(
         tl.store(chosen_splits, splits, mask=tl.program_id(0) == 0)
     steps = tl.cdiv(classes, BLOCK_K * splits)  # the last split reads zeros past the end
     tiles, programs = hidden_tiles * token_tiles, tl.num_programs(0)
-    finished = tl.program_id(0) - programs
+    epilogue_work = tl.program_id(0) - programs
     for work in tl.range(tl.program_id(0), tiles * splits, programs, flatten=True):
         i, j = hidden_tile_at(work % tiles, hidden_tiles, token_tiles)
         first_step = work // tiles * steps
-        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(steps):
             at = (first_step + step) * BLOCK_K
             left = weight.load([at, i * BLOCK_M]).T
             right = gradient.load([at // BLOCK_N * pitch + j * BLOCK_N, at % BLOCK_N]).T
-            total = dot(left, right, total)
+            acc = dot(left, right, acc)
 
-        finished += programs
-        i, j = hidden_tile_at(finished % tiles, hidden_tiles, token_tiles)
+        epilogue_work += programs
+        i, j = hidden_tile_at(epilogue_work % tiles, hidden_tiles, token_tiles)
         write_transposed(
-            out, (finished // tiles * token_tiles + j) * BLOCK_N, i * BLOCK_M, total, ADD
+            out, (epilogue_work // tiles * token_tiles + j) * BLOCK_N, i * BLOCK_M, acc, ADD
         )
 
 

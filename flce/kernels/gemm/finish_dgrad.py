@@ -1,4 +1,7 @@
-"""The row scales, applied on the small side: to the rows of dX, and to X ahead of product 3."""
+"""Reduce dgrad's split-K partial sums into dX, and apply the logit gradient's row scales.
+
+The scales go on the rows of dX, and on X before wgrad, because those are much smaller than E.
+"""
 
 from typing import NamedTuple
 
@@ -16,17 +19,18 @@ from flce.runtime.launch import PDL, Launch, strides_of
 
 _BLOCK_ROWS = 64 if INTERPRETED else 8
 _BLOCK_COLUMNS = 256
-_AMOUNT_TILES = tl.constexpr(32)
+_RESIDUAL_TILES = tl.constexpr(32)
 
 
 class Rounding(NamedTuple):
-    """What rounding took from the sum of each row of the logit gradient, and where it goes back.
+    """Each row's rounding residual in the logit gradient, and what adds it back to dX.
 
-    That sum is about 0, so a mean that W's rows share cancels from dX, unless the sum is off.
+    A row of that gradient sums to about 0, so a mean that W's rows share cancels from dX. Rounding
+    disturbs the sum, and would let that mean in.
     """
 
-    amounts: Array  # (tiles, rows), to add up over the tiles
-    labels: Array  # (rows,) int32; the target's row of W takes the amount
+    amounts: Array  # (tiles, rows): the residuals, still to be summed over the tiles
+    labels: Array  # (rows,) int32: the residual multiplies the target's row of W
     weight: Array  # (classes, H)
 
 
@@ -44,13 +48,13 @@ def _finish_dgrad(
     order: TokenOrder,
     start: tl.tensor,
     size: tl.tensor,
-    split_k: SplitK,  # None when `out` is
+    split_k: SplitK,  # None when `out` is None
     rounding: Rounding,  # likewise
     weight_stride: tl.tensor,
     weight_step: tl.tensor,
     classes: tl.tensor,
-    amounts_stride: tl.tensor,
-    amount_tiles: tl.tensor,
+    residual_stride: tl.tensor,
+    residual_tiles: tl.tensor,
     out: "tl.tensor | None",
     scales: RowScales,  # None unless SCALED
     hidden: tl.tensor,
@@ -79,18 +83,19 @@ def _finish_dgrad(
             split_rows = split * tl.cdiv(live, BLOCK_N) * BLOCK_N + rows
             total += load_wide(split_k.partials + split_rows * hidden + columns, counted & valid)
         labels = tl.load(rounding.labels + rows, mask=counted, other=0)
-        labels = tl.where(labels < 0, rows % classes, labels)  # any row has the shared mean
+        # For a target in another shard, any row of W will do, since all share the mean.
+        labels = tl.where(labels < 0, rows % classes, labels)
         at = (
             rounding.weight
             + labels.to(tl.int64) * weight_stride
             + columns.to(tl.int64) * weight_step
         )
-        amount = tl.zeros((BLOCK_ROWS, 1), tl.float32)
-        for first in range(0, amount_tiles, _AMOUNT_TILES):
-            tiles = first + tl.arange(0, _AMOUNT_TILES)[None, :]
-            amounts = rounding.amounts + tiles * amounts_stride + rows
-            amount += tl.sum(load_wide(amounts, counted & (tiles < amount_tiles)), 1)[:, None]
-        total += amount * load_wide(at, counted & valid)
+        residual = tl.zeros((BLOCK_ROWS, 1), tl.float32)
+        for first in range(0, residual_tiles, _RESIDUAL_TILES):
+            tiles = first + tl.arange(0, _RESIDUAL_TILES)[None, :]
+            residuals = rounding.amounts + tiles * residual_stride + rows
+            residual += tl.sum(load_wide(residuals, counted & (tiles < residual_tiles)), 1)[:, None]
+        total += residual * load_wide(at, counted & valid)
         if SCALED:
             total *= row_scale
             if scales.weight_sum is not None:
@@ -109,12 +114,12 @@ def finish_dgrad(
     rounding: Rounding | None,
     out: Array | None,  # dX
     scales: RowScales | None,
-    zeroes_ignored: bool,  # or else it leaves their rows of dX alone
+    zeroes_ignored: bool,  # whether to zero the ignored tokens' rows of dX, or leave them alone
 ) -> Launch:
     layout = (0, 0, 0, 0, 0)
     if rounding is not None:
-        amounts, _, weight = rounding
-        layout = (*strides_of(weight), len(weight), amounts.stride(0), len(amounts))
+        residuals, _, weight = rounding
+        layout = (*strides_of(weight), len(weight), residuals.stride(0), len(residuals))
     return Launch(
         _finish_dgrad, (ceil_div(chunk.size, _BLOCK_ROWS) * ceil_div(hidden, _BLOCK_COLUMNS),),
         *chunk, split_k, rounding, *layout, out, scales, hidden,

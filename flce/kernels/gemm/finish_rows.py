@@ -1,6 +1,7 @@
-"""After product 1: each token's results, and E turned into its logit gradient.
+"""Reduce the tile statistics to each token's results, and prepare E for dgrad and wgrad.
 
-With T the row's total, the gradient is `row_scale * E` once E[target] is filled in.
+Once this kernel has filled in E[target], a row's logit gradient is `row_scale * E`. So no pass over
+all of E is needed.
 """
 
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows, 
 from flce.kernels.gemm.gather import ChunkRows
 from flce.kernels.gemm.join_tiles import BLOCK_ROWS, join_tiles
 from flce.kernels.gemm.logits_gemm import TileStatistics
-from flce.kernels.gemm.rescale import BLOCK_SIZES, ExpSlice, rescale_on_overflow
+from flce.kernels.gemm.rescale import SLICE_SIZES, ExpSlice, rescale_on_overflow
 from flce.kernels.gemm.tiles import BLOCK_N, exps_at
 from flce.kernels.interpreter import await_predecessor
 from flce.kernels.rows.token_terms import finish_tokens, gradient_scale, gradient_terms
@@ -31,7 +32,7 @@ class RowGradient(NamedTuple):
     uniform: Array | None  # (rows,), likewise; under label smoothing
 
 
-@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, *BLOCK_SIZES])
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, *SLICE_SIZES])
 def _finish_rows(
     order: TokenOrder,
     start: tl.tensor,
@@ -45,13 +46,13 @@ def _finish_rows(
     criterion: Criterion,
     results: TokenResults,
     gradient: RowGradient,  # None unless WITH_GRADIENT
-    block: ExpSlice,  # None unless WITH_BLOCK
+    exps: ExpSlice,  # None unless WITH_EXPS
     pitch: tl.tensor,
-    block_tiles: tl.tensor,
-    peaks_stride: tl.tensor,
+    slice_tiles: tl.tensor,
+    max_stride: tl.tensor,
     hidden: tl.tensor,
     WITH_GRADIENT: tl.constexpr,  # Triton 3.6 cannot compare a tuple that holds None with None
-    WITH_BLOCK: tl.constexpr,
+    WITH_EXPS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ) -> None:
     await_predecessor()
@@ -61,7 +62,7 @@ def _finish_rows(
     tokens = tl.load(order.tokens + start + rows, mask=present, other=0)
     labels = tl.load(criterion.target + tokens, mask=counted, other=0)
     target_logit = load_wide(gathered.target_logit + rows, counted)
-    peak, rest, logit_sum, argmax, moment, shift = join_tiles(
+    row_max, rest, logit_sum, argmax, moment, shift = join_tiles(
         statistics, statistics_stride, tile_count, rows, counted, target_logit
     )
     lse = finish_tokens(
@@ -69,36 +70,36 @@ def _finish_rows(
         logit_sum / vocab, argmax, criterion,
     )  # fmt: skip
 
-    if WITH_BLOCK:
+    if WITH_EXPS:
         rounding = rescale_on_overflow(
-            block, pitch, block_tiles, peaks_stride, hidden, rows, live, counted, target_logit,
-            peak, shift, rest,
+            exps, pitch, slice_tiles, max_stride, hidden, rows, live, counted, target_logit,
+            row_max, shift, rest,
         )  # fmt: skip
-        if not WITH_GRADIENT and block.rounding is not None:
-            tl.store(block.rounding + rows, rounding)
+        if not WITH_GRADIENT and exps.rounding is not None:
+            tl.store(exps.rounding + rows, rounding)
     if WITH_GRADIENT:
-        own = exp(target_logit - shift)
-        on_target, everywhere = gradient_terms(labels, counted, lse, criterion)
-        # A z-loss at a negative lse can cancel the factor of p, by which E[target] is divided.
-        least = tl.abs(on_target) * 1e-7
-        of_probability = on_target + everywhere
-        of_probability = tl.where(tl.abs(of_probability) < least, least, of_probability)
-        at_target = (everywhere * own - on_target * rest) / of_probability
-        at_target = tl.where(of_probability == 0.0, 0.0, at_target)
+        target_exp = exp(target_logit - shift)
+        nll_coeff, lse_coeff = gradient_terms(labels, counted, lse, criterion)
+        # E[target] is divided by p's coefficient, which a z-loss at a negative lse can cancel.
+        least = tl.abs(nll_coeff) * 1e-7
+        p_coeff = nll_coeff + lse_coeff
+        p_coeff = tl.where(tl.abs(p_coeff) < least, least, p_coeff)
+        target_grad = (lse_coeff * target_exp - nll_coeff * rest) / p_coeff
+        target_grad = tl.where(p_coeff == 0.0, 0.0, target_grad)
         column = tl.load(gathered.labels + rows, mask=counted, other=-1)
         capped = untempered(target_logit, transform, tokens, counted)
-        at_target = through_softcap(at_target, capped, transform)
+        target_grad = through_softcap(target_grad, capped, transform)
         tile = column.to(tl.int64) // BLOCK_N
-        at = exps_at(block, pitch, tile, rows, column % BLOCK_N)
-        rounding += store_narrow(at, at_target, (column >= 0) & (tile < block_tiles))
-        if block.rounding is not None:
-            # The term of a target in an earlier slice reaches dX whole, by the same way.
-            rounding += tl.where(tile < block_tiles, 0.0, at_target)
-            tl.store(block.rounding + rows, rounding)
+        at = exps_at(exps, pitch, tile, rows, column % BLOCK_N)
+        rounding += store_narrow(at, target_grad, (column >= 0) & (tile < slice_tiles))
+        if exps.rounding is not None:
+            # A target in an earlier slice is gone from E, so its whole term joins the residual.
+            rounding += tl.where(tile < slice_tiles, 0.0, target_grad)
+            tl.store(exps.rounding + rows, rounding)
 
         grad_output = gradient.grad_output + tl.zeros_like(rows)
         scale = gradient_scale(grad_output, tokens, counted, criterion, transform)
-        row_scale = scale * of_probability / (rest + own)
+        row_scale = scale * p_coeff / (rest + target_exp)
         tl.store(gradient.row_scale + rows, tl.where(counted, row_scale, 0.0))
         if gradient.uniform is not None:
             tl.store(gradient.uniform + rows, scale * criterion.smoothing / vocab)
@@ -107,19 +108,19 @@ def _finish_rows(
 def finish_rows(
     chunk: Chunk,
     gathered: ChunkRows,
-    statistics: TileStatistics,  # which cover the whole vocabulary
+    statistics: TileStatistics,  # of the whole vocabulary
     vocab: int,
     transform: Transform,
     criterion: Criterion,
     results: TokenResults,
     gradient: RowGradient | None,
-    block: ExpSlice | None,  # of the first classes. Without `gradient`, it is only settled
+    block: ExpSlice | None,  # the slice that starts at class 0; only rescaled without `gradient`
 ) -> Launch:
     sizes = (0, 0, 0, 0) if block is None else block.sizes()
     return Launch(
         _finish_rows, (round_up(chunk.size, GEMM.block_m) // BLOCK_ROWS,),
         *chunk, gathered, statistics, statistics.peak.stride(0), statistics.peak.shape[0], vocab,
         transform, criterion, results, gradient, block, *sizes,
-        WITH_GRADIENT=gradient is not None, WITH_BLOCK=block is not None,
+        WITH_GRADIENT=gradient is not None, WITH_EXPS=block is not None,
         BLOCK_ROWS=BLOCK_ROWS, **PDL,
     )  # fmt: skip

@@ -1,4 +1,7 @@
-"""Copy a chunk's counted inputs into a dense buffer, and take their target logits."""
+"""Gather a chunk's counted rows of X into a dense buffer, and compute their target logits.
+
+The GEMMs read that buffer by TMA, and the logits GEMM shifts each row by its target logit.
+"""
 
 from typing import NamedTuple
 
@@ -20,7 +23,7 @@ _BLOCK_COLUMNS = 1024
 
 
 class ChunkRows(NamedTuple):
-    """Rows past the counted ones are zero up to the end of their tile, or all of them are."""
+    """Rows past the counted ones are zero to the end of their tile. `all_rows` zeroes them all."""
 
     inputs: Array  # (rows, H)
     labels: Array  # (rows,) int32: rows of the weight, or -1 for another shard's class
@@ -28,7 +31,7 @@ class ChunkRows(NamedTuple):
     temperatures: Array | None  # (rows,), where each token has its own
 
     def transform(self, by_token: Transform) -> Transform:
-        """Return the transform for a product, which knows its rows and not their tokens."""
+        """Return the transform for a GEMM, which indexes temperatures by row, not by token."""
         return by_token._replace(temperatures=self.temperatures)
 
 
@@ -61,27 +64,27 @@ def _gather_rows(
         counted = rows < live
         tokens = tl.load(order.tokens + start + rows, mask=counted, other=0)
         labels = tl.load(target + tokens, mask=counted, other=0) - first_class
-        held = counted & (labels >= 0) & (labels < classes)
-        products = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+        in_shard = counted & (labels >= 0) & (labels < classes)
+        acc = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
         for first in range(0, hidden, BLOCK_COLUMNS):
             columns = first + tl.arange(0, BLOCK_COLUMNS)[None, :]
             mask = counted[:, None] & (columns < hidden)
             inputs = tl.load(head.input + tokens[:, None] * input_stride + columns, mask, 0)
             inputs = narrow(widen(inputs), out.inputs.dtype.element_ty)  # autocast's cast
             at = head.weight + labels[:, None] * weight_stride + columns.to(tl.int64) * weight_step
-            weights = load_wide(at, mask & held[:, None])
+            weights = load_wide(at, mask & in_shard[:, None])
             tl.store(out.inputs + rows[:, None] * hidden + columns, inputs, mask=columns < hidden)
-            products += widen(inputs) * weights
-        product = tl.sum(products, 1)
-        target_logit = transform_logits(product, labels, held, transform)
+            acc += widen(inputs) * weights
+        raw_logit = tl.sum(acc, 1)
+        target_logit = transform_logits(raw_logit, labels, in_shard, transform)
         target_logit = tempered(target_logit, transform, tokens, counted)
         if out.temperatures is not None:
-            own = tl.load(transform.temperatures + tokens, mask=counted, other=1.0)
-            tl.store(out.temperatures + rows, own)
-        if transform.softcap is not None:  # it would turn an infinite input into a plausible loss
-            target_logit += product * 0.0
-        tl.store(out.target_logit + rows, tl.where(held, target_logit, 0.0))
-        tl.store(out.labels + rows, tl.where(held, labels, -1))
+            temperature = tl.load(transform.temperatures + tokens, mask=counted, other=1.0)
+            tl.store(out.temperatures + rows, temperature)
+        if transform.softcap is not None:  # make a NaN, or the softcap would hide an infinite input
+            target_logit += raw_logit * 0.0
+        tl.store(out.target_logit + rows, tl.where(in_shard, target_logit, 0.0))
+        tl.store(out.labels + rows, tl.where(in_shard, labels, -1))
 
 
 def gather_rows(
@@ -91,7 +94,7 @@ def gather_rows(
     first_class: int,  # the class of the weight's first row
     transform: Transform,
     out: ChunkRows,
-    all_rows: bool,  # for products that cannot read the count
+    all_rows: bool,  # for cuBLAS, whose GEMMs cannot read the count on the device
 ) -> Launch:
     classes, hidden = head.weight.shape
     vector = ALIGNMENT // head.input.itemsize

@@ -1,7 +1,8 @@
-"""K targets a token, in kernels. `linear.targets` has the same steps in PyTorch.
+"""Log-probabilities and gradients of K gathered targets a token.
 
-A token's first counted id, its lead, is the target of every other kernel. The rest only read the
-softmax, and mend K elements of its gradient.
+Every other kernel sees one target: the token's first counted id. These kernels get all K
+log-probabilities from the finished softmax, and scatter their gradients into the logit gradient.
+`backends.portable.gathered_targets` has the same steps in PyTorch.
 """
 
 import triton
@@ -20,32 +21,32 @@ from flce.kernels.elementwise import (
     untempered,
 )
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
-from flce.kernels.gemm.sort_targets import NO_KEY, id_and_place, ids_below
+from flce.kernels.gemm.sort_targets import NO_KEY, id_and_position, ids_below
 from flce.kernels.gemm.tiles import BLOCK_N, Exps, exps_at, tile_pitch
 from flce.kernels.interpreter import INTERPRETED, await_predecessor, narrow, widen
 from flce.kernels.rows.token_terms import check_labels
 from flce.operands import Array, Criterion, GatheredTargets, Head, Transform
 from flce.runtime.launch import PDL, WITH_ASSERTS, Launch, TokenRange, strides_of
 
-_IDS = tl.constexpr(4 if INTERPRETED else 32)  # of a token, at once
-_LED_TOKENS = tl.constexpr(64)
-_DOTTED_TOKENS = tl.constexpr(64 if INTERPRETED else 1)
-_DOTTED_IDS, _DOTTED_COLUMNS = tl.constexpr(4), tl.constexpr(256 if INTERPRETED else 1024)
-_MENDED_ROWS = tl.constexpr(64 if INTERPRETED else 2)
+_IDS = tl.constexpr(4 if INTERPRETED else 32)  # the ids of one token that a block holds
+_FIRST_TOKENS = tl.constexpr(64)
+_DOT_TOKENS = tl.constexpr(64 if INTERPRETED else 1)
+_DOT_IDS, _DOT_COLUMNS = tl.constexpr(4), tl.constexpr(256 if INTERPRETED else 1024)
+_SCATTER_ROWS = tl.constexpr(64 if INTERPRETED else 2)
 
 
 @triton.jit
 def _load_ids(
     targets: GatheredTargets,
     tokens: tl.tensor,
-    places: tl.tensor,
+    positions: tl.tensor,
     present: tl.tensor,
     count: tl.tensor,
     criterion: Criterion,
 ) -> tl.tuple:
-    """Return where some places of some tokens lie in the arrays, which exist, and their ids."""
-    at = tokens[:, None] * count + places[None, :]
-    inside = present[:, None] & (places < count)[None, :]
+    """Return the offsets, the mask and the ids of a block of the (N, K) arrays."""
+    at = tokens[:, None] * count + positions[None, :]
+    inside = present[:, None] & (positions < count)[None, :]
     return at, inside, tl.load(targets.ids + at, inside, criterion.ignore_index)
 
 
@@ -57,23 +58,23 @@ def _first_targets(
     count: tl.tensor,
     vocab: tl.tensor,
 ) -> None:
-    tokens = tl.program_id(0).to(tl.int64) * _LED_TOKENS + tl.arange(0, _LED_TOKENS)
-    present, first = tokens < token_count, tl.zeros((_LED_TOKENS,), tl.int32) + count
+    tokens = tl.program_id(0).to(tl.int64) * _FIRST_TOKENS + tl.arange(0, _FIRST_TOKENS)
+    present, first = tokens < token_count, tl.zeros((_FIRST_TOKENS,), tl.int32) + count
     for start in range(0, count, _IDS):
-        places = start + tl.arange(0, _IDS)
-        ids = _load_ids(targets, tokens, places, present, count, criterion)[2]
+        positions = start + tl.arange(0, _IDS)
+        ids = _load_ids(targets, tokens, positions, present, count, criterion)[2]
         counted = check_labels(ids, criterion, vocab)
-        first = tl.minimum(first, tl.min(tl.where(counted, places[None, :], count), 1))
-    lead = tl.load(targets.ids + tokens * count + first, first < count, criterion.ignore_index)
-    tl.store(criterion.target + tokens, lead, mask=present)
+        first = tl.minimum(first, tl.min(tl.where(counted, positions[None, :], count), 1))
+    first_id = tl.load(targets.ids + tokens * count + first, first < count, criterion.ignore_index)
+    tl.store(criterion.target + tokens, first_id, mask=present)
 
 
 def first_targets(
     targets: GatheredTargets, criterion: Criterion, tokens: TokenRange, vocab: int
 ) -> Launch:
-    """Check every id, and fill the criterion's target."""
+    """Validate every id, and write each token's first counted id to `criterion.target`."""
     return Launch(
-        _first_targets, (ceil_div(tokens.most, _LED_TOKENS.value),),
+        _first_targets, (ceil_div(tokens.most, _FIRST_TOKENS.value),),
         targets, criterion, tokens.stop, targets.ids.shape[1], vocab, **WITH_ASSERTS,
     )  # fmt: skip
 
@@ -97,29 +98,29 @@ def _target_logprobs(
 ) -> None:
     weight: tl.tensor = head.weight
     DTYPE: tl.constexpr = weight.dtype.element_ty
-    groups = tl.cdiv(count, _DOTTED_IDS)
-    tokens = (tl.program_id(0) // groups).to(tl.int64) * _DOTTED_TOKENS + first_token
-    tokens += tl.arange(0, _DOTTED_TOKENS)
-    places, present = (
-        tl.program_id(0) % groups * _DOTTED_IDS + tl.arange(0, _DOTTED_IDS),
+    groups = tl.cdiv(count, _DOT_IDS)
+    tokens = (tl.program_id(0) // groups).to(tl.int64) * _DOT_TOKENS + first_token
+    tokens += tl.arange(0, _DOT_TOKENS)
+    positions, present = (
+        tl.program_id(0) % groups * _DOT_IDS + tl.arange(0, _DOT_IDS),
         tokens < stop,
     )
-    at, inside, ids = _load_ids(targets, tokens, places, present, count, criterion)
+    at, inside, ids = _load_ids(targets, tokens, positions, present, count, criterion)
     rows = ids - first_class
-    held = (ids != criterion.ignore_index) & (rows >= 0) & (rows < classes)
-    products = tl.zeros((_DOTTED_TOKENS, _DOTTED_IDS, _DOTTED_COLUMNS), tl.float32)
-    for first in range(0, hidden, _DOTTED_COLUMNS):
-        columns = first + tl.arange(0, _DOTTED_COLUMNS)[None, None, :]
-        mask = held[:, :, None] & (columns < hidden)
+    in_shard = (ids != criterion.ignore_index) & (rows >= 0) & (rows < classes)
+    acc = tl.zeros((_DOT_TOKENS, _DOT_IDS, _DOT_COLUMNS), tl.float32)
+    for first in range(0, hidden, _DOT_COLUMNS):
+        columns = first + tl.arange(0, _DOT_COLUMNS)[None, None, :]
+        mask = in_shard[:, :, None] & (columns < hidden)
         inputs = load_wide(
             head.input + (tokens[:, None] + 0 * at)[:, :, None] * input_stride + columns, mask
         )
         inputs = widen(narrow(inputs, DTYPE))  # autocast's cast
-        products += inputs * load_wide(
+        acc += inputs * load_wide(
             head.weight + rows[:, :, None] * weight_stride + columns.to(tl.int64) * weight_step,
             mask,
         )
-    logits = transform_logits(tl.sum(products, 2), rows, held, transform)
+    logits = transform_logits(tl.sum(acc, 2), rows, in_shard, transform)
     logits = tempered(logits, transform, tokens, present)
 
     softmax += 3 * tokens
@@ -128,10 +129,11 @@ def _target_logprobs(
         load_wide(softmax + 1, present)[:, None],
     )
     logprobs = logits - shift - log_total
-    logprobs = tl.where(logprobs > 0.0, 0.0, logprobs)  # product 1 sums in another order
-    is_lead = ids == tl.load(criterion.target + tokens, mask=present, other=0)[:, None]
-    logprobs = tl.where(is_lead, 0.0 - load_wide(softmax + 2, present)[:, None], logprobs)
-    tl.store(targets.logprobs + at, tl.where(held, logprobs, 0.0), mask=inside)
+    # The logits GEMM sums in another order, so rounding can give a result above 0.
+    logprobs = tl.where(logprobs > 0.0, 0.0, logprobs)
+    is_first = ids == tl.load(criterion.target + tokens, mask=present, other=0)[:, None]
+    logprobs = tl.where(is_first, 0.0 - load_wide(softmax + 2, present)[:, None], logprobs)
+    tl.store(targets.logprobs + at, tl.where(in_shard, logprobs, 0.0), mask=inside)
 
 
 def target_logprobs(
@@ -143,9 +145,9 @@ def target_logprobs(
     criterion: Criterion,
     softmax: Array,
 ) -> Launch:
-    """An ignored id gets 0, as does one of another shard."""
+    """Fill `targets.logprobs`. An ignored id gets 0, as does an id in another shard."""
     count, (classes, hidden) = targets.ids.shape[1], head.weight.shape
-    programs = ceil_div(tokens.most, _DOTTED_TOKENS.value) * ceil_div(count, _DOTTED_IDS.value)
+    programs = ceil_div(tokens.most, _DOT_TOKENS.value) * ceil_div(count, _DOT_IDS.value)
     return Launch(
         _target_logprobs, (programs,),
         targets, tokens.start, tokens.stop, count, head, head.input.stride(0),
@@ -186,48 +188,48 @@ def _scatter_gradients(
     rounding: "tl.tensor | None",
 ) -> None:
     await_predecessor()
-    rows = tl.program_id(0).to(tl.int64) * _MENDED_ROWS + tl.arange(0, _MENDED_ROWS)
+    rows = tl.program_id(0).to(tl.int64) * _SCATTER_ROWS + tl.arange(0, _SCATTER_ROWS)
     counted = rows < live_rows(order, start, size)
     tokens = tl.load(order.tokens + start + rows, mask=counted, other=0)
-    lead = tl.load(criterion.target + tokens, mask=counted, other=0)[:, None]
-    of_all = load_wide(grad_output + tokens, counted)[:, None]
+    first_id = tl.load(criterion.target + tokens, mask=counted, other=0)[:, None]
+    token_grad = load_wide(grad_output + tokens, counted)[:, None]
     lse = load_wide(softmax + 3 * tokens, counted) + load_wide(softmax + 3 * tokens + 1, counted)
     keys += tokens[:, None] * count
     begin = ids_below(keys, counted, count, first_class, _IDS)
     end = ids_below(keys, counted, count, first_class + width, _IDS)
-    amount, carried = tl.zeros_like(lse), tl.zeros_like(lse)
+    row_residual, carried = tl.zeros_like(lse), tl.zeros_like(lse)
     carried_id = tl.full(lse.shape, -1, tl.int32)
     for first in range(0, tl.max(end - begin, 0), _IDS):
         ranks = begin[:, None] + first + tl.arange(0, _IDS)[None, :]
-        held = ranks < end[:, None]
-        ids, places = id_and_place(tl.load(keys + ranks, held, NO_KEY))
-        next_ids = id_and_place(tl.load(keys + ranks + 1, ranks + 1 < end[:, None], NO_KEY))[0]
-        at, columns = tokens[:, None] * count + places, ids - first_class
-        own = load_wide(targets.gradient + at, held)
-        own, carried_id, carried = _merge_repeats(ids, own, carried_id, carried)
-        mended = held & (ids != next_ids)  # an id's last repeat knows its whole gradient
-        logprobs = load_wide(targets.logprobs + at, mended)
+        in_slice = ranks < end[:, None]
+        ids, positions = id_and_position(tl.load(keys + ranks, in_slice, NO_KEY))
+        next_ids = id_and_position(tl.load(keys + ranks + 1, ranks + 1 < end[:, None], NO_KEY))[0]
+        at, columns = tokens[:, None] * count + positions, ids - first_class
+        id_grad = load_wide(targets.gradient + at, in_slice)
+        id_grad, carried_id, carried = _merge_repeats(ids, id_grad, carried_id, carried)
+        is_last = in_slice & (ids != next_ids)  # only an id's last repeat has its whole sum
+        logprobs = load_wide(targets.logprobs + at, is_last)
         probability, complement = exp(logprobs), one_minus_exp(logprobs)
-        right = (of_all - own) * probability - own * complement
-        written = of_all * tl.where(ids == lead, -complement, probability)
+        new_grad = (token_grad - id_grad) * probability - id_grad * complement
+        old_grad = token_grad * tl.where(ids == first_id, -complement, probability)
         if criterion.score_factors is not None:
             factors = criterion.score_factors + 2 * tokens
-            of_log = load_wide(factors + 1, counted)[:, None] * finite_exponent(logprobs)
-            of_scores = probability * (load_wide(factors, counted)[:, None] + of_log)
-            right, written = right + of_scores, written + of_scores
+            log_term = load_wide(factors + 1, counted)[:, None] * finite_exponent(logprobs)
+            score_grad = probability * (load_wide(factors, counted)[:, None] + log_term)
+            new_grad, old_grad = new_grad + score_grad, old_grad + score_grad
         scale = tempered(tl.full(ids.shape, 1.0, tl.float32), transform, tokens, counted)
         if transform.scale is not None:
             scale *= transform.scale
         logits = untempered(logprobs + lse[:, None], transform, tokens, counted)
         scale = through_softcap(scale, logits, transform)
         elements = exps_at(exps, pitch, columns // BLOCK_N, rows[:, None], columns % BLOCK_N)
-        # `rounding` holds what the old element lost, and gets the new one's loss instead.
-        undone = load_wide(elements, mended) - written * scale
+        # `rounding` includes the old element's residual. Replace that with the new one's.
+        undo_old = load_wide(elements, is_last) - old_grad * scale
         tl.debug_barrier()  # threads that share an element must all read it first
-        lost = store_narrow(elements, right * scale, mended)
-        amount += tl.sum(tl.where(mended, undone + lost, 0.0), 1)
+        residual = store_narrow(elements, new_grad * scale, is_last)
+        row_residual += tl.sum(tl.where(is_last, undo_old + residual, 0.0), 1)
     if rounding is not None:
-        tl.atomic_add(rounding + rows, amount, mask=counted, sem="relaxed")
+        tl.atomic_add(rounding + rows, row_residual, mask=counted, sem="relaxed")
 
 
 def scatter_gradients(
@@ -238,12 +240,13 @@ def scatter_gradients(
     grad_output: Array,  # (N,): the sum of each token's `targets.gradient`
     transform: Transform,
     criterion: Criterion,
-    exps: Array,  # the logit gradient, as if all of grad_output were the lead's
+    exps: Array,  # the logit gradient, as if all of grad_output belonged to the first target
     classes: range,  # of the whole vocabulary
     rounding: Array | None,
 ) -> Launch:
+    """Overwrite the gathered targets' elements in a slice of the logit gradient."""
     return Launch(
-        _scatter_gradients, (ceil_div(chunk.size, _MENDED_ROWS.value),),
+        _scatter_gradients, (ceil_div(chunk.size, _SCATTER_ROWS.value),),
         *chunk, targets, keys, targets.ids.shape[1], softmax, grad_output, transform, criterion,
         Exps.of(exps), tile_pitch(exps), classes.start, len(classes), rounding, **PDL,
     )  # fmt: skip

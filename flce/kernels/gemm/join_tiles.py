@@ -1,4 +1,4 @@
-"""Join the tiles of product 1 into each row's sums."""
+"""Merge the logits GEMM's tile statistics into one set a row, as an online softmax does."""
 
 import triton
 import triton.language as tl
@@ -29,18 +29,19 @@ def join_tiles(
     """Return the rows' statistics as those of one tile, in the order of `TileStatistics`."""
     shift = tl.maximum(target_logit, LOWEST)
     rest, logit_sum, moment = tl.zeros_like(shift), tl.zeros_like(shift), tl.zeros_like(shift)
-    best, argmax = tl.full(rows.shape, -INFINITY, tl.float32), tl.zeros(rows.shape, tl.int32)
+    row_max, argmax = tl.full(rows.shape, -INFINITY, tl.float32), tl.zeros(rows.shape, tl.int32)
     for first in range(0, tile_count, _BLOCK_TILES):
         tiles = first + tl.arange(0, _BLOCK_TILES)[:, None]
         at = tiles.to(tl.int64) * stride + rows[None, :]
         mask = (tiles < tile_count) & counted[None, :]
-        peaks = tl.load(statistics.peak + at, mask=mask, other=-INFINITY)
+        maxes = tl.load(statistics.peak + at, mask=mask, other=-INFINITY)
         sums = load_wide(statistics.exp_sum + at, mask)
         if statistics.shift is not None:
             shifts = tl.load(statistics.shift + at, mask=mask, other=LOWEST)
         else:
-            # A huge target logit can round apart from itself; its empty tile must not lead.
-            shifts = tile_shift(tl.where(sums == 0.0, -INFINITY, peaks), target_logit[None, :])
+            # The GEMM can round a huge target logit far above the gathered one. A tile whose sum
+            # is 0 must therefore not set the row's shift.
+            shifts = tile_shift(tl.where(sums == 0.0, -INFINITY, maxes), target_logit[None, :])
         moments = tl.zeros_like(sums)
         if statistics.moment is not None:
             moments = load_wide(statistics.moment + at, mask)
@@ -50,12 +51,14 @@ def join_tiles(
         rest, moment, shift = rest + tl.sum(sums, 0), moment + tl.sum(moments, 0), new_shift
         if statistics.logit_sum is not None:
             logit_sum += tl.sum(load_wide(statistics.logit_sum + at, mask), 0)
-        peak = tl.max(peaks, 0)
+        block_max = tl.max(maxes, 0)
         if statistics.argmax is not None:
-            holders = tl.load(statistics.argmax + at, mask & (peaks == peak[None, :]), _NO_CLASS)
-            argmax = tl.where(peak > best, tl.min(holders, 0), argmax)
-        best = tl.maximum(best, peak)
-    return best, rest, logit_sum, argmax, moment, shift
+            candidates = tl.load(
+                statistics.argmax + at, mask & (maxes == block_max[None, :]), _NO_CLASS
+            )
+            argmax = tl.where(block_max > row_max, tl.min(candidates, 0), argmax)
+        row_max = tl.maximum(row_max, block_max)
+    return row_max, rest, logit_sum, argmax, moment, shift
 
 
 @triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "first_class"])
@@ -74,10 +77,10 @@ def _join_shard(
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     counted = rows < live_rows(order, start, size)
     target_logit = load_wide(gathered.target_logit + rows, counted)
-    peak, exp_sum, logit_sum, argmax, moment, shift = join_tiles(
+    row_max, exp_sum, logit_sum, argmax, moment, shift = join_tiles(
         statistics, stride, tile_count, rows, counted, target_logit
     )
-    tl.store(out.peak + rows, peak)
+    tl.store(out.peak + rows, row_max)
     tl.store(out.exp_sum + rows, exp_sum)
     tl.store(out.shift + rows, shift)
     if out.logit_sum is not None:
@@ -95,7 +98,7 @@ def join_shard(
     first_class: int,
     out: TileStatistics,  # of one tile, with a shift
 ) -> Launch:
-    """Sum up a shard of the vocabulary, for the other ranks to join as one tile."""
+    """Reduce this shard's statistics, so that the other ranks can treat it as one tile."""
     return Launch(
         _join_shard, (ceil_div(chunk.size, BLOCK_ROWS),),
         *chunk, gathered, statistics, statistics.peak.stride(0), statistics.peak.shape[0],

@@ -1,7 +1,8 @@
-"""Product 1: E = exp(logits - shift) straight from the accumulators, and each tile's row sums.
+"""The logits GEMM. Its epilogue stores E = exp(logits - shift) and each tile's row statistics.
 
-A row's shift is its target logit, so its tiles agree without meeting. Only a tile that would come
-near overflow takes its own peak, and `finish_rows` repairs the row. The target is left out of E.
+A row's shift is its target logit, which is known in advance, so tiles need no shared running max.
+Only a tile that would come near overflow shifts by its own max, and `finish_rows` then rescales
+the row. The target's element of E is left at 0.
 """
 
 from typing import NamedTuple
@@ -30,19 +31,19 @@ from flce.runtime.launch import PDL, Launch, TmaDescriptor
 
 # exp(32) = 2^46 leaves most of the exponent range to the sums and scales that follow.
 _HEADROOM = tl.constexpr(32.0)
-# A thread holds the same two places in each group of so many columns of the accumulators.
+# In the accumulator, a thread holds the same two columns of every group of this many.
 _GROUP = tl.constexpr(BLOCK_N.value // 2 if INTERPRETED else 8)
 
 
 class TileStatistics(NamedTuple):
-    """For each tile of classes and each row: (class tiles, rows). A shard can stand as a tile."""
+    """Statistics of each class tile and row, as (class tiles, rows). A shard can act as a tile."""
 
-    peak: Array
-    exp_sum: Array
-    logit_sum: Array | None  # with the smoothing weights, for label smoothing
+    peak: Array  # the max logit
+    exp_sum: Array  # sum(E)
+    logit_sum: Array | None  # weighted by the smoothing weights, for label smoothing
     argmax: Array | None  # int32
     moment: Array | None  # sum(E * log(E)), for the entropy
-    shift: Array | None  # of a shard; a tile's is `tile_shift`
+    shift: Array | None  # only a shard stores it; `tile_shift` computes a tile's
     capped_sum: Array | None  # sum(E * the softcap's slope), for dX
 
     def of_classes(self, classes: range) -> "TileStatistics":
@@ -51,15 +52,15 @@ class TileStatistics(NamedTuple):
 
 
 @triton.jit
-def tile_shift(peak: tl.tensor, target_logit: tl.tensor) -> tl.tensor:
+def tile_shift(tile_max: tl.tensor, target_logit: tl.tensor) -> tl.tensor:
     usual = tl.maximum(target_logit, LOWEST)
-    return tl.where(peak - usual > _HEADROOM, peak, usual)
+    return tl.where(tile_max - usual > _HEADROOM, tile_max, usual)
 
 
 @triton.jit
-def tile_factors(peaks: tl.tensor, target_logit: tl.tensor, shift: tl.tensor) -> tl.tensor:
-    """Return what brings each tile to its row's shift. `peaks` is (rows, tiles)."""
-    return exp(tl.minimum(tile_shift(peaks, target_logit[:, None]) - shift[:, None], 0.0))
+def tile_factors(maxes: tl.tensor, target_logit: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """Return the factors that rescale each tile to its row's shift. `maxes` is (rows, tiles)."""
+    return exp(tl.minimum(tile_shift(maxes, target_logit[:, None]) - shift[:, None], 0.0))
 
 
 @triton.jit
@@ -76,36 +77,36 @@ def _fetch_tile(
     gathered: ChunkRows,
     GROUP_M: tl.constexpr,
 ) -> tl.tuple:
-    """Return a tile's place, and its rows' target logits and labels."""
+    """Return a tile's coordinates, and its rows' target logits and labels."""
     i, j = tile_at(tl.minimum(index, row_tiles * class_tiles - 1), row_tiles, class_tiles, GROUP_M)
     target_logit, labels = _targets(gathered, i)
     return i, j, target_logit, labels
 
 
 @triton.jit
-def _argmax(logits: tl.tensor, peak: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+def _argmax(logits: tl.tensor, tile_max: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     groups = logits.reshape(logits.shape[0], BLOCK_N // GROUP, GROUP)
     starts = GROUP * tl.arange(0, BLOCK_N // GROUP)[None, :, None]
-    first = tl.min(tl.where(groups == peak[:, None, None], starts, BLOCK_N), 1)
+    first = tl.min(tl.where(groups == tile_max[:, None, None], starts, BLOCK_N), 1)
     return tl.min(first + tl.arange(0, GROUP)[None, :], 1)
 
 
 @triton.jit
-def _add_products(sums: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """Add one group of columns after another. Triton 3.9 sums as a tree, which spills."""
+def _fma_by_groups(sums: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Add left * right by groups of columns in turn. Triton 3.9 sums as a tree, which spills."""
     if left.shape[1] > sums.shape[1]:
         lefts, rights = halves(left), halves(right)
-        return _add_products(_add_products(sums, lefts[0], rights[0]), lefts[1], rights[1])
+        return _fma_by_groups(_fma_by_groups(sums, lefts[0], rights[0]), lefts[1], rights[1])
     else:
         return tl.fma(left, right, sums)
 
 
 @triton.jit
 def exponentiate(
-    logits: tl.tensor,  # of the j-th tile of classes, transformed
-    factors: "tl.tensor | None",  # positive, one a row: what the logits must yet be multiplied by
+    logits: tl.tensor,  # the j-th class tile, after `transform_logits`
+    factors: "tl.tensor | None",  # a positive scale for each row, not yet applied to the logits
     j: tl.tensor,
-    at: tl.tensor,  # the rows' places in `statistics`
+    at: tl.tensor,  # the rows' offsets in `statistics`
     target_logit: tl.tensor,
     labels: tl.tensor,
     statistics: TileStatistics,
@@ -115,17 +116,18 @@ def exponentiate(
     RAGGED: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tl.tuple:
-    """Store the statistics that options ask for. Return the peak, the shift, E and its sum.
+    """Store the optional statistics. Return the row max, the shift, E and its row sum.
 
-    A GROUP over 1 spares registers: columns are compared by their groups' starts, which are
-    constants. So do `factors`, since the products are then never held beside the logits.
+    A GROUP over 1 saves registers, since columns are then compared by their groups' starts, which
+    are constants. Passing `factors` does too, since the unscaled and the scaled logits are then
+    never live together.
     """
     columns = tl.arange(0, BLOCK_N)
-    starts, places = (columns & -GROUP)[None, :], (columns & (GROUP - 1))[None, :]
-    valid = starts < vocab - j * BLOCK_N - places if RAGGED else True
+    starts, in_group = (columns & -GROUP)[None, :], (columns & (GROUP - 1))[None, :]
+    valid = starts < vocab - j * BLOCK_N - in_group if RAGGED else True
     if statistics.logit_sum is not None:
         tl.static_assert(factors is None)
-        if criterion.smoothing_weight is not None:  # 0 past the last class and for a masked one
+        if criterion.smoothing_weight is not None:  # it is 0 for padding and masked classes
             weights = smoothing_weights(j * BLOCK_N + columns, criterion, vocab)[None, :]
             weighted = tl.where(weights != 0.0, logits, 0.0) * weights
         else:
@@ -133,20 +135,22 @@ def exponentiate(
         tl.store(statistics.logit_sum + at, tl.sum(weighted, 1))
     if RAGGED:
         logits = tl.where(valid, logits, -INFINITY)
-    peak = tl.max(logits, 1)
+    tile_max = tl.max(logits, 1)
     if statistics.argmax is not None:
-        tl.store(statistics.argmax + at, first_class + j * BLOCK_N + _argmax(logits, peak, GROUP))
+        tl.store(
+            statistics.argmax + at, first_class + j * BLOCK_N + _argmax(logits, tile_max, GROUP)
+        )
     if factors is not None:
-        peak, logits = peak * factors, logits * factors[:, None]
-    shift = tile_shift(peak, target_logit)[:, None]
+        tile_max, logits = tile_max * factors, logits * factors[:, None]
+    shift = tile_shift(tile_max, target_logit)[:, None]
     shifted = logits - shift
-    is_target = starts == (labels - (first_class + j * BLOCK_N))[:, None] - places
+    is_target = starts == (labels - (first_class + j * BLOCK_N))[:, None] - in_group
     terms = tl.where(is_target, 0.0, exp(shifted))
     if statistics.moment is not None:
         sums = tl.zeros((terms.shape[0], GROUP if GROUP > 1 else BLOCK_N), tl.float32)
-        sums = _add_products(sums, terms, finite_exponent(shifted))
+        sums = _fma_by_groups(sums, terms, finite_exponent(shifted))
         tl.store(statistics.moment + at, tl.sum(sums, 1))
-    return peak, shift, terms, tl.sum(terms, 1)
+    return tile_max, shift, terms, tl.sum(terms, 1)
 
 
 @triton.jit
@@ -173,18 +177,18 @@ def _finish_tile(
     factors = None
     if transform.temperatures is not None:
         factors = tempered(tl.full((BLOCK_M,), 1.0, tl.float32), transform, rows, True)
-    peak, shift, terms, exp_sum = exponentiate(
+    tile_max, shift, terms, exp_sum = exponentiate(
         logits, factors, j, at, target_logit, labels, statistics, first_class, vocab, criterion,
         RAGGED, 1 if statistics.argmax is None else _GROUP,
     )  # fmt: skip
     if out is not None:
-        if SLOPED:  # keeping the logits until here would spill registers
+        if SLOPED:  # recover the logits from E, since keeping them live would spill registers
             logits = untempered(shift + finite_exponent(fast_log(terms)), transform, rows, True)
             terms = through_softcap(terms, logits, transform)
         out.store([j * pitch + i * BLOCK_M, 0], narrow(terms, out.dtype))
         if statistics.capped_sum is not None:
             tl.store(statistics.capped_sum + at, tl.sum(terms, 1))
-    tl.store(statistics.peak + at, peak)
+    tl.store(statistics.peak + at, tile_max)
     tl.store(statistics.exp_sum + at, exp_sum)
 
 
@@ -219,12 +223,12 @@ def _logits_gemm(
                 logits, i, class_tiles, *_targets(gathered, i), out, pitch, statistics,
                 statistics_stride, first_class, vocab, transform, criterion, SLOPED, True,
             )  # fmt: skip
-        first = (first + programs - row_tiles % programs) % programs  # the others go next
-    tiles, finished = row_tiles * class_tiles, first
+        first = (first + programs - row_tiles % programs) % programs  # continue the round-robin
+    tiles, epilogue_tile = row_tiles * class_tiles, first
     if first < tiles:
-        # An epilogue fetches for the next one, so that the tensor cores never wait on a load.
+        # Each epilogue prefetches the next one's targets, so tensor cores never wait on a load.
         i, j, target_logit, labels = _fetch_tile(
-            finished, row_tiles, class_tiles, gathered, GROUP_M
+            epilogue_tile, row_tiles, class_tiles, gathered, GROUP_M
         )
         for tile in tl.range(first, tiles, programs, flatten=True):
             row_tile, class_tile = tile_at(tile, row_tiles, class_tiles, GROUP_M)
@@ -233,9 +237,9 @@ def _logits_gemm(
                 logits, i, j, target_logit, labels, out, pitch, statistics, statistics_stride,
                 first_class, vocab, transform, criterion, SLOPED, False,
             )  # fmt: skip
-            finished += programs  # the epilogue's own counter lets the loops fuse
+            epilogue_tile += programs  # a separate counter lets Triton flatten the loops
             i, j, target_logit, labels = _fetch_tile(
-                finished, row_tiles, class_tiles, gathered, GROUP_M
+                epilogue_tile, row_tiles, class_tiles, gathered, GROUP_M
             )
 
 
@@ -243,12 +247,12 @@ def logits_gemm(
     chunk: Chunk,
     gathered: ChunkRows,
     head_weight: Array,
-    classes: range,  # from the start of a tile
+    classes: range,  # starts on a tile boundary
     transform: Transform,
     criterion: Criterion,
     statistics: TileStatistics,  # of the whole head
     out: Array | None,  # E of these classes; None stores nothing
-    sloped: bool,  # E is multiplied by the slope of any softcap
+    sloped: bool,  # whether to multiply E by the softcap's slope, if there is a softcap
     sms: int,
 ) -> Launch:
     weight, statistics = head_weight[classes.start : classes.stop], statistics.of_classes(classes)

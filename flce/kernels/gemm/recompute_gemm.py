@@ -1,4 +1,7 @@
-"""Product 1 of a sweep: a slice of the logit gradient, from a known softmax."""
+"""Recompute a slice of the logits, and turn it into the logit gradient in the GEMM's epilogue.
+
+Each row's softmax statistics are already known, so a slice does not depend on the others.
+"""
 
 import triton
 import triton.language as tl
@@ -45,7 +48,8 @@ def _row_factors(
         softmax, grad_output, tokens, labels, counted, counted, vocab, criterion, transform
     )
     out += rows * _FACTORS
-    tl.store(out, tl.where(counted, factors[0], INFINITY))  # or a large bias overflows a spare row
+    # A padding row gets an infinite shift, or else a large bias would overflow its exponentials.
+    tl.store(out, tl.where(counted, factors[0], INFINITY))
     for at in tl.static_range(1, _FACTORS):
         tl.store(out + at, factors[at])
     if rounding is not None:
@@ -63,10 +67,10 @@ def row_factors(
     transform: Transform,
     criterion: Criterion,
     out: Array,  # (rows, FACTORS_A_ROW)
-    rounding: Array | None,  # to clear
-    live: Array | None,  # (rows,): gets 1 for a counted row, and 0
+    rounding: Array | None,  # is set to 0
+    live: Array | None,  # (rows,): gets 1 for a counted row, and 0 otherwise
 ) -> Launch:
-    """Work out once for a chunk what every tile of `recompute_gemm` needs of its rows."""
+    """Compute, once for a chunk, the per-row factors that every tile of `recompute_gemm` needs."""
     return Launch(
         _row_factors, (ceil_div(chunk.size, GEMM.block_m),),
         *chunk, softmax, grad_output, token_stride(grad_output), vocab, transform, criterion, out,
@@ -85,20 +89,20 @@ def load_factors(factors: tl.tensor, rows: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def tile_gradient(
-    products: tl.tensor,
+    raw_logits: tl.tensor,
     rows: tl.tensor,
     classes: tl.tensor,
-    labels: tl.tensor,  # of all the chunk's rows, as are `factors`
+    labels: tl.tensor,  # this and `factors` point to the chunk's first row
     factors: tl.tensor,
     vocab: tl.tensor,
     transform: Transform,
     criterion: Criterion,
 ) -> tl.tensor:
-    logits = transform_logits(products, classes, classes < vocab, transform)
+    logits = transform_logits(raw_logits, classes, classes < vocab, transform)
     logits = tempered(logits, transform, rows, True)
-    of_rows = load_factors(factors, rows)
+    per_row = load_factors(factors, rows)
     return logit_gradient(
-        logits, rows, True, classes, tl.load(labels + rows), of_rows, criterion, transform, vocab
+        logits, rows, True, classes, tl.load(labels + rows), per_row, criterion, transform, vocab
     )
 
 
@@ -130,13 +134,13 @@ def _recompute_gemm(
         tl.cdiv(width, BLOCK_N),
     )
     programs = tl.num_programs(0)
-    finished = tl.program_id(0) - programs
+    epilogue_tile = tl.program_id(0) - programs
     for tile in tl.range(tl.program_id(0), row_tiles * class_tiles, programs, flatten=True):
         i, j = tile_at(tile, row_tiles, class_tiles, GROUP_M)
         logits = logit_tile(inputs, weight, i * BLOCK_M, first_class + j * BLOCK_N, hidden)
 
-        finished += programs
-        i, j = tile_at(finished, row_tiles, class_tiles, GROUP_M)
+        epilogue_tile += programs
+        i, j = tile_at(epilogue_tile, row_tiles, class_tiles, GROUP_M)
         rows = i * BLOCK_M + tl.arange(0, BLOCK_M)
         classes = first_class + j * BLOCK_N + tl.arange(0, BLOCK_N)
         gradient = tile_gradient(
@@ -147,11 +151,11 @@ def _recompute_gemm(
         else:
             if RAGGED:
                 gradient = tl.where((classes < first_class + width)[None, :], gradient, 0.0)
-            stored, remainders = split_bfloat16(gradient)
+            stored, residuals = split_bfloat16(gradient)
             out.store([j * pitch + i * BLOCK_M, 0], stored)
-            lost = tl.sum(remainders, 1)
-            # One program owns each sum in a launch, so its order is fixed.
-            tl.atomic_add(rounding + j * rounding_stride + rows, lost, sem="relaxed")
+            residual = tl.sum(residuals, 1)
+            # One program owns each sum in a launch, so the atomic add is deterministic.
+            tl.atomic_add(rounding + j * rounding_stride + rows, residual, sem="relaxed")
 
 
 def recompute_gemm(
@@ -163,7 +167,7 @@ def recompute_gemm(
     criterion: Criterion,
     factors: Array,
     out: Array,  # laid out like E
-    rounding: Array | None,  # (class tiles of a slice, rows): gains what rounding takes from `out`
+    rounding: Array | None,  # (class tiles of a slice, rows): accumulates the residuals of `out`
     sms: int,
 ) -> Launch:
     vocab, hidden = weight.shape

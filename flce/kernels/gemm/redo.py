@@ -1,4 +1,7 @@
-"""Decide on the device whether a stage's gradients must be made again, and if so clear them."""
+"""Decide on the device whether a phase's gradients must be recomputed, and if so zero them.
+
+The recompute phase reads its token count from `redone`, so it does nothing when that is 0.
+"""
 
 import math
 
@@ -48,7 +51,7 @@ def decide_redo(
     excess_error: Array,  # see `Exchange`
     counted: Array,
     redone: Array,  # gets `counted`, or 0
-    weight: Array | None,  # the dense sums of dW
+    weight: Array | None,  # the accumulator of dW, dense
     bias: Array | None,
     sms: int,
 ) -> Launch:

@@ -1,7 +1,7 @@
-"""Ready a slice of E for product 2: give each row one shift, and find what rounding took.
+"""Prepare a slice of E for dgrad: rescale each row to one shift, and measure its rounding residual.
 
-Where a chunk has several slices, product 2 adds them up before the row's last shift is known. A
-slice that raises the shift therefore scales down the sums so far, as flash attention does.
+Where a chunk has several slices, dgrad accumulates them before the row's final shift is known. A
+slice that raises the shift therefore scales down the partial sums, as in FlashAttention.
 """
 
 import math
@@ -22,24 +22,25 @@ from flce.kernels.interpreter import INTERPRETED, await_predecessor
 from flce.operands import Array
 from flce.runtime.launch import PDL, Launch
 
-_REPAIR_TILES = tl.constexpr(4)
-# Classes under this share of a row's sum round independently, and their errors all but cancel.
+_RESCALED_TILES = tl.constexpr(4)
+# A class is heavy above this share of its row's sum. The rounding errors of lighter classes are
+# independent, and nearly cancel.
 _LOG_HEAVY = tl.constexpr(math.log(1 / 512))
 _SEARCHED_TILES = tl.constexpr(4 if INTERPRETED else 128)
-BLOCK_SIZES = ["pitch", "block_tiles"]
+SLICE_SIZES = ["pitch", "slice_tiles"]
 
 
 class ExpSlice(NamedTuple):
-    """A chunk's E for some classes."""
+    """A chunk's E for one slice of classes."""
 
-    # As in `Exps`. Triton 3.6 loses a step of 1 in a tuple inside a tuple.
+    # These repeat the fields of `Exps`, since Triton 3.6 loses a stride of 1 in a nested tuple.
     elements: Array
     row_step: int
     class_step: int
-    peaks: Array  # (class tiles, rows), which say how each tile is shifted
-    sums: Array  # likewise: of each tile, before it was rounded
-    rounding: Array | None  # (rows,), for dX: what rounding took from the sum of each row
-    # Where product 2 takes the chunk in slices:
+    peaks: Array  # (class tiles, rows): each tile's max logit, which determines its shift
+    sums: Array  # (class tiles, rows): each tile's sum before rounding
+    rounding: Array | None  # (rows,): each row's rounding residual, for dX
+    # Only where dgrad runs slice by slice:
     carried: Array | None  # (rows, 2): the shift of the slices so far, and their sum
     partials: Array | None  # see `SplitK`
     splits: Array | None
@@ -50,57 +51,57 @@ class ExpSlice(NamedTuple):
 
 
 @triton.jit
-def _repair(
-    block: ExpSlice,
+def _rescale_rows(
+    exps: ExpSlice,
     pitch: tl.tensor,
     rows: tl.tensor,
-    peaks: tl.tensor,  # each row's first tile peak
-    peaks_stride: tl.tensor,
+    maxes: tl.tensor,  # pointers to the max of each row's first tile
+    max_stride: tl.tensor,
     overflowed: tl.tensor,
     target_logit: tl.tensor,
     shift: tl.tensor,
     tile_count: tl.tensor,
 ) -> None:
-    """Bring every tile of the overflowed rows to the row's shift."""
-    for first in range(0, tile_count, _REPAIR_TILES):
-        tiles = first + tl.arange(0, _REPAIR_TILES)[None, :]
+    """Rescale every tile of the overflowed rows to the row's shift."""
+    for first in range(0, tile_count, _RESCALED_TILES):
+        tiles = first + tl.arange(0, _RESCALED_TILES)[None, :]
         mask = overflowed[:, None] & (tiles < tile_count)
-        peak = load_wide(peaks[:, None] + tiles.to(tl.int64) * peaks_stride, mask)
-        factor = tile_factors(peak, target_logit, shift)
+        tile_max = load_wide(maxes[:, None] + tiles.to(tl.int64) * max_stride, mask)
+        factor = tile_factors(tile_max, target_logit, shift)
         columns, inside = tl.arange(0, BLOCK_N)[None, None, :], mask[:, :, None]
-        at = exps_at(block, pitch, tiles[:, :, None], rows[:, None, None], columns)
+        at = exps_at(exps, pitch, tiles[:, :, None], rows[:, None, None], columns)
         store_narrow(at, load_wide(at, inside) * factor[:, :, None], inside)
     tl.debug_barrier()  # other threads read and write these next
 
 
 @triton.jit
 def _rounding_of_heavy_tiles(
-    block: ExpSlice,
+    exps: ExpSlice,
     pitch: tl.tensor,
     rows: tl.tensor,
     stride: tl.tensor,
-    least_peak: tl.tensor,  # of a heavy tile
+    threshold: tl.tensor,  # a tile whose max exceeds this has a heavy class
     target_logit: tl.tensor,
     shift: tl.tensor,
     tile_count: tl.tensor,
 ) -> tl.tensor:
-    """Read the few tiles that hold a large probability again, and compare them with their sums.
+    """Reread the few tiles that have a heavy class, and compare them with their unrounded sums.
 
-    Summing what it stores would cost product 1 a tenth of its time on a narrow head.
+    Summing the rounded values in its epilogue would cost the logits GEMM 10% at a small H.
     """
     exact, stored = tl.zeros_like(shift), tl.zeros((rows.shape[0], BLOCK_N), tl.float32)
     for first in range(0, tile_count, _SEARCHED_TILES):
         tiles = first + tl.arange(0, _SEARCHED_TILES)[None, :]
         at = rows[:, None] + tiles.to(tl.int64) * stride
-        searched = (tiles < tile_count) & (least_peak < INFINITY)[:, None]
-        peaks = tl.load(block.peaks + at, mask=searched, other=-INFINITY)
-        heavy = peaks > least_peak[:, None]
-        factors = tile_factors(peaks, target_logit, shift)
-        exact += tl.sum(load_wide(block.sums + at, heavy) * tl.where(heavy, factors, 0.0), 1)
-        turns = tl.where(heavy, tl.cumsum(heavy.to(tl.int32), 1), 0)
-        for turn in range(tl.max(tl.max(turns, 1), 0)):
-            tile = tl.max(tl.where(turns == turn + 1, tiles, -1), 1)[:, None]
-            elements = exps_at(block, pitch, tile, rows[:, None], tl.arange(0, BLOCK_N)[None, :])
+        searched = (tiles < tile_count) & (threshold < INFINITY)[:, None]
+        maxes = tl.load(exps.peaks + at, mask=searched, other=-INFINITY)
+        heavy = maxes > threshold[:, None]
+        factors = tile_factors(maxes, target_logit, shift)
+        exact += tl.sum(load_wide(exps.sums + at, heavy) * tl.where(heavy, factors, 0.0), 1)
+        ranks = tl.where(heavy, tl.cumsum(heavy.to(tl.int32), 1), 0)
+        for rank in range(tl.max(tl.max(ranks, 1), 0)):
+            tile = tl.max(tl.where(ranks == rank + 1, tiles, -1), 1)[:, None]
+            elements = exps_at(exps, pitch, tile, rows[:, None], tl.arange(0, BLOCK_N)[None, :])
             stored += load_wide(elements, tile >= 0)
     tl.debug_barrier()  # another thread writes E[target] next
     return exact - tl.sum(stored, 1)
@@ -108,10 +109,10 @@ def _rounding_of_heavy_tiles(
 
 @triton.jit
 def _scale_partials(
-    block: ExpSlice, rows: tl.tensor, live: tl.tensor, factor: tl.tensor, hidden: tl.tensor
+    exps: ExpSlice, rows: tl.tensor, live: tl.tensor, factor: tl.tensor, hidden: tl.tensor
 ) -> None:
-    for split in range(split_count(block.splits)):
-        starts = block.partials + (split * tl.cdiv(live, BLOCK_N) * BLOCK_N + rows) * hidden
+    for split in range(split_count(exps.splits)):
+        starts = exps.partials + (split * tl.cdiv(live, BLOCK_N) * BLOCK_N + rows) * hidden
         for first in range(0, hidden, BLOCK_N):
             columns = first + tl.arange(0, BLOCK_N)[None, :]
             at, mask = starts[:, None] + columns, (factor != 1.0)[:, None] & (columns < hidden)
@@ -120,64 +121,64 @@ def _scale_partials(
 
 @triton.jit
 def rescale_on_overflow(
-    block: ExpSlice,
+    exps: ExpSlice,
     pitch: tl.tensor,
-    block_tiles: tl.tensor,
-    peaks_stride: tl.tensor,
+    slice_tiles: tl.tensor,
+    max_stride: tl.tensor,
     hidden: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
-    carries: tl.tensor,  # the rows whose earlier slices are in the partial sums
+    carries: tl.tensor,  # true for rows whose earlier slices are in the partial sums
     target_logit: tl.tensor,
-    peak: tl.tensor,
+    row_max: tl.tensor,
     shift: tl.tensor,
     rest: tl.tensor,
 ) -> tl.tensor:
-    """Bring the block and the earlier slices to `shift`. Return what rounding took from them."""
+    """Rescale this slice and the earlier ones to `shift`. Return their rounding residual."""
     counted = rows < live
     overflowed = counted & (shift > tl.maximum(target_logit, LOWEST))
     if tl.max(overflowed.to(tl.int32), 0) > 0:
-        peaks = block.peaks + rows
-        _repair(
-            block,
+        maxes = exps.peaks + rows
+        _rescale_rows(
+            exps,
             pitch,
             rows,
-            peaks,
-            peaks_stride,
+            maxes,
+            max_stride,
             overflowed,
             target_logit,
             shift,
-            block_tiles,
+            slice_tiles,
         )
     rounding = tl.zeros_like(shift)
-    if block.rounding is not None:
-        least_peak = shift + tl.log(rest) + _LOG_HEAVY
-        least_peak = tl.where(counted & (peak > least_peak), least_peak, INFINITY)
-        if tl.min(least_peak, 0) < INFINITY:
+    if exps.rounding is not None:
+        threshold = shift + tl.log(rest) + _LOG_HEAVY
+        threshold = tl.where(counted & (row_max > threshold), threshold, INFINITY)
+        if tl.min(threshold, 0) < INFINITY:
             rounding = _rounding_of_heavy_tiles(
-                block, pitch, rows, peaks_stride, least_peak, target_logit, shift, block_tiles
+                exps, pitch, rows, max_stride, threshold, target_logit, shift, slice_tiles
             )
-    if block.carried is not None:
-        drop = load_wide(block.carried + 2 * rows, carries) - shift
+    if exps.carried is not None:
+        drop = load_wide(exps.carried + 2 * rows, carries) - shift
         factor = tl.where(carries & (drop < 0.0), exp(drop), 1.0)
-        rounding += load_wide(block.rounding + rows, carries) * factor
+        rounding += load_wide(exps.rounding + rows, carries) * factor
         if tl.min(factor, 0) < 1.0:
-            _scale_partials(block, rows, live, factor, hidden)
-        tl.debug_barrier()  # other threads overwrite what these have read
+            _scale_partials(exps, rows, live, factor, hidden)
+        tl.debug_barrier()  # other threads overwrite the values just read
     return rounding
 
 
-@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, *BLOCK_SIZES, "is_first"])
+@triton.jit(do_not_specialize=[*CHUNK_BOUNDS, *SLICE_SIZES, "is_first"])
 def _rescale_slice(
     order: TokenOrder,
     start: tl.tensor,
     size: tl.tensor,
     gathered: ChunkRows,
     statistics: TileStatistics,
-    block: ExpSlice,
+    exps: ExpSlice,
     pitch: tl.tensor,
-    block_tiles: tl.tensor,
-    peaks_stride: tl.tensor,
+    slice_tiles: tl.tensor,
+    max_stride: tl.tensor,
     hidden: tl.tensor,
     is_first: tl.tensor,
     BLOCK_ROWS: tl.constexpr,
@@ -186,20 +187,20 @@ def _rescale_slice(
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     live = live_rows(order, start, size)
     counted = rows < live
-    carries, carried = counted & (is_first == 0), block.carried + 2 * rows
+    carries, carried = counted & (is_first == 0), exps.carried + 2 * rows
     target_logit = load_wide(gathered.target_logit + rows, counted)
-    peak, own_rest, _, _, _, own_shift = join_tiles(
-        statistics, peaks_stride, block_tiles, rows, counted, target_logit
+    row_max, slice_rest, _, _, _, slice_shift = join_tiles(
+        statistics, max_stride, slice_tiles, rows, counted, target_logit
     )
     old_shift = tl.load(carried, mask=carries, other=LOWEST)
-    shift = tl.maximum(own_shift, old_shift)
-    rest = own_rest * exp(own_shift - shift)
+    shift = tl.maximum(slice_shift, old_shift)
+    rest = slice_rest * exp(slice_shift - shift)
     rest += load_wide(carried + 1, carries) * exp(old_shift - shift)
     rounding = rescale_on_overflow(
-        block, pitch, block_tiles, peaks_stride, hidden, rows, live, carries, target_logit, peak,
+        exps, pitch, slice_tiles, max_stride, hidden, rows, live, carries, target_logit, row_max,
         shift, rest,
     )  # fmt: skip
-    tl.store(block.rounding + rows, rounding, mask=counted)
+    tl.store(exps.rounding + rows, rounding, mask=counted)
     tl.store(carried, shift, mask=counted)
     tl.store(carried + 1, rest, mask=counted)
 
@@ -207,7 +208,7 @@ def _rescale_slice(
 def rescale_slice(
     chunk: Chunk, gathered: ChunkRows, statistics: TileStatistics, block: ExpSlice, is_first: bool
 ) -> Launch:
-    """`statistics` are the block's. The chunk's last slice is left to `finish_rows`."""
+    """`statistics` covers this slice alone. `finish_rows` handles the chunk's last slice."""
     statistics = statistics._replace(logit_sum=None, argmax=None, moment=None)
     return Launch(
         _rescale_slice, (ceil_div(chunk.size, BLOCK_ROWS),),

@@ -1,4 +1,4 @@
-"""Scale every counted row of X at once, for a product 3 that reads the E of all tokens."""
+"""Apply the row scales to all counted rows of X, for a wgrad over the saved E of all tokens."""
 
 import triton
 import triton.language as tl
@@ -47,9 +47,9 @@ def scale_rows(
     scales: Array,  # (rows,)
     grad_output: Array | None,  # a scalar, or one value a token
     out: Array,  # (rows, H), zero past the counted rows
-    weights: Array,  # (rows,): gets what each row was multiplied by
+    weights: Array,  # (rows,): gets each row's whole scale
 ) -> Launch:
-    """One kernel serves forward and backward, since N decides between them."""
+    """Forward and backward share one compiled kernel, since which of them runs it depends on N."""
     rows, hidden = out.shape
     return Launch(
         _scale_rows, (rows // _BLOCK_ROWS, ceil_div(hidden, _BLOCK_COLUMNS)),

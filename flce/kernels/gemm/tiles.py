@@ -1,4 +1,4 @@
-"""How the products walk, read and write their tiles."""
+"""What the GEMMs share: tile order, the layout of E, the logits mainloop and the epilogue store."""
 
 from typing import NamedTuple
 
@@ -13,11 +13,11 @@ from flce.runtime.launch import TmaDescriptor
 BLOCK_M = tl.constexpr(GEMM.block_m)
 BLOCK_N = tl.constexpr(GEMM.block_n)
 BLOCK_K = tl.constexpr(GEMM.block_k)
-_MOST_HIDDEN_TILES_A_BAND = tl.constexpr(24)
+_MAX_HIDDEN_GROUP_M = tl.constexpr(24)
 
 
 def in_strips(matrix: Array) -> TmaDescriptor:
-    """Describe an output of `write_transposed`, which a tile reaches through shared memory."""
+    """Describe an output of `write_transposed`, stored in subtiles that fit in shared memory."""
     return TmaDescriptor(matrix, STRIP_BYTES // (GEMM.block_m * matrix.itemsize), GEMM.block_m)
 
 
@@ -36,7 +36,7 @@ def tile_pitch(exps: Array) -> int:
 
 
 class Exps(NamedTuple):
-    """E in any layout, for `exps_at`. Its `tile_pitch` depends on N, and so travels apart."""
+    """E with any strides, for `exps_at`. Its `tile_pitch` depends on N, so is passed separately."""
 
     elements: Array  # (class tiles, rows, GEMM.block_n)
     row_step: int
@@ -51,31 +51,31 @@ class Exps(NamedTuple):
 def exps_at(
     exps: tl.tuple, pitch: tl.tensor, tiles: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    """`exps` has the members of `Exps`."""
+    """Return pointers to elements of E. `exps` is any tuple with the fields of `Exps`."""
     start = tl.cast(tiles, tl.int64) * pitch * BLOCK_N + tl.cast(rows, tl.int64) * exps.row_step
     return exps.elements + start + columns * exps.class_step
 
 
 @triton.jit
 def tile_at(
-    index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, band: tl.tensor
+    index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, group_m: tl.tensor
 ) -> tl.tuple:
-    """Walk down bands of tile rows, so that tiles in flight share their operands in L2.
+    """Return a tile's coordinates in grouped order, so that tiles in flight share operands in L2.
 
     Neighbouring programs share the wider operand, which is quicker than sharing the other.
     """
-    band_size = band * column_tiles
-    top = index // band_size * band
-    height = tl.minimum(row_tiles - top, band)
-    within = index % band_size
+    group_size = group_m * column_tiles
+    top = index // group_size * group_m
+    height = tl.minimum(row_tiles - top, group_m)
+    within = index % group_size
     return top + within % height, within // height
 
 
 @triton.jit
 def hidden_tile_at(index: tl.tensor, hidden_tiles: tl.tensor, column_tiles: tl.tensor) -> tl.tuple:
-    """Cut H into few and even bands, since each band reads the logit gradient again."""
-    bands = tl.cdiv(hidden_tiles, _MOST_HIDDEN_TILES_A_BAND)
-    return tile_at(index, hidden_tiles, column_tiles, tl.cdiv(hidden_tiles, bands))
+    """Split H into few, even groups of tiles, since each group reads the logit gradient again."""
+    groups = tl.cdiv(hidden_tiles, _MAX_HIDDEN_GROUP_M)
+    return tile_at(index, hidden_tiles, column_tiles, tl.cdiv(hidden_tiles, groups))
 
 
 @triton.jit
@@ -86,16 +86,16 @@ def logit_tile(
     first_class: tl.tensor,
     hidden: tl.tensor,
 ) -> tl.tensor:
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(tl.cdiv(hidden, BLOCK_K)):
         left = inputs.load([row, step * BLOCK_K])
-        total = dot(left, weight.load([first_class, step * BLOCK_K]).T, total)
-    return total
+        acc = dot(left, weight.load([first_class, step * BLOCK_K]).T, acc)
+    return acc
 
 
 @triton.jit
 def halves(tile: tl.tensor) -> tl.tuple:
-    """Return the left and the right columns. In the accumulators, that moves nothing."""
+    """Split a tile into its left and right columns. For an accumulator, this moves no data."""
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 

@@ -1,4 +1,4 @@
-"""Product 3: dW (+)= (logit gradient)ᵀ @ X, over a chunk's counted rows."""
+"""wgrad: (logit gradient)ᵀ @ X over a chunk's counted rows, stored in dW or added to it."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from flce.runtime.launch import PDL, Launch, TmaDescriptor
 
 
 class SmoothingTerm(NamedTuple):
-    """Label smoothing takes the outer product of these from dW."""
+    """Label smoothing subtracts the outer product of these from dW."""
 
     weights: Array | None  # (V,); None is all ones
     input_sum: Array  # (H,)
@@ -50,23 +50,23 @@ def _wgrad(
     tiles, programs = hidden_tiles * class_tiles, tl.num_programs(0)
     if ADD:
         tiles = tl.where(steps > 0, tiles, 0)
-    finished = tl.program_id(0) - programs
+    epilogue_tile = tl.program_id(0) - programs
     for tile in tl.range(tl.program_id(0), tiles, programs, flatten=True):
         i, j = hidden_tile_at(tile, hidden_tiles, class_tiles)
-        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(steps):
             left = inputs.load([step * BLOCK_K, i * BLOCK_M]).T
-            total = dot(left, gradient.load([j * pitch + step * BLOCK_K, 0]), total)
+            acc = dot(left, gradient.load([j * pitch + step * BLOCK_K, 0]), acc)
 
-        finished += programs
-        i, j = hidden_tile_at(finished, hidden_tiles, class_tiles)
+        epilogue_tile += programs
+        i, j = hidden_tile_at(epilogue_tile, hidden_tiles, class_tiles)
         if SMOOTHED:
             rows, columns = i * BLOCK_M + tl.arange(0, BLOCK_M), j * BLOCK_N + tl.arange(0, BLOCK_N)
             term = load_wide(smoothing.input_sum + rows, rows < hidden)[:, None]
             if smoothing.weights is not None:
                 term *= load_wide(smoothing.weights + columns, columns < classes)[None, :]
-            total -= term
-        write_transposed(out, j * BLOCK_N, i * BLOCK_M, total, ADD)
+            acc -= term
+        write_transposed(out, j * BLOCK_N, i * BLOCK_M, acc, ADD)
 
 
 def wgrad(

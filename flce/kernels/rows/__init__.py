@@ -1,1 +1,1 @@
-"""Kernels over rows of logits, and over one number a token."""
+"""Kernels over rows of materialized logits, and over one value a token."""

@@ -1,4 +1,4 @@
-"""Backward of cross-entropy on logits in memory: one read and one write, in place if asked."""
+"""Cross-entropy backward over materialized logits: one read and one write, in place if asked."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Multiply the stored gradients by a scalar on the device, in one launch."""
+"""Multiply the gradients that forward precomputed by a scalar on the device, in one launch."""
 
 import math
 from typing import Any
@@ -17,13 +17,13 @@ from flce.runtime.workspace import Buffer
 _BLOCK = tl.constexpr(4096)
 _PROGRAMS_AN_SM = 8
 
-# A gradient's size, its dtype as forward made it, and its final one. dX's size is one token's.
+# A gradient's size, its dtype in forward, and its final dtype. The size of dX is per token.
 Precomputed = tuple[int, torch.dtype, torch.dtype] | None
 
 
 @triton.jit
 def _scale_one(values: tl.tensor, out: tl.tensor, size: tl.tensor, factor: tl.tensor) -> None:
-    # In place, a factor of 1, the usual grad_output, moves no memory.
+    # grad_output is usually 1, and then scaling in place has nothing to do.
     if (factor != 1.0) | (values.dtype != out.dtype):
         for block in range(tl.program_id(0), size // _BLOCK, tl.num_programs(0)):
             at = tl.cast(block, tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
@@ -36,7 +36,7 @@ def _scale_one(values: tl.tensor, out: tl.tensor, size: tl.tensor, factor: tl.te
 
 @triton.jit(do_not_specialize=["input_size", "weight_size", "bias_size"])
 def _scale(
-    stored: Gradients,
+    source: Gradients,
     out: Gradients,
     grad_output: tl.tensor,
     unit: "tl.tensor | None",
@@ -47,16 +47,16 @@ def _scale(
     factor = tl.load(grad_output)
     if unit is not None:
         factor *= tl.load(unit)
-    if stored.input is not None:
-        _scale_one(stored.input, out.input, input_size, factor)
-    if stored.weight is not None:
-        _scale_one(stored.weight, out.weight, weight_size, factor)
-    if stored.bias is not None:
-        _scale_one(stored.bias, out.bias, bias_size, factor)
+    if source.input is not None:
+        _scale_one(source.input, out.input, input_size, factor)
+    if source.weight is not None:
+        _scale_one(source.weight, out.weight, weight_size, factor)
+    if source.bias is not None:
+        _scale_one(source.bias, out.bias, bias_size, factor)
 
 
 def scaling(gradients: tuple[Precomputed, ...], has_unit: bool, sms: int) -> Launch:
-    """With a unit, as in float16, each result goes to "scaled " and its name. Else in place."""
+    """Scale in place, unless float16's `unit` is given: then write to "scaled " + each name."""
 
     def buffers(owner: str, dtype_at: int) -> Gradients:
         given: Any = gradients
@@ -85,7 +85,7 @@ def _grid(run: Run, width: int, others: int, sms: int) -> tuple[int, int, int]:
 
 
 def scaling_after(plan: PassPlan) -> list[Launch]:
-    """Return what backward will launch on the gradients of this pass, to compile beside it."""
+    """Return backward's launches on this pass's gradients, so that both compile together."""
     problem, outputs = plan.problem, plan.memory.outputs
     is_scaled = plan.schedule in ("precompute", "save") and problem.options.reduction != "none"
     if not (is_scaled and plan.has_gradient_outputs):

@@ -1,7 +1,7 @@
-"""Forward of cross-entropy on logits in memory: one read of each counted row.
+"""Cross-entropy forward over materialized logits: an online softmax that reads a counted row once.
 
-A row is shared among lanes, one thread each. A lane keeps its own running peak and sums, so
-threads meet only after the last read.
+A row is split among lanes of one thread each. A lane keeps its own running max and sums, so the
+only reduction across threads comes after the last load.
 """
 
 import triton
@@ -53,26 +53,27 @@ def _row_statistics(
     target_logit = transform_stored_logits(target_logit, labels, counted, transform)
     target_logit = tempered(target_logit, transform, tokens, counted)
 
-    # A block is read as a matrix: for more dimensions, Triton's versions place threads differently.
+    # Load a block as a matrix. With more dimensions, the layout differs between Triton's versions.
     BLOCK: tl.constexpr = (STEPS, ROWS, LANES, VECTOR)
     WIDTH: tl.constexpr = LANES * VECTOR
-    strips = tl.arange(0, STEPS * ROWS)[:, None]
-    strip_rows = tl.program_id(0).to(tl.int64) * ROWS + strips % ROWS
-    strip_labels = criterion.target + first_token + strip_rows
+    segments = tl.arange(0, STEPS * ROWS)[:, None]
+    load_rows = tl.program_id(0).to(tl.int64) * ROWS + segments % ROWS
+    label_pointers = criterion.target + first_token + load_rows
     ignore_index = criterion.ignore_index
-    readable = tl.load(strip_labels, strip_rows < row_count, ignore_index) != ignore_index
+    readable = tl.load(label_pointers, load_rows < row_count, ignore_index) != ignore_index
 
     lanes = tl.arange(0, LANES)[None, :] * VECTOR + tl.zeros((ROWS, LANES), tl.int32)
     offsets = tl.arange(0, STEPS)[:, None, None, None] * WIDTH + tl.arange(0, VECTOR)  # in a lane
-    peaks = tl.full((ROWS, LANES), LOWEST, tl.float32)
-    rest = tl.zeros((ROWS, LANES), tl.float32)  # without the target: 1 - p[target] keeps its digits
+    maxes = tl.full((ROWS, LANES), LOWEST, tl.float32)
+    # The sum leaves the target out, so that 1 - p[target] suffers no cancellation.
+    rest = tl.zeros((ROWS, LANES), tl.float32)
     moment, logit_sum, argmax = tl.zeros_like(rest), tl.zeros_like(rest), tl.zeros_like(lanes)
     for start in range(0, vocab, STEPS * WIDTH):
-        classes = start + strips // ROWS * WIDTH + tl.arange(0, WIDTH)[None, :]
+        classes = start + segments // ROWS * WIDTH + tl.arange(0, WIDTH)[None, :]
         valid = classes < vocab
-        logits = load_wide(source + strip_rows * row_stride + classes, readable & valid)
+        logits = load_wide(source + load_rows * row_stride + classes, readable & valid)
         logits = transform_stored_logits(logits, classes, valid, transform)
-        logits = tempered(logits, transform, first_token + strip_rows, readable)
+        logits = tempered(logits, transform, first_token + load_rows, readable)
         if criterion.smoothing is not None:
             if criterion.smoothing_weight is not None:
                 weights = smoothing_weights(classes, criterion, vocab)
@@ -83,25 +84,25 @@ def _row_statistics(
         if RAGGED:
             logits = tl.where(valid, logits, -INFINITY)
         logits, first = logits.reshape(BLOCK), start + lanes
-        new_peaks = tl.maximum(peaks, tl.max(tl.max(logits, 0), 2))
+        new_maxes = tl.maximum(maxes, tl.max(tl.max(logits, 0), 2))
         if results.argmax is not None:
-            holders = tl.where(logits == new_peaks[None, :, :, None], offsets, vocab)
-            argmax = tl.where(new_peaks > peaks, first + tl.min(tl.min(holders, 0), 2), argmax)
-        logits -= new_peaks[None, :, :, None]
+            candidates = tl.where(logits == new_maxes[None, :, :, None], offsets, vocab)
+            argmax = tl.where(new_maxes > maxes, first + tl.min(tl.min(candidates, 0), 2), argmax)
+        logits -= new_maxes[None, :, :, None]
         is_target = offsets == (labels.to(tl.int32)[:, None] - first)[None, :, :, None]
         terms = tl.where(is_target, 0.0, exp(logits))
-        rest, moment = rebase(rest, moment, peaks - new_peaks)
+        rest, moment = rebase(rest, moment, maxes - new_maxes)
         rest += _lane_sum(terms)
         if results.entropy is not None:
             moment += _lane_sum(terms * finite_exponent(logits))
-        peaks = new_peaks
+        maxes = new_maxes
 
-    peak = tl.max(peaks, 1)
-    rest, moment = rebase(rest, moment, peaks - peak[:, None])
+    row_max = tl.max(maxes, 1)
+    rest, moment = rebase(rest, moment, maxes - row_max[:, None])
     finish_tokens(
-        results, tokens, present, counted, labels, target_logit, peak, tl.sum(rest, 1),
+        results, tokens, present, counted, labels, target_logit, row_max, tl.sum(rest, 1),
         tl.sum(moment, 1), tl.sum(logit_sum, 1) / vocab,
-        tl.min(tl.where(peaks == peak[:, None], argmax, vocab - 1), 1), criterion,
+        tl.min(tl.where(maxes == row_max[:, None], argmax, vocab - 1), 1), criterion,
     )  # fmt: skip
 
 
@@ -114,7 +115,8 @@ def row_statistics(
 ) -> Launch:
     """Fill `results` for the tokens that the rows of `logits` belong to."""
     row_count, vocab = logits.shape
-    aligned = (vocab | logits.stride(0) | logits.data_ptr()) % 16 == 0  # or Triton loads singly
+    # Triton vectorizes the loads only if all three are multiples of 16.
+    aligned = (vocab | logits.stride(0) | logits.data_ptr()) % 16 == 0
     steps, rows, lanes, vector = lane_block(
         vocab, 16 // logits.itemsize if aligned else 1, bool(INTERPRETED)
     )

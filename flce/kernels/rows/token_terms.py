@@ -2,7 +2,7 @@
 
 With p the softmax and w the smoothing weights, the gradient of a token's loss is
 
-    (on_target + everywhere) * p  -  on_target * [class is the target]  -  smoothing / V * w
+    (nll_coeff + lse_coeff) * p  -  nll_coeff * [class is the target]  -  smoothing / V * w
 
 Gradients of lse and of the entropy add `p * (a + b * log(p))`: see `Criterion.score_factors`.
 """
@@ -42,13 +42,13 @@ def _mean_smoothing_weight(criterion: Criterion) -> tl.tensor:
 
 
 @triton.jit
-def _target_share(labels: tl.tensor, counted: tl.tensor, criterion: Criterion) -> tl.tensor:
-    share = tl.full(labels.shape, 1.0, tl.float32)
+def _nll_coeff(labels: tl.tensor, counted: tl.tensor, criterion: Criterion) -> tl.tensor:
+    coeff = tl.full(labels.shape, 1.0, tl.float32)
     if criterion.class_weight is not None:
-        share = tl.load(criterion.class_weight + labels, mask=counted, other=0.0)
+        coeff = tl.load(criterion.class_weight + labels, mask=counted, other=0.0)
     if criterion.smoothing is not None:
-        share *= 1.0 - criterion.smoothing
-    return share
+        coeff *= 1.0 - criterion.smoothing
+    return coeff
 
 
 @triton.jit
@@ -70,10 +70,10 @@ def _token_loss(
     mean_logit: tl.tensor,  # mean(w * logits); read under label smoothing only
     criterion: Criterion,
 ) -> tl.tensor:
-    share = _target_share(labels, counted, criterion)
-    loss = share * nll
+    coeff = _nll_coeff(labels, counted, criterion)
+    loss = coeff * nll
     if criterion.smoothing is not None:
-        loss = tl.where(share == 0.0, 0.0, loss)  # under a smoothing of 1 the target may be masked
+        loss = tl.where(coeff == 0.0, 0.0, loss)  # under a smoothing of 1 the target may be masked
         loss += criterion.smoothing * (_mean_smoothing_weight(criterion) * lse - mean_logit)
     if criterion.z_loss is not None:
         loss += criterion.z_loss * lse * lse
@@ -81,10 +81,10 @@ def _token_loss(
 
 
 @triton.jit
-def rebase(total: tl.tensor, moment: tl.tensor, drop: tl.tensor) -> tl.tuple:
-    """Return sum(exp(x)) and sum(exp(x) * x) after adding `drop` to every x."""
-    factor = exp(drop)
-    return total * factor, (moment + total * finite_exponent(drop)) * factor
+def rebase(total: tl.tensor, moment: tl.tensor, delta: tl.tensor) -> tl.tuple:
+    """Return sum(exp(x)) and sum(exp(x) * x) after adding `delta` to every x."""
+    factor = exp(delta)
+    return total * factor, (moment + total * finite_exponent(delta)) * factor
 
 
 @triton.jit
@@ -104,8 +104,8 @@ def finish_tokens(
 ) -> tl.tensor:
     """Store the tokens' results, and return their lse."""
     gap = shift - target_logit
-    own = exp(-gap)
-    log_total = tl.where(gap == 0.0, log1p(rest), tl.log(rest + own))
+    target_exp = exp(-gap)
+    log_total = tl.where(gap == 0.0, log1p(rest), tl.log(rest + target_exp))
     lse, nll = shift + log_total, gap + log_total
     loss = _token_loss(tokens, labels, counted, lse, nll, mean_logit, criterion)
     tl.store(results.loss + tokens, loss, mask=present)
@@ -116,8 +116,8 @@ def finish_tokens(
     if results.argmax is not None:
         tl.store(results.argmax + tokens, tl.where(counted, argmax, -1), mask=present)
     if results.entropy is not None:
-        entropy = log_total - (moment + own * finite_exponent(-gap)) / (rest + own)
-        entropy = tl.where(~counted | (entropy < 0.0), 0.0, entropy)  # rounding can pass below 0
+        entropy = log_total - (moment + target_exp * finite_exponent(-gap)) / (rest + target_exp)
+        entropy = tl.where(~counted | (entropy < 0.0), 0.0, entropy)  # rounding can go below 0
         tl.store(results.entropy + tokens, entropy, mask=present)
     return lse
 
@@ -137,13 +137,13 @@ def load_softmax(softmax: tl.tensor, tokens: tl.tensor, counted: tl.tensor) -> t
 def gradient_terms(
     labels: tl.tensor, counted: tl.tensor, lse: tl.tensor, criterion: Criterion
 ) -> tl.tuple:
-    """Return `on_target` and `everywhere`."""
-    everywhere = tl.zeros(lse.shape, tl.float32)
+    """Return `nll_coeff` and `lse_coeff`: the loss's derivatives in the nll and in the lse."""
+    lse_coeff = tl.zeros(lse.shape, tl.float32)
     if criterion.smoothing is not None:
-        everywhere += criterion.smoothing * _mean_smoothing_weight(criterion)
+        lse_coeff += criterion.smoothing * _mean_smoothing_weight(criterion)
     if criterion.z_loss is not None:
-        everywhere += 2.0 * criterion.z_loss * lse
-    return _target_share(labels, counted, criterion), everywhere
+        lse_coeff += 2.0 * criterion.z_loss * lse
+    return _nll_coeff(labels, counted, criterion), lse_coeff
 
 
 @triton.jit
@@ -154,7 +154,7 @@ def gradient_scale(
     criterion: Criterion,
     transform: Transform,
 ) -> tl.tensor:
-    """Return what multiplies a token's whole logit gradient: 0 for an ignored one."""
+    """Return the scale of a token's whole logit gradient. It is 0 for an ignored token."""
     scale = tl.load(grad_output, mask=counted, other=0.0)
     if transform.scale is not None:
         scale *= transform.scale
@@ -174,25 +174,29 @@ def gradient_factors(
     criterion: Criterion,
     transform: Transform,
 ) -> tl.tuple:
-    """Return what `logit_gradient` needs of each token."""
+    """Return the per-token factors of `logit_gradient`.
+
+    Away from the target, the gradient is p * (p_coeff + log_coeff * log(p)). At the target it is
+    `target_grad`. Label smoothing subtracts `uniform` * w from both.
+    """
     shift, log_total, nll = load_softmax(softmax, tokens, readable)
     scale = gradient_scale(grad_output, tokens, readable, criterion, transform)
-    on_target, everywhere = gradient_terms(labels, counted, shift + log_total, criterion)
-    of_probability = scale * (on_target + everywhere)
-    at_target = scale * (everywhere * exp(-nll) - on_target * one_minus_exp(-nll))
-    uniform, of_log = tl.zeros_like(scale), tl.zeros_like(scale)
+    nll_coeff, lse_coeff = gradient_terms(labels, counted, shift + log_total, criterion)
+    p_coeff = scale * (nll_coeff + lse_coeff)
+    target_grad = scale * (lse_coeff * exp(-nll) - nll_coeff * one_minus_exp(-nll))
+    uniform, log_coeff = tl.zeros_like(scale), tl.zeros_like(scale)
     if criterion.smoothing is not None:
         uniform = scale * criterion.smoothing / vocab
     if criterion.score_factors is not None:
         constant = load_wide(criterion.score_factors + 2 * tokens, readable)
-        of_log = load_wide(criterion.score_factors + 2 * tokens + 1, readable)
+        log_coeff = load_wide(criterion.score_factors + 2 * tokens + 1, readable)
         if transform.scale is not None:
-            constant, of_log = constant * transform.scale, of_log * transform.scale
+            constant, log_coeff = constant * transform.scale, log_coeff * transform.scale
         constant = tempered(constant, transform, tokens, readable)
-        of_log = tempered(of_log, transform, tokens, readable)
-        of_probability += constant
-        at_target += exp(-nll) * (constant + of_log * finite_exponent(-nll))
-    return shift, log_total, of_probability, of_log, at_target, uniform
+        log_coeff = tempered(log_coeff, transform, tokens, readable)
+        p_coeff += constant
+        target_grad += exp(-nll) * (constant + log_coeff * finite_exponent(-nll))
+    return shift, log_total, p_coeff, log_coeff, target_grad, uniform
 
 
 @triton.jit
@@ -207,14 +211,14 @@ def logit_gradient(
     transform: Transform,
     vocab: tl.tensor,
 ) -> tl.tensor:
-    """Return the gradient of a block of bare products, given their rows' softmax."""
-    shift, log_total, of_probability, of_log, at_target, uniform = factors
+    """Return the gradient of a block of raw logits, as they were before the transform."""
+    shift, log_total, p_coeff, log_coeff, target_grad, uniform = factors
     log2_probability = (logits - shift[:, None]) * LOG2_E - (log_total * LOG2_E)[:, None]
-    factor = of_probability[:, None]
+    factor = p_coeff[:, None]
     if criterion.score_factors is not None:
-        factor += (of_log * (1.0 / LOG2_E))[:, None] * finite_exponent(log2_probability)
+        factor += (log_coeff * (1.0 / LOG2_E))[:, None] * finite_exponent(log2_probability)
     gradient = factor * tl.exp2(log2_probability)
-    gradient = tl.where(classes[None, :] == labels[:, None], at_target[:, None], gradient)
+    gradient = tl.where(classes[None, :] == labels[:, None], target_grad[:, None], gradient)
     if criterion.smoothing is not None:
         uniform = uniform[:, None]
         if criterion.smoothing_weight is not None:

@@ -1,6 +1,6 @@
-"""What needs every token at once: the mean's divisor, the sums, and the statistics.
+"""Reductions over all tokens or classes: the mean's divisor, the totals, the smoothing weights.
 
-Each is one program, so the order of its sum is fixed.
+One program computes each sum, so the result is deterministic.
 """
 
 import triton
@@ -58,7 +58,7 @@ def _total_tokens(
 ) -> None:
     losses, z_losses = tl.zeros((_BLOCK,), tl.float32), tl.zeros((_BLOCK,), tl.float32)
     counts = tl.zeros((_BLOCK,), tl.int32)
-    # A sum takes one program. Without any, all of them share the tokens.
+    # The grid is one program if any sum is wanted. Otherwise the programs split the tokens.
     for start in range(tl.program_id(0) * _BLOCK, token_count, tl.num_programs(0) * _BLOCK):
         tokens = start + tl.arange(0, _BLOCK)
         present = tokens < token_count
@@ -112,25 +112,25 @@ def _smoothing_weights(
         counts = tl.zeros((_BLOCK,), tl.int32)
         for start in range(0, vocab, _BLOCK):
             classes = start + tl.arange(0, _BLOCK)
-            kept = (classes < vocab) & (load_wide(bias + classes, classes < vocab) != -INFINITY)
-            counts += kept.to(tl.int32)
+            unmasked = (classes < vocab) & (load_wide(bias + classes, classes < vocab) != -INFINITY)
+            counts += unmasked.to(tl.int32)
         share = tl.div_rn(1.0 * vocab, tl.sum(counts, 0).to(tl.float32))
     total = tl.zeros((_BLOCK,), tl.float32)
     for start in range(0, vocab, _BLOCK):
         classes = start + tl.arange(0, _BLOCK)
-        kept = classes < vocab
+        unmasked = classes < vocab
         if bias is not None:
-            kept &= load_wide(bias + classes, classes < vocab) != -INFINITY
-        weights = tl.where(kept, share, 0.0)
+            unmasked &= load_wide(bias + classes, classes < vocab) != -INFINITY
+        weights = tl.where(unmasked, share, 0.0)
         if class_weight is not None:
-            weights *= load_wide(class_weight + classes, kept)
+            weights *= load_wide(class_weight + classes, unmasked)
         tl.store(out + classes, weights, mask=classes < vocab)
         total += weights
     tl.store(mean, tl.div_rn(tl.sum(total, 0), 1.0 * vocab))
 
 
 def smoothing_weights(bias: Array | None, criterion: Criterion) -> Launch:
-    """Share the smoothing among the classes that the bias does not mask, by their weights."""
+    """Spread label smoothing over the classes that the bias does not mask, by class weight."""
     out, mean = criterion.smoothing_weight, criterion.mean_smoothing_weight
     assert out is not None
     arguments = (bias, criterion.class_weight, out, mean, len(out))
