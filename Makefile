@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TESTS := $(BIN)/pytest tests/correctness -n auto --maxprocesses 12 --dist worksteal
 MAIN_PACKAGES := torch|triton|numpy|transformers|trl|peft|accelerate|deepspeed|liger.kernel|pytest|mypy|ruff
 
-.PHONY: run test lint static static-values gate baseline newest
+.PHONY: run test test-slow lint static static-values gate baseline newest
 
 run: .venv/.bench  ## the main job beside eager PyTorch: error, time and peak memory
 	$(BIN)/flce bench --providers floor flce eager
 
 test: .venv/.dev
-	$(BIN)/pytest tests/correctness -n auto --maxprocesses 12
+	$(TESTS) -m 'not slow'
+
+test-slow: .venv/.dev  ## the other combinations and seeds, and every GPU architecture
+	$(TESTS) -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

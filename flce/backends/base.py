@@ -1,4 +1,4 @@
-"""What every backend of an LM head has: what the planner may ask it, and the order of its steps."""
+"""What every backend of an LM head has: what the planner may ask it, and its memory's layout."""
 
 import abc
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from flce.backends.workspaces import cross_entropy_workspace
-from flce.integers import ceil_div, round_up, split
+from flce.integers import ceil_div, round_up
 from flce.kernels.config import GEMM
 from flce.operands import (
     Array,
@@ -19,7 +19,7 @@ from flce.operands import (
     result_shapes,
 )
 from flce.problem import ALIGNMENT, HOPPER_SMS, Problem
-from flce.runtime.passes import PassPlan, Phase, PlacedPhase, Route, Run, Schedule, WgradSlice
+from flce.runtime.passes import BackendName, PassPlan, Phase, PlacedPhase, Run, Schedule, WgradSlice
 from flce.runtime.workspace import (
     FREE_ROWS,
     SAVED,
@@ -55,7 +55,7 @@ class HeadBackend(abc.ABC):
     has_lean_default = False  # schedules with less scratch can be as quick as the usual one
     needs_recompute = False  # a "softmax" phase cannot make this problem's gradients
 
-    def __init__(self, problem: Problem, name: Route, reason: str) -> None:
+    def __init__(self, problem: Problem, name: BackendName, reason: str) -> None:
         self.problem, self.options, self.name, self.reason = problem, problem.options, name, reason
         self.tokens, (self.classes, self.hidden) = problem.tokens, problem.operands[1].shape
         self.dtype, self.weight_dtype = self.options.compute_dtype, problem.operands[1].dtype
@@ -334,95 +334,3 @@ class HeadBackend(abc.ABC):
             not self.runs_kernels and workspace.criterion and workspace.criterion.smoothing_weight
         )
         return _SCALAR_BYTES + a_token * self.tokens + (3 * weights.nbytes if weights else 0)
-
-
-class PhaseSteps(abc.ABC):
-    """The order of the work in each kind of phase. A backend runs each step, or records it."""
-
-    phase: Phase
-    workspace: Workspace
-    scratch: Any
-
-    def run(self, chunks: Iterable[range]) -> None:
-        phase = self.phase
-        if phase.kind == "wgrad":
-            self.prepare_saved()
-            for part in phase.slices:
-                self.saved_wgrad(part)
-            return
-        for index, chunk in enumerate(chunks):
-            self.load(index, chunk)
-            (self._softmax_chunk if phase.kind == "softmax" else self._recompute_chunk)()
-        if phase.accumulator is not None:
-            classes = phase.wgrad_classes
-            rows = self.workspace.gradients.weight[classes.start : classes.stop]
-            self.copy(rows, self.scratch.accumulator)
-
-    def _softmax_chunk(self) -> None:
-        phase = self.phase
-        last, *others = split(phase.classes, phase.width)
-        for classes in others:
-            self.partial_softmax(classes)
-            if phase.with_dgrad:
-                self.dgrad(classes)
-        self.finish_softmax(last)
-        if phase.with_dgrad:
-            self.dgrad(last)
-        self.finish_dgrad()
-        if phase.wgrad_classes and not phase.saves_exps:
-            self.wgrad(phase.wgrad_classes)
-
-    def _recompute_chunk(self) -> None:
-        phase = self.phase
-        for classes in split(phase.classes, phase.width):
-            self.recompute(classes)
-            if phase.with_dgrad:
-                self.dgrad(classes)
-            if own := range(classes.start, min(classes.stop, phase.wgrad_classes.stop)):
-                self.wgrad(own)
-        self.finish_dgrad()
-
-    def weight_rows(self, classes: range) -> Array:
-        """Return where the phase adds up the dW of some classes."""
-        if self.phase.accumulator is None:
-            return self.workspace.gradients.weight[classes.start : classes.stop]
-        first = classes.start - self.phase.wgrad_classes.start
-        return self.scratch.accumulator[first : first + len(classes)]
-
-    @abc.abstractmethod
-    def load(self, index: int, places: range) -> None:
-        """Gather a chunk's rows of X."""
-
-    def partial_softmax(self, classes: range) -> None:
-        """Run the logits GEMM for a slice, while the softmax is still unknown."""
-        raise NotImplementedError
-
-    @abc.abstractmethod
-    def finish_softmax(self, classes: range) -> None:
-        """Run it for the last slice. Then make the losses, run any objective, and finish E."""
-
-    @abc.abstractmethod
-    def recompute(self, classes: range) -> None:
-        """Run the logits GEMM for a slice whose softmax is known, and make its gradient."""
-
-    @abc.abstractmethod
-    def dgrad(self, classes: range) -> None:
-        """Add the slice's part to the chunk's dX."""
-
-    @abc.abstractmethod
-    def finish_dgrad(self) -> None:
-        """Write the chunk's dX, if the phase makes one."""
-
-    @abc.abstractmethod
-    def wgrad(self, classes: range) -> None:
-        """Add the chunk to dW and to the bias gradient, for the slice's first classes."""
-
-    def prepare_saved(self) -> None:
-        """Scale X for a wgrad over the saved E, and make the bias gradient."""
-        raise NotImplementedError
-
-    def saved_wgrad(self, part: WgradSlice) -> None:
-        raise NotImplementedError
-
-    @abc.abstractmethod
-    def copy(self, out: Array, source: Array) -> None: ...

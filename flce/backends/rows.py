@@ -15,7 +15,7 @@ from flce.backends.portable.row_steps import (
     row_steps,
     step_bytes,
 )
-from flce.backends.select import row_route
+from flce.backends.select import row_backend
 from flce.backends.workspaces import cross_entropy_workspace, divergence_workspace
 from flce.integers import split
 from flce.operands import Head, result_shapes
@@ -31,7 +31,7 @@ class RowsBackend:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.name, self.reason = row_route(problem.device, problem.options)
+        self.name, self.reason = row_backend(problem.device, problem.options)
 
     def remarks(self) -> Iterable[str]:
         return ()

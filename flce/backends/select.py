@@ -7,11 +7,11 @@ import torch
 from flce.backends.base import HeadBackend
 from flce.options import BaseOptions, fp8_refusal
 from flce.problem import ALIGNMENT, GPU_MODELS, Device, Problem
-from flce.runtime.passes import Route
+from flce.runtime.passes import BackendName
 from flce.runtime.workspace import Allocator, Buffer
 
 
-def row_route(device: Device, options: BaseOptions) -> tuple[Route, str]:
+def row_backend(device: Device, options: BaseOptions) -> tuple[BackendName, str]:
     """Resolve `options.backend`: "fused" stands for Triton. Raise if it names what cannot serve."""
     backend, wide = options.backend, options.compute_dtype == torch.float64
     if backend in ("torch", "compile"):
@@ -34,21 +34,21 @@ def row_route(device: Device, options: BaseOptions) -> tuple[Route, str]:
 
 
 def runs_kernels(device: Device, options: BaseOptions) -> bool:
-    return row_route(device, options)[0] == "fused"
+    return row_backend(device, options)[0] == "fused"
 
 
 def head_backend(problem: Problem) -> HeadBackend:
-    route, reason = row_route(problem.device, problem.options)
+    backend, reason = row_backend(problem.device, problem.options)
     if problem.operands.teacher_weight is not None:
         from flce.backends.portable.distillation import DistillationBackend
 
-        if route == "fused":
-            route, reason = "cublas", "a divergence needs both softmaxes before its terms"
-        return DistillationBackend(problem, route, reason)
-    if route != "fused":
+        if backend == "fused":
+            backend, reason = "cublas", "a divergence needs both softmaxes before its terms"
+        return DistillationBackend(problem, backend, reason)
+    if backend != "fused":
         from flce.backends.portable.linear import PortableBackend
 
-        return PortableBackend(problem, route, reason)
+        return PortableBackend(problem, backend, reason)
     weight = HeadBackend.read_weight(problem, Allocator(problem))
     if obstacle := _why_not_fused(problem.device, weight, problem.options):
         from flce.backends.cublas import CublasBackend
@@ -56,7 +56,9 @@ def head_backend(problem: Problem) -> HeadBackend:
         return CublasBackend(problem, "cublas", obstacle)
     from flce.backends.fused import FusedBackend
 
-    return FusedBackend(problem, route, "the head is bfloat16, on a Hopper GPU or its interpreter")
+    return FusedBackend(
+        problem, backend, "the head is bfloat16, on a Hopper GPU or its interpreter"
+    )
 
 
 def approximate_backend(exact: HeadBackend) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flce.backends import float16
-from flce.backends.base import PhaseSteps
+from flce.backends.steps import PhaseSteps
 from flce.integers import ceil_div, round_up, split
 from flce.kernels.config import GEMM, tiles_of
 from flce.kernels.gemm import gathered_targets
@@ -145,10 +145,10 @@ class TiledSteps(PhaseSteps):
             partials = scratch.shared.recast(torch.float32, (phase.split_k_rows, hidden))
             self.split_k = SplitK(partials, self.chosen_splits())
         if phase.kind == "softmax":
-            kept = self.backend.statistics(phase)
-            shape = (sum(kept), ceil_div(classes, GEMM.block_n), len(scratch.rows.labels))
+            needed = self.backend.statistics(phase)
+            shape = (sum(needed), ceil_div(classes, GEMM.block_n), len(scratch.rows.labels))
             planes = (scratch.statistics or scratch.shared).recast(torch.float32, shape)
-            self.statistics = _in_planes(planes, kept)
+            self.statistics = _in_planes(planes, needed)
         if scratch.weight_sum is not None:
             weights = self.shard_criterion.smoothing_weight
             steps += column_sums(self.head.weight, weights, scratch.shared, scratch.weight_sum)
@@ -259,14 +259,14 @@ class TiledSteps(PhaseSteps):
 
     def _join_the_shards(self) -> TileStatistics:
         """Return statistics in which each rank stands as one tile."""
-        kept, rows = self.backend.shard_statistics(self.phase), self.scratch.rows
+        needed, rows = self.backend.shard_statistics(self.phase), self.scratch.rows
         own, everyone = self.scratch.shard_statistics, self.scratch.all_statistics
-        first_class, out = self.options.first_class, _in_planes(own, kept)
+        first_class, out = self.options.first_class, _in_planes(own, needed)
         self.steps.append(join_shard(self.chunk, rows, self.statistics, first_class, out))
         self.steps.append(host_call(shards.gather_into, own, everyone, self.options))
         ranks, planes, size = everyone.shape
         by_plane = everyone.recast(torch.float32, (planes, ranks, size), (size, planes * size, 1))
-        return _in_planes(by_plane, kept)
+        return _in_planes(by_plane, needed)
 
     def _objective(self, classes: range) -> None:
         workspace, scratch = self.workspace, self.scratch
@@ -380,10 +380,10 @@ class TiledSteps(PhaseSteps):
         self.wgrad_gemm(exps, self.weight_rows(classes), self.smoothing_term(classes))
 
 
-def _in_planes(planes: Buffer, kept: TileStatistics) -> TileStatistics:
-    """Give each statistic that is kept one plane of floats."""
+def _in_planes(planes: Buffer, needed: TileStatistics) -> TileStatistics:
+    """Give each statistic that is needed one plane of floats."""
     free = (planes[at] for at in range(len(planes)))
-    statistics = TileStatistics._make([next(free) if is_kept else None for is_kept in kept])
+    statistics = TileStatistics._make([next(free) if is_needed else None for is_needed in needed])
     if (argmax := statistics.argmax) is None:
         return statistics
     return statistics._replace(argmax=argmax.recast(torch.int32, argmax.shape, argmax.strides))

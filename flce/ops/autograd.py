@@ -133,7 +133,7 @@ class Backward:
         options, precomputed, self.ctx.precomputed = self.ctx.options, self.ctx.precomputed, None
         if options.checkpoint and self.saved.recomputed is not None:
             precomputed = Precomputed(self.saved.operands, self.saved.recomputed, options)
-        # A tracer cannot follow a pass over a kept E, which is no operator.
+        # A tracer cannot follow a pass over a saved E, which is no operator.
         if precomputed is None or (
             precomputed.saved is not None and tracing.is_traced((grad_output,))
         ):

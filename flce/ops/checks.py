@@ -361,6 +361,6 @@ def _check_accum_dtype(accum_dtype: Any, compute_dtype: torch.dtype) -> None:
         allowed.append(torch.bfloat16)
     if accum_dtype not in allowed:
         raise ValueError(
-            f"accum_dtype must be None or one of {allowed} for {compute_dtype} products, "
+            f"accum_dtype must be None or one of {allowed} for {compute_dtype} GEMMs, "
             f"got {accum_dtype}"
         )

@@ -155,7 +155,7 @@ def check_linear_jsd(
 
 
 class Divergence(torch.autograd.Function):
-    """Nothing of forward would shorten backward: it scales stored gradients, or does it all."""
+    """Backward scales the gradients from forward, or else runs the whole pass again."""
 
     @staticmethod
     def forward(

@@ -99,10 +99,10 @@ def linear_cross_entropy(
         divisor: Replaces the mean's divisor, for gradient accumulation.
         return_stats: Return a `LossStats` instead of the loss alone.
         max_scratch: Bytes that the call may take beside its results and gradients, or `"least"`.
-        max_counted: The most tokens that count, or `"count"` to read that from the device. Routes
+        max_counted: The most tokens that count, or `"count"` to read that from the device. Backends
             other than the fused one then multiply only so many.
         grad_precision: `"fp8"` sends all but each token's largest terms through FP8 in the two
-            gradient products, where that is quicker. The loss keeps its bits.
+            gradient GEMMs, where that is quicker. The loss keeps its bits.
         chunk_size: Tokens a chunk. None is tuned for speed; `"auto"` takes about X's memory.
         accum_dtype: The dtype in which the chunks of the weight gradient are added up.
         recompute: Make the logits again in backward: slower, with no gradient held until then.

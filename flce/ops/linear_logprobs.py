@@ -122,8 +122,8 @@ class LinearLogprobs(torch.autograd.Function):
         if of_lse is None and of_entropy is None:
             if of_logprobs is None:
                 return autograd.NO_GRADIENTS
-            may_have_stored = ctx.precomputed is not None or ctx.options.checkpoint
-            if may_have_stored and (scaled := backward.from_precomputed(-of_logprobs)):
+            may_be_precomputed = ctx.precomputed is not None or ctx.options.checkpoint
+            if may_be_precomputed and (scaled := backward.from_precomputed(-of_logprobs)):
                 return scaled
         operands, (entropy, gather_logprobs) = backward.operands(), backward.saved.more
         assert operands.softmax is not None

@@ -1,4 +1,4 @@
-"""Any loss over an LM head's per-token scores, in three products and without its logits."""
+"""Any loss over an LM head's per-token scores, in three GEMMs and without its logits."""
 
 import dataclasses
 from typing import Any
@@ -47,7 +47,7 @@ def linear_objective(
     chunk_size: ChunkSize = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, TokenScores]:
-    """Compute `objective(linear_logprobs(...), *per_row)`, with one matrix product less.
+    """Compute `objective(linear_logprobs(...), *per_row)`, with one GEMM less.
 
     That saving needs each row of dimension 0 to have a gradient that does not depend on the other
     rows' scores. Any other objective gets the same result, more slowly than from `linear_logprobs`.
@@ -158,7 +158,7 @@ class _Scores(torch.autograd.Function):
             precomputed, grad_output, expected = offer
             if not is_capturing(grad_output.device) and all(map(_agree, expected, gradients)):
                 return (*precomputed.times(grad_output), None, None, None)
-            del precomputed, offer  # before the sweep takes a dW of its own
+            del precomputed, offer  # before the recompute takes a dW of its own
         return LinearLogprobs.backward(ctx, *gradients)
 
 

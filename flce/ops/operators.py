@@ -115,11 +115,11 @@ def _results(outputs: Sequence[Tensor]) -> Results:
 
 
 def _flops(*arguments: Any, out_val: Sequence[Tensor]) -> int:
-    """Return the work of a pass's matrix products, as if every token counted."""
+    """Return the work of a pass's GEMMs, as if every token counted."""
     operands, results = Operands(*arguments[:_OPERANDS]), _results(out_val)
     if operands.linear_weight is None:
         return 0
-    products = 1 + (results.grad_input is not None) + (results.grad_weight is not None)
+    gemms = 1 + (results.grad_input is not None) + (results.grad_weight is not None)
     teacher = 0 if operands.teacher_weight is None else operands.teacher_weight.numel()
     tokens = math.prod(operands.input.shape[:-1])
-    return 2 * tokens * (products * operands.linear_weight.numel() + teacher)
+    return 2 * tokens * (gemms * operands.linear_weight.numel() + teacher)

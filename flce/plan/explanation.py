@@ -10,14 +10,14 @@ from flce.operands import gradient_shapes
 from flce.plan.planner import backward_problem
 from flce.plan.ranges import plan_pass, plan_with_objective
 from flce.problem import Problem
-from flce.runtime.passes import PassPlan, Route, Run, bytes_of, peak_bytes
+from flce.runtime.passes import BackendName, PassPlan, Run, bytes_of, peak_bytes
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """How a call runs. Its figures are those of forward and one backward, if it needs any."""
 
-    route: Route  # the backend
+    route: BackendName  # the backend
     reason: str  # why this backend and this schedule
     products: float  # GEMMs of the head's size, with nothing ignored
     scratch_bytes: int  # the peak, less the gradients and results that the call returns

@@ -32,7 +32,7 @@ def plan_linear(problem: Problem) -> PassPlan:
     planner = LinearPlanner(problem)
     if planner.approximate is not None:
         planner.approximate.refuse_unserved(planner.schedule(with_budget=False) == "precompute")
-    return planner.kept_approximate(planner.plan())
+    return planner.require_approximate(planner.plan())
 
 
 class LinearPlanner(HeadPlanner):
@@ -45,7 +45,7 @@ class LinearPlanner(HeadPlanner):
         phases = stand_in.approximate.paying_phases(stand_in.backend, *stand_in.usual("precompute"))
         return [Choice("precompute", [clipped(x, 0, classes)], False, True) for x in phases]
 
-    def kept_approximate(self, plan: PassPlan) -> PassPlan:
+    def require_approximate(self, plan: PassPlan) -> PassPlan:
         """Raise if a budget has made the plan drop its `grad_precision`."""
         if self.approximations and plan.backend is not self.approximate and self.options.has_budget:
             stand_in = self.of_the_largest_shard

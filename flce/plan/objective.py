@@ -33,7 +33,7 @@ def plan_objective(problem: Problem) -> ObjectivePlan:
         planner.approximate.refuse_unserved(precomputes=True)
     plan = planner.plan_inside()
     if plan.inside is not None:
-        planner.kept_approximate(plan.inside)
+        planner.require_approximate(plan.inside)
     elif planner.approximate and (any(problem.wanted[1:]) or problem.k_targets):
         # With a frozen head, `linear_logprobs` serves it in FP8.
         raise fp8_refusal(f"the objective must run inside the pass, but {plan.why_not}")

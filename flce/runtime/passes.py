@@ -31,7 +31,7 @@ from flce.runtime.workspace import (
     map_arrays,
 )
 
-Route = Literal["fused", "cublas", "torch", "compile"]  # a backend's public name
+BackendName = Literal["fused", "cublas", "torch", "compile"]  # a backend's public name
 # When a pass makes its gradients:
 #   "loss"        never
 #   "precompute"  in forward, together with the loss
@@ -148,7 +148,7 @@ class Run(NamedTuple):
 class Backend(Protocol):
     """What runs a pass. `backends.base.HeadBackend` adds what the planner asks about a head."""
 
-    name: Route
+    name: BackendName
     reason: str  # why it serves the call
     is_tiled: bool  # its GEMMs and kernels are one recorded program, on whole tiles
     reads_count: bool  # on the device, so that ignored tokens are free and a redo needs no wait
@@ -274,20 +274,20 @@ def bytes_of(shapes: Iterable[Shape | None], tokens: int) -> int:
 
 def peak_bytes(passes: Sequence[PassPlan], tokens: int) -> int:
     """Return the peak of passes that run in turn, and of scaling their precomputed gradients."""
-    peak = held = 0
+    peak = allocated = 0
     for plan in passes:
-        held += plan.output_bytes(tokens)
-        peak = max(peak, held + plan.working_bytes)
+        allocated += plan.output_bytes(tokens)
+        peak = max(peak, allocated + plan.working_bytes)
         for name, dtype in plan.memory.rounded.items():
             summed = plan.memory.outputs[name]
             rounded = summed._replace(dtype=dtype).nbytes(tokens)
-            peak = max(peak, held + rounded + plan.temporary_bytes)
-            held += rounded - summed.nbytes(tokens)
+            peak = max(peak, allocated + rounded + plan.temporary_bytes)
+            allocated += rounded - summed.nbytes(tokens)
     problem, workspace = passes[0].problem, passes[0].workspace
     if isinstance(workspace, Workspace) and workspace.unit:  # they cannot be scaled in place
         final = gradient_shapes(problem.operands, problem.wanted)
         narrowed = [x for x in final if x and x.dtype != problem.options.loss_dtype]
-        peak = max(peak, held + bytes_of(narrowed, tokens) + passes[0].temporary_bytes)
+        peak = max(peak, allocated + bytes_of(narrowed, tokens) + passes[0].temporary_bytes)
     return peak
 
 

@@ -4,9 +4,15 @@ from filelock import FileLock
 from harness import DEVICE, FAST_ROUTES
 from quick_interpreter import speed_up
 from ranks import Ranks
+from sampling import mark_slow_cases
 
 from flce.integrations.trl import unpatch_trl
 from flce.problem import describe
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by the marker
+def pytest_collection_modifyitems(items):
+    mark_slow_cases(items)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""Time and peak memory of linear_cross_entropy, beside the bare matrix products of each shape."""
+"""Time and peak memory of linear_cross_entropy, beside the bare GEMMs of each shape."""
 
 import functools
 import itertools
@@ -45,7 +45,7 @@ def test_nine_tenths_ignored(gate):
 
 
 def test_last_chunk_that_needs_split_k(gate):
-    """Unsplit, its counted tokens would fill 1.2 waves of product 2."""
+    """Unsplit, its counted tokens would fill 1.2 waves of dgrad."""
     gate(*beside_the_floor(make_inputs(Workload(*SHAPES[1], ignored=0.22), CUDA)))
 
 

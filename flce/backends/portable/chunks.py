@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from flce.backends import matmul
-from flce.backends.base import BYTES_A_SECOND, FLOPS, HeadBackend, PhaseSteps
+from flce.backends.base import BYTES_A_SECOND, FLOPS, HeadBackend
 from flce.backends.portable.compaction import Compaction, order_tokens
 from flce.backends.portable.row_steps import STEP_LAUNCHES, row_steps, step_bytes
+from flce.backends.steps import PhaseSteps
 from flce.integers import ceil_div, round_up
 from flce.kernels.config import SUMMED_ROWS
 from flce.operands import Array
 from flce.problem import Problem
-from flce.runtime.passes import PassPlan, Phase, Route, Run
+from flce.runtime.passes import BackendName, PassPlan, Phase, Run
 from flce.runtime.workspace import Buffer, Workspace, floats
 
 _SAMPLED_ROWS = 15  # of W, for its typical row
@@ -47,7 +48,7 @@ class ChunkedBackend(HeadBackend):
     host_seconds = 12e-6
     steps: type["ChunkSteps"]
 
-    def __init__(self, problem: Problem, name: Route, reason: str) -> None:
+    def __init__(self, problem: Problem, name: BackendName, reason: str) -> None:
         super().__init__(problem, name, reason)
         self.runs_kernels, self.wide = name == "cublas", self.options.loss_dtype
         self.shares_memory = name != "compile"  # a compiled step must not write into a view

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flce import _compat
-from flce.runtime.passes import Route
+from flce.runtime.passes import BackendName
 
 # Each combination of options, dtype and vocabulary is one variant of a step.
 _MOST_VARIANTS = 1024
@@ -20,8 +20,8 @@ ByRow = tuple[Tensor | None, ...]
 Caller = Callable[[Step, ByRow, tuple[Any, ...], int | None], Any]
 
 
-def caller_for(route: Route) -> Caller:
-    return _call_compiled if route == "compile" else _call_plainly
+def caller_for(backend: BackendName) -> Caller:
+    return _call_compiled if backend == "compile" else _call_plainly
 
 
 def _call_plainly(step: Step, by_row: ByRow, shared: tuple[Any, ...], _: int | None) -> Any:

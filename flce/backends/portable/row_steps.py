@@ -1,4 +1,4 @@
-"""The steps on blocks of logits in memory, by route: Triton's row kernels, or plain PyTorch."""
+"""The steps on blocks of logits in memory, by backend: Triton's row kernels, or plain PyTorch."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from flce.backends.portable.compiled import caller_for
 from flce.operands import Criterion, Mean, TokenResults, Totals, Transform
 from flce.options import DivergenceOptions
 from flce.problem import Problem
-from flce.runtime.passes import Route
+from flce.runtime.passes import BackendName
 
 STEP_LAUNCHES = {"fused": 1, "cublas": 1, "torch": 35, "compile": 4}  # the last two are rough
 
@@ -33,10 +33,10 @@ class RowSteps(NamedTuple):
 
 
 @functools.cache
-def row_steps(route: Route) -> RowSteps:
-    if route in ("fused", "cublas"):
+def row_steps(backend: BackendName) -> RowSteps:
+    if backend in ("fused", "cublas"):
         return RowSteps._make(map(_running, kernel_steps()))
-    call = caller_for(route)
+    call = caller_for(backend)
     steps = cross_entropy.PortableSteps(call)
     return RowSteps(
         steps.statistics,
@@ -71,11 +71,11 @@ def _running(launcher: Callable[..., Any]) -> Any:
     return lambda *arguments: run_now(launcher(*arguments))
 
 
-def step_bytes(problem: Problem, route: Route, statistics: bool, gradient: bool) -> int:
+def step_bytes(problem: Problem, backend: BackendName, statistics: bool, gradient: bool) -> int:
     """Return what these steps hold for each logit in plain PyTorch: wide copies and masks."""
     options, operands, wide = problem.options, problem.operands, problem.options.loss_dtype.itemsize
     # What the compiler takes is unknown, so a budget allows it as much as the plain step.
-    if route != "torch" and not (route == "compile" and options.has_budget):
+    if backend != "torch" and not (backend == "compile" and options.has_budget):
         return 0
     is_narrow, has_head = options.compute_dtype.itemsize < wide, operands.linear_weight is not None
     if isinstance(options, DivergenceOptions):

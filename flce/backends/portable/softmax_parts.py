@@ -22,8 +22,8 @@ def part_of(
     scratch: TokenResults,
 ) -> Part:
     labels = target - classes.start
-    held = (labels >= 0) & (labels < len(classes))
-    labels = labels.where(held, 0).where(target != criterion.ignore_index, -1)
+    has_target = (labels >= 0) & (labels < len(classes))
+    labels = labels.where(has_target, 0).where(target != criterion.ignore_index, -1)
     # With a smoothing of 1, the loss is the uniform term alone.
     smoothing = weight = mean_weight = None
     if criterion.smoothing is not None:
@@ -35,7 +35,7 @@ def part_of(
     steps.statistics(logits, 0, transform, alone, scratch)
 
     shift, log_total, nll = scratch.softmax.to(torch.float64, copy=True).unbind(1)
-    part = {"shift": shift, "log_total": log_total, "nll": nll.where(held, -1)}
+    part = {"shift": shift, "log_total": log_total, "nll": nll.where(has_target, -1)}
     if smoothing is not None:
         share = torch.full_like(shift, len(classes) / vocab)
         part["uniform_nll"] = share * scratch.loss
@@ -52,8 +52,8 @@ def joined(parts: Part) -> Part:
     shift, leader = parts["shift"].max(0)
     log_masses = parts["shift"] - shift + parts["log_total"]
     log_total = log_masses.logsumexp(0)
-    log_shares, held = log_masses - log_total, parts["nll"] != -1
-    nll = (parts["nll"] - log_shares).where(held, 0).sum(0).where(held.any(0), -1)
+    log_shares, has_target = log_masses - log_total, parts["nll"] != -1
+    nll = (parts["nll"] - log_shares).where(has_target, 0).sum(0).where(has_target.any(0), -1)
     whole = {"shift": shift, "log_total": log_total, "nll": nll}
     if "uniform_nll" in parts:
         terms = parts["uniform_nll"] - parts["weight_share"] * log_shares

@@ -52,8 +52,8 @@ def smoothing_weights(bias: Tensor | None, criterion: Criterion) -> None:
     out, mean = criterion.smoothing_weight, criterion.mean_smoothing_weight
     assert out is not None
     assert mean is not None
-    kept = torch.ones_like(out, dtype=torch.bool) if bias is None else bias != -torch.inf
-    out.copy_(kept).div_(out.mean())
+    unmasked = torch.ones_like(out, dtype=torch.bool) if bias is None else bias != -torch.inf
+    out.copy_(unmasked).div_(out.mean())
     if criterion.class_weight is not None:
-        out.mul_(criterion.class_weight.where(kept, 0))
+        out.mul_(criterion.class_weight.where(unmasked, 0))
     mean.copy_(out.mean())

@@ -229,6 +229,7 @@ def test_lines_carry_the_medians_and_their_percentiles(flce, rows):
     assert list(bars.get_segments()[0][:, 1]) == pytest.approx(ends)
 
 
+@pytest.mark.slow
 def test_runs_as_a_module():
     command = [sys.executable, "-m", "flce", "bench", "--help"]
     assert "liger-large-chunks" in subprocess.check_output(command, text=True)

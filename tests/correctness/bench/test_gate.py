@@ -101,6 +101,7 @@ def test_a_baseline_of_another_gpu(project):
 DAMAGED = "is damaged (tests/perf/test_cases.py::test_loss[small]"
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -166,6 +167,7 @@ def test_a_skipped_module_fails_each_of_its_cases(project):
     assert len(project.failures(*COMPARE)) == 3
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

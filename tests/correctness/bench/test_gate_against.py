@@ -77,6 +77,7 @@ def project(pytester, monkeypatch, tmp_path):
     return Repository(pytester, monkeypatch, tmp_path)
 
 
+@pytest.mark.slow
 def test_unchanged_code_passes_without_a_baseline_and_the_checkout_is_untouched(project):
     project.write_kernels("head", "dict(a=Cost(), b=Cost())")
     project.write("speed/test_static.py", "import pytest\n@pytest.mark.static\ndef test_it(): 1/0")
@@ -105,6 +106,7 @@ def test_each_fault_fails_and_is_named_with_both_sides_measured_again(project):
     assert project.log.read_text().count("base kernel") == 3
 
 
+@pytest.mark.slow
 def test_a_renamed_case_fails_until_its_old_id_is_deselected(project):
     project.write_kernels("head", "dict(a=Cost(), c=Cost())")
     failures = project.failures(*AGAINST)
@@ -115,6 +117,7 @@ def test_a_renamed_case_fails_until_its_old_id_is_deselected(project):
     project.result.stdout.fnmatch_lines(["Only in the working tree*::test_loss?c?`"])
 
 
+@pytest.mark.slow
 def test_renamed_kernels_keep_their_limits(project):
     cost = "Cost(kernels=dict(w=1, x=1, y=1, z=0.03), compiles=dict(w=2.0, x=1.0))"
     project.write_kernels("head", f"dict(a={cost}, b={cost}.slow_down('x', 1.05))")
@@ -123,6 +126,7 @@ def test_renamed_kernels_keep_their_limits(project):
     assert verdicts["test_loss[b]"].startswith("kernel x / the other kernels")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "selection",
     [["speed", "-k", "loss and a]"], ["speed/test_speed.py::test_loss[a]"]],
@@ -142,6 +146,7 @@ def test_a_run_that_would_compare_nothing_is_refused(project):
     project.refuses("has no new", "new", "--gate-against=HEAD")
 
 
+@pytest.mark.slow
 def test_a_plugin_named_in_the_options_and_a_subfolder_as_the_start(project, monkeypatch):
     (project.root / "conftest.py").unlink()
     project.write("tox.ini", "[pytest]\naddopts = -p flce.bench.gate.plugin --gate-summary=out.md")
@@ -169,6 +174,7 @@ def test_a_shallow_clone_that_lacks_the_revision(project):
         checkout.resolve(clone, "HEAD~1")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("file", "line", "message"),
     [
@@ -187,6 +193,7 @@ def test_a_base_that_does_not_import(project, file, line, message):
     project.refuses(message, *AGAINST)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -211,6 +218,7 @@ def test_a_copy_installed_from_elsewhere_is_not_taken_for_either_side(project):
     project.refuses(f"is not what it ran: losses was imported from {copy}", *AGAINST)
 
 
+@pytest.mark.slow
 def test_flce_itself_against_a_revision_without_this_gate(project):
     def copy_flce():
         package, ignore = Path(checkout.__file__).parents[2], shutil.ignore_patterns("__pycache__")

@@ -168,6 +168,7 @@ print(json.dumps([seconds(1), seconds(16)]))
 """
 
 
+@pytest.mark.slow
 def test_a_launched_kernel_is_compiled_from_nothing_whatever_the_cache_holds(tmp_path):
     pytest.importorskip("triton")
     (script := tmp_path / "script.py").write_text(COLD_COMPILE)

@@ -70,6 +70,7 @@ def test_a_run_of_both_kinds_is_saved_apart_under_one_number(project):
         project.run(selection, "--benchmark-compare=0002").assert_outcomes(passed=count, warnings=0)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("run", ["", "=0002", "=*_both", "=both.json"])
 def test_each_kind_is_held_to_its_own_reference(project, run):
     project.run("tests/perf", "--benchmark-save=both", "--benchmark-json=both.json")

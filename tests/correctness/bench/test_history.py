@@ -154,6 +154,7 @@ def test_mistakes_get_one_line(flce, save, arguments, message):
     assert message in line
 
 
+@pytest.mark.slow
 def test_the_committed_baselines_draw_without_pytest(tmp_path):
     program = (
         "import sys; sys.modules.update(pytest=None, pytest_benchmark=None)\n"

@@ -50,6 +50,7 @@ def start(tmp_path):
             process.kill()
 
 
+@pytest.mark.slow
 def test_sweeps_lose_no_rows_however_they_spell_the_file(tmp_path, start):
     path = tmp_path / "data" / "results.csv"
     path.parent.mkdir()

@@ -108,6 +108,7 @@ def check_zero(loss):
     assert_near(inputs[0].grad / 2, inputs[1].grad, 1e-5)
 
 
+@pytest.mark.slow
 @needs_deepspeed
 @pytest.mark.parametrize("loss", ["scores", "sft", "distillation"])
 def test_zero_3(ranks, loss):

@@ -91,6 +91,7 @@ def without_trls_own_losses():
     return stack
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.filterwarnings("error:patch_trl", "error:.*gradients a second time")
 @pytest.mark.parametrize(
     ("name", "architecture", "settings"),
@@ -153,6 +154,7 @@ def test_sft_makes_its_gradients_in_forward(trl_utils, tmp_path, settings):
     assert objective.call_count == 4
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "change",
     [

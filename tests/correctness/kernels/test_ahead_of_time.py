@@ -26,6 +26,7 @@ def every_kernel(folder="."):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", GPU_MODELS)
 def test_kernels_compile_fit_and_serve_every_n(architecture):
     command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), architecture]

@@ -178,6 +178,7 @@ def test_backward_twice_and_under_anomaly_detection():
     assert_near(torch.autograd.grad(loss, model.lm_head.weight)[0], first, 1e-5)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("head", ["plain", "capped", "lora"])
 def test_torch_compile_compiles_once_and_stays_compiled(head):
     torch._dynamo.reset()
@@ -204,6 +205,7 @@ def test_torch_compile_compiles_once_and_stays_compiled(head):
     assert_fused_like_stock(compiled)
 
 
+@pytest.mark.slow
 def test_under_a_compiler_with_autograd():
     torch._dynamo.reset()
     assert_fused_like_stock(torch.compile(flce.patch(make_model()), backend="aot_eager"))

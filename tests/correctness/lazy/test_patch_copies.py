@@ -131,6 +131,7 @@ def _fresh_compiler():
         yield
 
 
+@pytest.mark.quick_cases(1)
 @in_both_orders
 @pytest.mark.usefixtures("_fresh_compiler")
 @pytest.mark.parametrize(

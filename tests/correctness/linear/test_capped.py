@@ -51,6 +51,7 @@ def test_cross_entropy(replan, route):
     check(batch, route)
 
 
+@pytest.mark.slow
 @on_routes(CUBLAS_HALF, PORTABLE_HALF)
 def test_a_compiled_float16_call_keeps_its_results_in_smaller_chunks(replan, route):
     batch = make_batch(route.dtype, 600, 64, 2000)
@@ -98,8 +99,9 @@ def test_distillation(replan, route):
         assert_near(found, wanted, 3 * GRADIENT_BOUND[route.dtype])
 
 
+@pytest.mark.quick_cases(1)
 @on_routes(FUSED, CUBLAS_BF16)
-def test_sweeps_with_their_own_sums_in_several_slices(replan, route):
+def test_recompute_with_its_own_accumulator_in_several_slices(replan, route):
     replan("search._SHORT_CHAIN", 0)
     batch = make_batch(route.dtype, 1300, 64, 3000, bias=True)
 

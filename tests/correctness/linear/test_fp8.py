@@ -72,6 +72,7 @@ def test_rounding_is_pytorchs_but_saturates(dtype):
     torch.testing.assert_close(out.float(), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(
     ("sizes", "chunk_size"),
@@ -292,6 +293,7 @@ def test_the_plan_counts_the_programs_steps(names, trained):
     assert step.launches(step.run_of(300)) == len(steps) + len(step.memory.rounded)
 
 
+@pytest.mark.slow
 @pytest.mark.network
 def test_a_pretrained_models_hidden_states_and_head(distilgpt2_batch):
     hidden, head, target = (tensor.to(DEVICE) for tensor in distilgpt2_batch)

@@ -55,6 +55,7 @@ def test_options_together(route, beta, reduction):
     check(call, route, upstream, chunk_size=6)
 
 
+@pytest.mark.slow
 @on_routes(COMPILED)
 def test_the_compile_backend(route):
     check(make_call(route.dtype, 9, **OPTIONS), route, chunk_size=4)
@@ -86,7 +87,8 @@ def test_equal_models_give_zero(route, beta):
     assert not any(result.any() for result in run(call, route))
 
 
-@on_routes(CUBLAS_BF16, Route("torch", torch.bfloat16))
+@pytest.mark.quick_cases(1)
+@on_routes(Route("torch", torch.bfloat16), CUBLAS_BF16)
 @pytest.mark.parametrize("beta", [0.5, 1])
 def test_unscaled_weights_show_that_logits_are_never_rounded(route, beta):
     tokens = 8 if route.backend == "triton" and DEVICE == "cpu" else 256

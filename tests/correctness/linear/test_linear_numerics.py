@@ -108,6 +108,7 @@ def test_padding_holds_no_probability(route, recompute, vocab):
     assert_near(ours[2], exact[2], max(GRADIENT_BOUND[route.dtype], 1e-4))
 
 
+@pytest.mark.slow
 def test_a_vocabulary_of_129920(route):
     check(make_batch(route.dtype, 4, 16, 129920, ignored=0), route)
 
@@ -233,6 +234,7 @@ def test_float16_sums_do_not_overflow_before_the_mean(route):
     check(batch, route, token_weights=torch.full((128,), 8.0, device=DEVICE), z_loss=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.network
 @on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE_BF16, PORTABLE)
 def test_a_pretrained_models_hidden_states_and_head(route, distilgpt2_batch):

@@ -113,6 +113,7 @@ def test_wide_sweeps_in_pytorch_keep_to_their_budget(route, beta, weight):
     assert_within(6_000_000, explain(), loss, leaves)
 
 
+@pytest.mark.slow
 @on_routes(COMPILED)
 @pytest.mark.parametrize("execution", [{"chunk_size": 4}, {"max_scratch": "least"}], ids=str)
 def test_the_compile_backend(route, execution):

@@ -155,6 +155,7 @@ def test_random_calls_whose_rows_meet(route, seed):
     check_objective(batch, route, a_perplexity, transform=transform, **options)
 
 
+@pytest.mark.quick_cases(1)
 @on_routes(FUSED, CUBLAS_BF16)
 @pytest.mark.parametrize("objective", [a_mean, halves_as_pairs])
 def test_with_the_logits_in_dw_and_a_float32_sum_of_it(route, objective, monkeypatch):

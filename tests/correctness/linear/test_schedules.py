@@ -66,6 +66,7 @@ def scheduled(route, schedule, bias=False, **options):
     return batch, {**options, "max_scratch": budget_for(explain, *traits)}
 
 
+@pytest.mark.slow
 @pytest.mark.sanitizer
 @on_routes(FUSED, CUBLAS_BF16)
 @each_schedule
@@ -174,6 +175,7 @@ def test_a_nan_in_a_counted_token_shows(route, schedule):
     assert not any(x.isfinite().all() for x in run_flce(batch, route.backend, **options))
 
 
+@pytest.mark.slow
 @on_routes(CUBLAS)
 def test_in_place_between_pytorchs_products(route):
     batch = make_batch(route.dtype, 1000, 2048, 6000, bias=True)
@@ -317,6 +319,7 @@ def test_scores_under_a_budget(route, through, place):
         assert_near(*(x.detach() for x in pair), GRADIENT_BOUND[route.dtype])
 
 
+@pytest.mark.quick_cases(3)
 @on_routes(*ALL_DTYPES[1:])
 @pytest.mark.parametrize("seed", range(4))
 def test_distillation_under_random_budgets(route, seed):

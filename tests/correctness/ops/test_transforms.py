@@ -85,6 +85,7 @@ def test_an_exported_loss_gives_every_gradient(loss, traced_with):
     assert_same(results(exported, batch), results(module, batch))
 
 
+@pytest.mark.quick_cases(3)
 @each_loss
 def test_a_scheduled_float_compiles_no_further_graph(loss):
     batch = small_batch()

@@ -118,8 +118,11 @@ def span(buffer):
 @pytest.mark.parametrize("seed", range(24))
 def test_nothing_in_dw_is_overwritten_before_it_is_read(seed):
     explain = random_call(100 + seed)
-    plan = explain(max_scratch=random.Random(seed).choice(["least", 48 * MIB, 200 * MIB]))
-    for step in (step for step in plan.passes if "grad_weight" in step.memory.outputs):
+    budget = random.Random(seed).choice(["least", 48 * MIB, 200 * MIB])
+    plan = explain(max_scratch=budget, frozen=False)
+    with_dw = [step for step in plan.passes if "grad_weight" in step.memory.outputs]
+    assert with_dw
+    for step in with_dw:
         dtype, (vocab, hidden), _ = step.memory.outputs["grad_weight"]
         row_bytes, written = hidden * dtype.itemsize, 0
         for phase, scratch, *_ in step.phases:

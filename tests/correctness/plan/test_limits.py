@@ -163,6 +163,7 @@ def explainer(explain_on, variant, tokens, hidden, vocab):
     return functools.partial(explain_on, device, *arguments, of=function, **options)
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("hidden", [64, 1280])
 def test_ten_million_classes_keep_to_the_cap(explain_on, variant, hidden):
@@ -210,6 +211,7 @@ def assert_launchable(launches, run):
                 assert value < 2**31, name
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_any_size_within_the_limits_has_a_plan(explain_on, variant):
     draw = random.Random(variant)
@@ -246,6 +248,7 @@ def test_the_largest_chunk_size_compiles_for_32_bits():
     assert_launchable(program_of(step, 512).also_compile(), Run(limits.MOST_TOKENS, 0))
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "fp8"])
 def test_auto_never_takes_more_than_the_default(explain_on, variant):
     draw = random.Random(variant)

@@ -85,6 +85,7 @@ def check_distributed_example():
     assert_near(names["scores"].entropy, reference.linear_logprobs(hidden, whole, labels)[2], 1e-5)
 
 
+@pytest.mark.slow
 def test_the_distributed_example(ranks):
     ranks.run(check_distributed_example)
 

@@ -12,6 +12,7 @@ from harness import DEVICE, FUSED, on_routes
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
+@pytest.mark.slow
 def test_training_with_flce_follows_eagers_loss_curve(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["train", "--steps", "300" if DEVICE == "cuda" else "120"])
     runpy.run_path(str(EXAMPLES / "train_language_model.py"), run_name="__main__")
@@ -32,6 +33,7 @@ def test_training_in_fp8_reaches_eagers_loss(route, monkeypatch, capsys):
     assert abs(narrow - eager) < 0.01 * eager
 
 
+@pytest.mark.slow
 def test_the_vocabulary_parallel_example_follows_one_process():
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     loopback = ["--standalone", "--local-addr", "127.0.0.1"]

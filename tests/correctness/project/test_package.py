@@ -41,6 +41,7 @@ except ValueError as error:
     assert "needs the triton package" in run(sys.executable, "-c", program, cwd=ROOT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installs_outside_the_checkout(source, tmp_path):
     if source == "git" and not shutil.which("git"):

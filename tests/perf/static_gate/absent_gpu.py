@@ -46,6 +46,9 @@ class Trace(TorchDispatchMode):
         if name == "_local_scalar_dense":  # max_counted="count"; plans do not depend on it
             self.operators.append("a host sync")
             return 2**31 - 1
+        if name == "_to_copy" and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
+            self.operators.append("a host sync")  # an objective asks if its gradients are right
+            return torch.ones_like(args[0], device="cpu")
         # There is nothing to write, and PyTorch 2.11 has no meta kernel for addmm's out_dtype.
         result = kwargs["out"] if "out" in kwargs else operator(*args, **kwargs)
         is_query = isinstance(result, bool | torch.dtype)
@@ -67,6 +70,7 @@ def install(architecture):
     triton.runtime.driver.set_active(driver)
     torch.Tensor.is_cuda = property(lambda tensor: tensor.is_meta)
     torch.cuda.is_current_stream_capturing = lambda: False
+    torch.cuda.current_stream = mock.Mock()
     autocasts = torch.is_autocast_enabled  # which raises for "meta"
     torch.is_autocast_enabled = lambda kind="cuda": kind != "meta" and autocasts(kind)
 
