@@ -180,7 +180,7 @@ class TiledBackend(HeadBackend):
         wgrad_classes = len(phase.wgrad_classes) * (not phase.saves_exps)
         sums_inputs = smooths and wgrad_classes and self.wants_weight
         sums_weight, is_sliced = smooths and phase.with_dgrad, phase.with_dgrad and phase.is_sliced
-        statistics = sum(self.statistics(phase)) * class_tiles * rows
+        statistics = self.statistics(phase).count(True) * class_tiles * rows
         shared = max(
             0 if is_sliced else statistics,
             phase.split_k_rows * hidden,

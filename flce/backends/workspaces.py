@@ -82,6 +82,7 @@ def _workspace(
 ) -> Workspace:
     operands, options, wide = problem.operands, problem.options, problem.options.loss_dtype
     gradients = Gradients(*made[-3:])
+    grad_output: Array
     if problem.is_backward:
         given, results = operands.grad_output, TokenResults(None, memory.dense(operands.softmax))
         is_strided = given.token_stride is not None
