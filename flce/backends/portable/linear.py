@@ -21,7 +21,10 @@ from flce.runtime.workspace import Buffer, Workspace
 
 _FLOAT16_LIFT = 2.0**14  # of an earlier slice, whose E is at most 1
 # The steps hold a few float32 copies of a block. A CPU is at full speed on small ones.
-_TOKENS, _CPU_TOKENS, _RECOMPUTED_CLASSES = 1024, 256, 1024
+_TOKENS, _CPU_TOKENS = 1024, 256
+# cuBLAS may split K in a narrow GEMM. Recomputed logits then differ from forward's in their last
+# bits, which costs a confident token's float32 gradient a digit.
+_RECOMPUTED_CLASSES, _CPU_RECOMPUTED_CLASSES = 4096, 1024
 
 
 class Saved(NamedTuple):
@@ -228,7 +231,9 @@ class PortableBackend(ChunkedBackend):
         return _CPU_TOKENS if self.problem.device.kind == "cpu" else _TOKENS
 
     def recompute_block(self) -> tuple[int, int]:
-        return super().recompute_block()[0], min(self.classes, _RECOMPUTED_CLASSES)
+        on_cpu = self.problem.device.kind == "cpu"
+        classes = _CPU_RECOMPUTED_CLASSES if on_cpu else _RECOMPUTED_CLASSES
+        return super().recompute_block()[0], min(self.classes, classes)
 
     def saved(self, phase: Phase) -> Saved:
         classes, tokens = len(phase.wgrad_classes), self.tokens

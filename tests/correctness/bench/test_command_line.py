@@ -109,6 +109,7 @@ def test_a_provider_without_figures_gets_a_row_and_the_sweep_goes_on(flce, rows,
     assert [row["x_value"] for row in rows(metric_name="speed")] == ["8", "9"]
 
 
+@pytest.mark.slow
 def test_the_auto_chunker_says_when_it_declines(flce):
     printed = flce(f"{SMALL} --tokens 8 --providers auto-chunker-4", status=1)
     assert "auto-chunker-4: declines to chunk this shape" in printed

@@ -135,5 +135,6 @@ def check_distillation_from_dtensors():
             assert_near(found, wanted, 1e-5)
 
 
+@pytest.mark.slow
 def test_distillation_from_dtensors(ranks):
     ranks.run(check_distillation_from_dtensors)

@@ -260,6 +260,7 @@ def test_a_model_pickled_by_an_earlier_release_trains_fused(stored, name):
     )
 
 
+@pytest.mark.slow
 def test_such_models_open_before_anything_has_imported_flce():
     folder = Path(__file__).parents[1]
     paths = list(folder.glob("stored/**/*patched*.pickle"))

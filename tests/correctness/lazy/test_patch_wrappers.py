@@ -192,6 +192,7 @@ def crossed():
         yield pytest.param(wrapper, head, low, (i + j) % 4 == 1, marks=marks, id=name)
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(("wrapper", "head", "low", "recompute"), list(crossed()))
 def test_the_unpatched_models_loss_and_gradients(four_ranks, wrapper, head, low, recompute):
     four_ranks.run(check, wrapper, head, low, recompute)

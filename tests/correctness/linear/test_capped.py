@@ -99,7 +99,7 @@ def test_distillation(replan, route):
         assert_near(found, wanted, 3 * GRADIENT_BOUND[route.dtype])
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @on_routes(FUSED, CUBLAS_BF16)
 def test_recompute_with_its_own_accumulator_in_several_slices(replan, route):
     replan("search._SHORT_CHAIN", 0)

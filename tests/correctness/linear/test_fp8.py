@@ -72,7 +72,7 @@ def test_rounding_is_pytorchs_but_saturates(dtype):
     torch.testing.assert_close(out.float(), expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.slow
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(
     ("sizes", "chunk_size"),
@@ -107,6 +107,7 @@ def test_random_calls(seed):
     check(batch, chunk_size=int(torch.randint(60, 200, ())), redone=None)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("sharpness", [0.01, 4, 30, 1000], ids=["flat", "peaked", "over", "huge"])
 def test_means_that_the_rows_of_x_and_of_w_share(sharpness):
     batch = batch_of(70, 48, 1300)
@@ -138,6 +139,7 @@ def test_a_softcap_that_flattens_the_largest_logits():
     check(batch, softcap=3.0)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("likely", [61, 62, 63, 64, 65])
 def test_as_many_equal_classes_as_the_list_has_slots(likely):
     batch = batch_of(20, ignored=0, bias=True)
@@ -162,6 +164,7 @@ def test_the_rows_of_rare_classes_have_their_gradient():
     assert_near(ours[200:], exact[200:], 2**-3 / 2)  # half of e5m2's largest rounding
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("ignored", [slice(None), slice(130, None), slice(None, 200)], ids=str)
 def test_ignored_tokens_never_affect_a_result(ignored):
     batch = batch_of(260, 16, ignored=0)

@@ -166,6 +166,7 @@ def test_the_statistics_of_tokens_that_are_left_out(route):
     torch.testing.assert_close(call(max_counted="count"), call())
 
 
+@pytest.mark.slow
 @on_routes(COMPILED)
 def test_the_compile_backend(route):
     check(make_batch(route.dtype), route, max_counted="count")

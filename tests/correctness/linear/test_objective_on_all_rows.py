@@ -155,7 +155,7 @@ def test_random_calls_whose_rows_meet(route, seed):
     check_objective(batch, route, a_perplexity, transform=transform, **options)
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @on_routes(FUSED, CUBLAS_BF16)
 @pytest.mark.parametrize("objective", [a_mean, halves_as_pairs])
 def test_with_the_logits_in_dw_and_a_float32_sum_of_it(route, objective, monkeypatch):
@@ -177,6 +177,7 @@ def test_with_the_logits_in_dw_and_a_float32_sum_of_it(route, objective, monkeyp
     check_objective(batch, route, objective, chunk_size=16, max_scratch=budget)
 
 
+@pytest.mark.slow
 @on_routes(COMPILED, PORTABLE_BF16)
 def test_on_the_other_routes(route):
     check_objective(batch_of(route), route, halves_as_pairs)

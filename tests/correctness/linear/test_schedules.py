@@ -167,6 +167,7 @@ def test_slices_cancel_a_mean_that_the_rows_share(route):
     assert_near(loss_and_gradients(loss, [input])[1], exact, GRADIENT_BOUND[route.dtype])
 
 
+@pytest.mark.quick_cases(2)
 @on_routes(FUSED, CUBLAS_BF16)
 @each_schedule
 def test_a_nan_in_a_counted_token_shows(route, schedule):

@@ -62,6 +62,7 @@ def test_gradients_of_a_tokens_ids_may_cancel(route, check):
     check(batch, route, {"logprobs": upstream})
 
 
+@pytest.mark.slow
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(
     ("check", "budget"),
@@ -120,6 +121,7 @@ def test_temperatures_may_be_shared(shape):
     check_scores(batch, PORTABLE, temperature=random_temperatures(*shape).bfloat16())
 
 
+@pytest.mark.quick_cases(2)
 @on_routes(*ALL_DTYPES[:4])
 @pytest.mark.parametrize("softcap", [None, 6.0])
 def test_temperatures_on_a_frozen_head_in_slices(route, softcap):
@@ -136,6 +138,7 @@ def test_temperatures_on_a_frozen_head_in_slices(route, softcap):
         check_scores(batch, route, upstreams, frozen=True, max_scratch=budget, **options)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("route", "seed"),
     [
@@ -216,6 +219,7 @@ def test_a_bad_value_is_named_on_the_cpu():
             flce.linear_logprobs(input, head, ids, temperature=torch.tensor([1.0, value]))
 
 
+@pytest.mark.quick_cases(2)
 @on_routes(FUSED)
 @pytest.mark.parametrize("kind", ["plain", "temperature", "bias softcap", "K targets"])
 def test_a_log_probability_has_the_same_bits_in_any_batch(route, kind):

@@ -51,6 +51,7 @@ def test_a_head_with_a_large_common_mean(route, recompute, sharpness, times):
     assert_within_the_bare_bound(batch, route, recompute=recompute, reduction="sum")
 
 
+@pytest.mark.slow
 @on_routes(FUSED, COMPILED)
 @pytest.mark.parametrize(
     "options", [{}, {"label_smoothing": 0.3}, {"softcap": 1e4}, {"chunk_size": 32}], ids=str

@@ -108,6 +108,7 @@ def test_a_scheduled_attribute_of_a_module_under_inductor(mode):
         assert_same(ours, results(lambda x, w, y: 2 * module(2 * x, w, y), batch))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["linear_cross_entropy", "linear_jsd"])
 def test_a_scheduled_float_compiles_no_further_step_of_the_compile_backend(name):
     batch, loss, counts = small_batch(), LOSSES[name], []

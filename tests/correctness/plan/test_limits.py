@@ -211,7 +211,7 @@ def assert_launchable(launches, run):
                 assert value < 2**31, name
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_any_size_within_the_limits_has_a_plan(explain_on, variant):
     draw = random.Random(variant)

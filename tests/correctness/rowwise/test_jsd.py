@@ -77,6 +77,7 @@ def test_options(route, beta, reduction, labelled):
     check(log_q, log_p, target, route, upstream, beta=beta, reduction=reduction, ignore_index=7)
 
 
+@pytest.mark.slow
 @on_routes(COMPILED)
 def test_the_compile_backend(route):
     for tokens in (12, 1):

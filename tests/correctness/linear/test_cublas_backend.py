@@ -34,6 +34,7 @@ from flce.backends import matmul
 from flce.problem import GPU_MODELS, Device
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.sanitizer
 @on_routes(CUBLAS_BF16, CUBLAS_HALF)
 @pytest.mark.parametrize(
