@@ -77,6 +77,8 @@ class ChunkedBackend(HeadBackend):
             small += rows * problem.k_targets * _BYTES_A_TARGET
         elif self.wants_bias:
             small += classes * _BYTES_A_CLASS
+        if self.wants_bias and phase.wgrad_classes and not self.runs_kernels:  # its partial sums
+            largest = max(largest, rows // SUMMED_ROWS * classes * self.wide.itemsize)
         if self.widens:
             largest = max(largest, matmul.widened_bytes(rows, hidden, classes))
         if self.compacts:  # rows on their way from or to their tokens' places
@@ -243,9 +245,13 @@ def nan_unless_finite(inputs: Tensor) -> Tensor:
 
 
 def _sum_columns(gradient: Tensor, out: Tensor, add: bool, scratch: Tensor | None) -> None:
-    """With scratch, flce's kernel does it. PyTorch's sum can take 100 MB on a GPU."""
+    """With scratch, flce's kernel does it."""
     if scratch is None:
-        sums = gradient.sum(0, dtype=out.dtype)
+        # On a GPU, PyTorch's sum over long columns takes about 100 MB that no plan has counted.
+        groups = len(gradient) // SUMMED_ROWS
+        grouped, rest = gradient.tensor_split([groups * SUMMED_ROWS])
+        sums = grouped.unflatten(0, (groups, SUMMED_ROWS)).sum(1, dtype=out.dtype).sum(0)
+        sums += rest.sum(0, dtype=out.dtype)
         out.copy_(out + sums if add else sums)
         return
     from flce.kernels.gemm.column_sums import column_sums
