@@ -63,23 +63,23 @@ def phases_of(plan):
 def traits_of(plan):
     """Name what is special in a plan's phases."""
     phases = phases_of(plan)
-    first, sweeps = phases[0], [x for x in phases if x.kind == "recompute"]
+    first, recomputes = phases[0], [x for x in phases if x.kind == "recompute"]
     traits = {
         "sliced dX": first.with_dgrad and first.is_sliced,
         "sliced loss": not first.makes_gradients and first.is_sliced,
         "two passes": 0 < len(first.wgrad_classes) < len(first.classes) and not first.saves_exps,
         "in place": first.saved_at is not None,
         "moved": any(part.copied for phase in phases for part in phase.slices),
-        "kept": plan.passes[0].schedule == "save",
-        "own sums": any(phase.accumulator for phase in phases),
-        "room": first.saved_at is not None
+        "saved": plan.passes[0].schedule == "save",
+        "own accumulator": any(phase.accumulator for phase in phases),
+        "free rows": first.saved_at is not None
         or any(
             x.owner == FREE_ROWS
             for s in plan.passes
             for p in s.phases
             for x in buffers_of(p.scratch)
         ),
-        "shrinking sweeps": len(sweeps) > 1,
+        "shrinking phases": len(recomputes) > 1,
     }
     return {name for name, is_so in traits.items() if is_so}
 

@@ -1,4 +1,4 @@
-"""Count the matrix products that calls really run, on any route."""
+"""Count the GEMMs that calls really run, on any backend."""
 
 import contextlib
 from unittest import mock

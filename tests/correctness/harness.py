@@ -68,7 +68,9 @@ ALL_DTYPES = [
 ]
 UNFUSED_DTYPES = ALL_DTYPES[1:]
 
-both_schedules = pytest.mark.parametrize("recompute", [False, True], ids=["stored", "recompute"])
+both_schedules = pytest.mark.parametrize(
+    "recompute", [False, True], ids=["precompute", "recompute"]
+)
 
 
 def on_routes(*routes):

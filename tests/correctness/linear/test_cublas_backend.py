@@ -40,7 +40,7 @@ from flce.problem import GPU_MODELS, Device
 @pytest.mark.parametrize(
     "names", ["bias softcap", "label_smoothing weight", "label_smoothing softcap", "recompute bias"]
 )
-def test_logits_in_several_pieces(route, names):
+def test_logits_in_several_gemms(route, names):
     batch = make_batch(route.dtype, 1024, 16, 4500, bias="bias" in names, ignored=0.8)
     options = loss_options(names.split(), batch.target, 4500)
     assert phases_of(planned(batch, route.backend, **options))[0].logits_width < 4500
@@ -159,7 +159,7 @@ def test_a_narrow_result_is_reduced_in_float32_and_the_setting_survives(
 
 
 @pytest.mark.usefixtures("_float16_accumulation")
-def test_the_settings_are_off_until_the_last_threads_product_ends(monkeypatch):
+def test_the_settings_are_off_until_the_last_threads_gemm_ends(monkeypatch):
     settings, libraries, seen = torch.backends.cuda, ["ck"], []
 
     def preferred(library=None):

@@ -201,7 +201,7 @@ def test_past_four_chunks_dw_adds_up_in_float32():
         check(batch, chunk_size=chunk_size)
 
 
-def test_a_second_backward_sweeps_in_bfloat16():
+def test_a_second_backward_recomputes_in_bfloat16():
     batch = batch_of()
     gradients = []
     for options in (FP8, {}):

@@ -146,7 +146,7 @@ def test_runs_on_the_tensors_device(route):
 
 
 @on_routes(FUSED)
-def test_auto_takes_the_fused_route(route):
+def test_auto_takes_the_fused_backend(route):
     assert planned(make_batch(route.dtype), "auto").route == "fused"
 
 

@@ -47,7 +47,7 @@ def planned(batch, backend, **options):
 
 
 @on_routes(*ALL_DTYPES, COMPILED)
-def test_matches_float64_in_three_products(route):
+def test_matches_float64_in_three_gemms(route):
     batch = make_batch(route.dtype, tokens=(5, 30))
     check_objective(batch, route, chunk_size=64)
     plan = planned(batch, route.backend, chunk_size=64)
@@ -263,7 +263,7 @@ def test_the_default_takes_the_memory_of_a_cross_entropy(tokens):
         ((16, 1024), {"chunk_size": 512}, "a row outgrows chunk_size"),
     ],
 )
-def test_a_row_that_is_too_long_takes_four_products(tokens, options, why):
+def test_a_row_that_is_too_long_takes_four_gemms(tokens, options, why):
     plan = explained_on_h100(*tokens, **options)
     assert plan.products >= 4
     assert why in plan.reason

@@ -46,7 +46,7 @@ def check_options(route, names, **shape):
 
 
 @on_routes(*ALL_DTYPES)
-@pytest.mark.parametrize("recompute", [False, True], ids=["stored", "recompute"])
+@pytest.mark.parametrize("recompute", [False, True], ids=["precompute", "recompute"])
 @pytest.mark.parametrize(
     ("tokens", "hidden", "vocab"),
     [(1, 16, 2), (8, 16, 15), (129, 64, 257), ((3, 2, 23), 264, 512), (260, 80, 1025)],
@@ -66,7 +66,7 @@ def test_heads_of_several_tiles(route, hidden, ending):
 
 
 @on_routes(FUSED)
-@pytest.mark.parametrize("recompute", [False, True], ids=["stored", "recompute"])
+@pytest.mark.parametrize("recompute", [False, True], ids=["precompute", "recompute"])
 def test_split_sums_of_tokens_that_end_inside_a_tile(route, recompute):
     check(make_batch(route.dtype, 300, 64, 2100, ignored=0.0), route, recompute=recompute)
 

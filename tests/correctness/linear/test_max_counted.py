@@ -250,7 +250,7 @@ def test_a_new_count_needs_no_new_graph(route, is_read, recompute):
 @pytest.mark.gpu
 @pytest.mark.parametrize("max_counted", [60, "count"])
 @pytest.mark.parametrize("recompute", [False, True])
-def test_only_a_count_that_the_route_needs_waits_and_only_once(route, max_counted, recompute):
+def test_only_a_count_that_the_backend_needs_waits_and_only_once(route, max_counted, recompute):
     batch = make_batch(route.dtype, ignored=0.5)
     run = functools.partial(run_flce, batch, route.backend, max_counted=max_counted)
     run(recompute=recompute)

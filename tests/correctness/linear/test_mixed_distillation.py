@@ -107,7 +107,7 @@ def test_random_calls_under_a_budget(route, seed):
 @on_routes(PORTABLE)
 @pytest.mark.parametrize("beta", [0, 0.5, 1])
 @pytest.mark.parametrize("weight", [0, 0.3])
-def test_wide_sweeps_in_pytorch_keep_to_their_budget(route, beta, weight):
+def test_wide_recompute_phases_in_pytorch_keep_to_their_budget(route, beta, weight):
     call = mixed_call(route.dtype, 64, 8000, beta=beta, cross_entropy_weight=weight)
     explain, loss, leaves = as_trained({**call, "max_scratch": 6_000_000}, route)
     assert_within(6_000_000, explain(), loss, leaves)
@@ -185,7 +185,7 @@ def test_a_divisor_without_labels(route, as_given):
 
 
 @both_backends
-def test_it_takes_four_products_and_the_plain_calls_memory(route):
+def test_it_takes_four_gemms_and_the_plain_calls_memory(route):
     call = mixed_call(route.dtype, 64, 2000)
     (explain, loss, leaves), plain = as_trained(call, route), {"cross_entropy_weight": 0}
     assert explain() == explain(**plain)

@@ -124,7 +124,7 @@ def check_objective(batch, route, objective, **options):
 
 
 @pytest.mark.parametrize("objective", APART)
-def test_rows_that_do_not_meet_take_three_products(route, objective):
+def test_rows_that_do_not_meet_take_three_gemms(route, objective):
     gemms = check_objective(batch_of(route), route, objective)
     assert (gemms.products, gemms.redone) == (3, 0)
 
@@ -179,7 +179,7 @@ def test_with_the_logits_in_dw_and_a_float32_sum_of_it(route, objective, monkeyp
 
 @pytest.mark.slow
 @on_routes(COMPILED, PORTABLE_BF16)
-def test_on_the_other_routes(route):
+def test_on_the_other_backends(route):
     check_objective(batch_of(route), route, halves_as_pairs)
 
 
@@ -277,7 +277,7 @@ def test_the_entropy_alone_keeps_the_bound_at_any_spread_of_the_logits(route, sp
 
 
 @on_routes(FUSED, CUBLAS_BF16)
-def test_an_entropy_bonus_on_a_flat_softmax_takes_three_products(route):
+def test_an_entropy_bonus_on_a_flat_softmax_takes_three_gemms(route):
     batch = batch_of(route)
     batch.head *= 0.01
     gemms = check_objective(

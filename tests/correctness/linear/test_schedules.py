@@ -45,10 +45,10 @@ from flce import reference
 
 # A name, the sizes, and the traits to find a budget for.
 SCHEDULES = {
-    "two passes": ((1100, 512, 5000), ("two passes", "sliced dX", "room")),
+    "two passes": ((1100, 512, 5000), ("two passes", "sliced dX", "free rows")),
     "in place": ((120, 256, 4000), ("in place", "moved")),
     "mostly in place": ((200, 256, 4096), ("in place", "sliced dX")),
-    "own sums": ((1300, 64, 1100), ("own sums",)),
+    "own accumulator": ((1300, 64, 1100), ("own accumulator",)),
 }
 each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
 
@@ -178,7 +178,7 @@ def test_a_nan_in_a_counted_token_shows(route, schedule):
 
 @pytest.mark.slow
 @on_routes(CUBLAS)
-def test_in_place_between_pytorchs_products(route):
+def test_in_place_between_pytorchs_gemms(route):
     batch = make_batch(route.dtype, 1000, 2048, 6000, bias=True)
     explain = functools.partial(planned, batch, route.backend)
     check(batch, route, max_scratch=budget_for(explain, "in place"))
@@ -191,16 +191,16 @@ def test_the_compile_backend(route):
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("names", ["", "none", "bias none label_smoothing weight", "bias z_loss"])
-def test_e_kept_until_backward(route, names):
+def test_e_saved_until_backward(route, names):
     batch = make_batch(route.dtype, 300 if "none" in names else 30, 512, 700, bias="bias" in names)
     options = loss_options(names.split(), batch.target, 700)
     options.setdefault("upstream", torch.tensor(2.5, device=DEVICE))
     plan = planned(batch, route.backend, **options)
-    assert ("kept" in traits_of(plan), plan.products) == (True, 3)
+    assert ("saved" in traits_of(plan), plan.products) == (True, 3)
     check(batch, route, **options)
 
 
-def test_a_kept_backward_reads_no_operand_and_may_run_again(route):
+def test_a_backward_over_saved_e_reads_no_operand_and_may_run_again(route):
     batch = make_batch(route.dtype, 30, 512, 700)
     expected = run_flce(batch, route.backend)
     leaves = [leaf.detach().clone().requires_grad_() for leaf in batch.leaves()[:2]]

@@ -81,7 +81,7 @@ def test_nothing_is_mutated_and_the_loss_is_an_ordinary_tensor(route, reduction)
     assert all(map(torch.equal, (fresh.input, fresh.head), untouched))
 
 
-def test_autograd_takes_the_stored_gradients_without_a_copy(route):
+def test_autograd_takes_the_precomputed_gradients_without_a_copy(route):
     batch = make_batch(route.dtype, bias=True)
     leaves = batch.leaves()
     loss = loss_of(batch, leaves, route)

@@ -204,7 +204,7 @@ def test_forward_mode_is_refused(loss, mode):
     [("linear_cross_entropy", 3), ("recompute", 4), ("linear_logprobs", 4), ("linear_jsd", 4),
      ("cross_entropy", 3)],
 )  # fmt: skip
-def test_a_flop_counter_sees_the_products(name, products):
+def test_a_flop_counter_sees_the_gemms(name, products):
     batch = small_batch()
     with FlopCounterMode(display=False) as counter:
         leaves = batch.leaves()[:2]

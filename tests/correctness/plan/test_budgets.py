@@ -47,7 +47,7 @@ def test_least_grows_by_a_few_numbers_a_token():
     [
         ((3500, *LLAMA), "in place", 65),
         ((2048, *LLAMA), "in place", 52),
-        ((128, 2048, 32000), "kept", 16),
+        ((128, 2048, 32000), "saved", 16),
     ],
 )
 def test_a_leaner_schedule_is_the_default(sizes, trait, most_mib):

@@ -30,7 +30,7 @@ def test_default_chunks_are_even_and_a_given_size_is_kept():
 
 
 @pytest.mark.parametrize("wide", [{"dtype": torch.float16}, {"accum_dtype": torch.float32}])
-def test_scratch_takes_the_room_of_the_rounded_copy_of_a_wide_dw(wide):
+def test_scratch_takes_the_place_of_the_rounded_copy_of_a_wide_dw(wide):
     assert planned_tokens(16384, 4096, 256000) == 2048
     assert planned_tokens(16384, 4096, 256000, **wide) == 4096
 
@@ -44,7 +44,7 @@ def test_scratch_takes_the_room_of_the_rounded_copy_of_a_wide_dw(wide):
         ((5300, 4096, 128256), 2048),  # 256, where even chunks would have 224
     ],
 )
-def test_a_chunk_grows_until_product_2_fills_its_waves(sizes, tokens):
+def test_a_chunk_grows_until_dgrad_fills_its_waves(sizes, tokens):
     assert planned_tokens(*sizes) == tokens
 
 
@@ -78,7 +78,7 @@ def test_where_a_chunk_does_not_grow(sizes, options, tokens):
     assert planned_tokens(*sizes, **options) == tokens
 
 
-def test_a_last_chunk_has_room_to_split_unless_memory_is_short():
+def test_a_last_chunk_has_memory_to_split_unless_memory_is_short():
     five_tiles_in_four_splits = 4 * 5 * 256
     assert phase_of(16384, 4096, 128256).split_k_rows >= five_tiles_in_four_splits
     tight = phase_of(16384, 4096, 128256, max_scratch=550 * MIB)
@@ -93,7 +93,7 @@ def test_a_wide_head_works_in_place_with_more_than_64_mib():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_default_takes_three_products_in_bounded_chunks(seed):
+def test_any_default_takes_three_gemms_in_bounded_chunks(seed):
     draw = random.Random(seed)
     for _ in range(25):
         hidden, vocab = 64 * draw.randint(8, 128), draw.randint(30000, 262208)

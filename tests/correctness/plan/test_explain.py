@@ -53,7 +53,7 @@ def forward_on(device, *sizes, **options):
         (Device("cpu", has_triton=True), {}, "torch", "on the cpu"),
     ],
 )
-def test_the_route_and_its_reason(device, changes, route, reason):
+def test_the_backend_and_its_reason(device, changes, route, reason):
     step = forward_on(device, **changes)
     assert step.backend.name == route
     assert reason in step.backend.reason
@@ -92,7 +92,7 @@ def test_triton_refuses_cpu_tensors_outside_the_interpreter(backend):
         ("", {}, "logits_gemm"),
     ],
 )
-def test_only_the_needed_products_run(route, trained, options, products):
+def test_only_the_needed_gemms_run(route, trained, options, products):
     batch = make_batch(route.dtype)
     input, head = batch.input.requires_grad_("input" in trained), batch.head
     head.requires_grad_("head" in trained)
@@ -238,7 +238,7 @@ def test_peak_bytes_are_the_allocators(route, seed):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("backend", ["cublas", "torch"])
-def test_peak_bytes_between_pytorchs_products(backend, seed, dtype):
+def test_peak_bytes_between_pytorchs_gemms(backend, seed, dtype):
     function, arguments, options = random_call(seed, dtype, 3000, 512, 20001)
     assert_peak(function, arguments, {**options, "backend": backend})
 

@@ -109,7 +109,7 @@ def test_a_budget_takes_smaller_chunks_or_names_the_least(explain):
 
 @pytest.mark.parametrize("tokens", [8193, 40000, 163840])
 @pytest.mark.parametrize("vocab", [32000, 128256])
-def test_no_sum_of_product_3_is_longer_than_8192_tokens(tokens, vocab):
+def test_no_sum_of_wgrad_is_longer_than_8192_tokens(tokens, vocab):
     plans = explained(tokens, 4096, vocab, **FP8), of_an_objective(tokens // 3000, 3000, **FP8)
     for plan in plans:
         (phase,) = phases_of(plan)
