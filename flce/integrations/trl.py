@@ -10,7 +10,7 @@ from flce.integrations import trl_bypass, trl_sft
 from flce.integrations.trl_distillation import divergence_loss
 from flce.integrations.trl_head import score_tokens
 
-_RELEASES = "flce's TRL hook knows the private entries of trl 1.17 to 1.20"
+_RELEASES = "flce's TRL hook knows the private entries of trl 1.17 to 1.21"
 _INHERITED = object()
 _replaced: list[tuple[Any, str, Any]] = []  # owner, name, and what the owner had there
 
@@ -70,7 +70,7 @@ def _find(module_name: str, name: str) -> tuple[Any, Any]:
 
 def _check_signature(name: str, theirs: Callable[..., Any], ours: Callable[..., Any]) -> None:
     found, expected = _parameters(theirs), _parameters(ours)
-    if found != expected:
+    if found not in (expected, expected.removesuffix(", vocab_size=None")):  # new in 1.21
         raise _refusal(f"has {name}({found}) where flce expects ({expected})")
 
 

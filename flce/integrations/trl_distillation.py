@@ -24,16 +24,17 @@ def divergence_loss(
     student_final_logit_softcapping: float | None = None,
     teacher_final_logit_softcapping: float | None = None,
     temperature: float = 1.0,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the loss, the sum of the student's entropies, and the number of counted tokens."""
     counted = completion_mask != 0
     # Select the counted rows, since the cuBLAS GEMMs would run on ignored rows too.
     student, teacher = student_hidden_states[counted], teacher_hidden_states[counted]
-    weight, bias = _whole_head(student, student_lm_head_weight, student_lm_head_bias)
+    weight, bias = _whole_head(student, student_lm_head_weight, student_lm_head_bias, vocab_size)
     student, bias, student_logit_scale = with_positive_scale(student, bias, student_logit_scale)
     with torch.no_grad():
         teacher_weight, teacher_bias = _whole_head(
-            teacher, teacher_lm_head_weight, teacher_lm_head_bias
+            teacher, teacher_lm_head_weight, teacher_lm_head_bias, vocab_size
         )
         teacher, teacher_bias, teacher_logit_scale = with_positive_scale(
             teacher, teacher_bias, teacher_logit_scale
@@ -57,11 +58,11 @@ def divergence_loss(
 
 
 def _whole_head(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, vocab_size: int | None
 ) -> tuple[Tensor, Tensor | None]:
     """Gather a head that FSDP2 or ZeRO-3 shards, with the collectives that TRL would use."""
     if hasattr(weight, "full_tensor"):
         weight = weight.full_tensor().to(hidden.dtype)
         bias = None if bias is None else bias.full_tensor()  # type: ignore[attr-defined]
     with import_module("trl.trainer.utils").maybe_gather_lm_head_ctx(weight, bias):
-        return head_for(hidden, weight, bias)
+        return head_for(hidden, weight, bias, vocab_size)

@@ -27,9 +27,10 @@ def score_tokens(
     outputs: Sequence[str] = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1"),
     support_ids: Tensor | None = None,
     score_ids: Tensor | None = None,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor | None, ...]:
     """Return the targets' log-probabilities, the four `outputs`, and those of `score_ids`."""
-    weight, bias = head_for(hidden, weight, bias)
+    weight, bias = head_for(hidden, weight, bias, vocab_size)
     hidden, bias, logit_scale = with_positive_scale(hidden, bias, logit_scale)
     options: dict[str, Any] = {
         "linear_bias": bias,

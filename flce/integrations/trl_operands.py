@@ -4,8 +4,14 @@ import torch
 from torch import Tensor
 
 
-def head_for(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Call this while ZeRO-3 has the head gathered."""
+def head_for(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, vocab_size: int | None
+) -> tuple[Tensor, Tensor | None]:
+    """Call this while ZeRO-3 has the head gathered. Rows past `vocab_size` are padding."""
+    if vocab_size is not None and vocab_size != len(weight):
+        if not 0 < vocab_size < len(weight):
+            raise ValueError(f"vocab_size={vocab_size} does not fit a head of {len(weight)} rows")
+        weight, bias = weight[:vocab_size], None if bias is None else bias[:vocab_size]
     return _prepared(weight, hidden), None if bias is None else _prepared(bias, hidden)
 
 

@@ -1,6 +1,7 @@
 """The TRL hook's entries, against TRL's own."""
 
 import importlib
+import inspect
 from unittest import mock
 
 import pytest
@@ -143,13 +144,13 @@ def test_the_mean_logit_takes_no_pass_over_the_logits(trl_utils):
     assert passes("mean_logits") == passes() == passes("log_sum_sq_probs") - 1
 
 
-def distil(beta, count, counted=0.7, scales=(1.3, 0.8)):
+def distil(beta, count, counted=0.7, scales=(1.3, 0.8), **options):
     student, teacher = (make_batch(torch.float32, (3, 7), width, bias=True) for width in (48, 24))
     input, head, bias = leaves = student.leaves()
     mask = (torch.rand(3, 7, device=DEVICE) < counted).int()
     results = importlib.import_module("trl.trainer.distillation_trainer")._chunked_divergence_loss(
         input, teacher.input, head, teacher.head.requires_grad_(), mask, beta, count, bias,
-        teacher.bias, *scales, 9.0, 5.0, 0.7,
+        teacher.bias, *scales, 9.0, 5.0, 0.7, **options,
     )  # fmt: skip
     return with_gradients(results, leaves)
 
@@ -166,6 +167,22 @@ def test_distilling_with_a_logit_scale_that_is_not_positive(trl_utils, scales):
 
 def test_distilling_no_tokens(trl_utils):
     assert_same_when_patched(lambda: distil(0.5, None, counted=0))
+
+
+def test_a_padded_head_scores_only_its_vocabulary(trl_utils):
+    head_function = trl_utils._ChunkedLogProbFunction
+    if "vocab_size" not in inspect.signature(head_function.forward).parameters:
+        pytest.skip("needs TRL 1.21")
+
+    def scores(vocab_size=257):
+        batch = make_batch(torch.float32, bias=True, ignored=0)
+        leaves = batch.leaves()
+        arguments = (batch.target % 257, 0.7, 128, None, 1.3, OUTPUTS, None, None, vocab_size)
+        return with_gradients(trl_utils._ChunkedLogProbFunction.apply(*leaves, *arguments), leaves)
+
+    assert_same_when_patched(lambda: scores() + distil(0.3, None, vocab_size=257))
+    with pytest.raises(ValueError, match="vocab_size=301 does not fit a head of 300 rows"):
+        scores(301)
 
 
 def entries():
