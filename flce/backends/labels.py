@@ -5,21 +5,23 @@ from torch import Tensor
 from flce import _compat
 
 
+def _is_valid(target: Tensor, vocab: int, ignore_index: int) -> Tensor:
+    return ((target >= 0) & (target < vocab)) | (target == ignore_index)
+
+
 def check_labels_on_cpu(target: Tensor, vocab: int, ignore_index: int) -> None:
     """On a GPU this would wait for the device, so the steps assert instead."""
-    if target.is_cpu:
-        target = target.long()
-        bad = target[((target < 0) | (target >= vocab)) & (target != ignore_index)]
-        if bad.numel():
-            raise IndexError(
-                f"target must hold classes in [0, {vocab}) or ignore_index ({ignore_index}), "
-                f"got {int(bad[0])}"
-            )
+    target = target.long()
+    if (bad := target[~_is_valid(target, vocab, ignore_index)]).numel():
+        raise IndexError(
+            f"target must hold classes in [0, {vocab}) or ignore_index ({ignore_index}), "
+            f"got {int(bad[0])}"
+        )
 
 
 def assert_labels(target: Tensor, vocab: int, ignore_index: int) -> None:
-    valid = ((target >= 0) & (target < vocab)) | (target == ignore_index)
-    _compat.assert_on_device(valid.all(), "flce: a target is neither a class nor ignore_index")
+    valid = _is_valid(target, vocab, ignore_index).all()
+    _compat.assert_on_device(valid, "flce: a target is neither a class nor ignore_index")
 
 
 def _is_unsound(temperatures: Tensor, counted: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ Nothing here touches a tensor. It lists steps over the plan's buffers, for a `Pr
 
 import abc
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -130,7 +130,7 @@ class TiledSteps(PhaseSteps):
 
     def __init__(self, plan: PassPlan, phase: Phase, scratch: Any, steps: list[Step]) -> None:
         self.plan, self.phase, self.scratch, self.steps = plan, phase, scratch, steps
-        self.backend = cast(Any, plan.backend)
+        self.backend = plan.backend
         self.workspace, self.options = plan.workspace, plan.problem.options
         workspace, classes, hidden = self.workspace, self.backend.classes, self.backend.hidden
         self.head, self.out, self.sms = workspace.head, workspace.gradients, plan.problem.device.sms

@@ -1,15 +1,13 @@
 """The schedules of `linear_jsd`. Its backward is forward's pass with another grad_output."""
 
-import functools
 from collections.abc import Iterator
 
-from flce.plan.planner import CACHED_PLANS, Choice, HeadPlanner
+from flce.plan.planner import Choice, HeadPlanner
 from flce.plan.search import Phases, Search
 from flce.problem import Problem
 from flce.runtime.passes import NOTHING, PassPlan, Phase, Schedule
 
 
-@functools.lru_cache(maxsize=CACHED_PLANS)
 def plan_distillation(problem: Problem) -> PassPlan:
     return _DistillationPlanner(problem).plan()
 

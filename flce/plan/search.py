@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from flce.backends.base import MOST_ROUNDINGS, HeadBackend
-from flce.integers import ceil_div, round_up
+from flce.integers import ceil_div, even_size, round_up
 from flce.runtime.passes import NOTHING, Phase, WgradSlice
 from flce.runtime.workspace import aligned_bytes, buffers_of, fullest_packing
 
@@ -65,8 +65,7 @@ class Search:
         )
         if tokens <= self.backend.least_tokens:
             multiple = self.backend.least_tokens
-        even = ceil_div(self.tokens, ceil_div(self.tokens, tokens))
-        return min(self.tokens, round_up(even, multiple))
+        return min(self.tokens, even_size(self.tokens, tokens, multiple))
 
     def bytes_over_budget(self, phase: Phase) -> float:
         limit = self.spare_bytes - self.backend.temporary_bytes(phase)

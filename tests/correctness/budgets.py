@@ -11,7 +11,6 @@ from harness import DEVICE
 import flce.backends.matmul  # before `planning_for` replaces a function that it imports
 from flce.bench.measure import CpuMeter, GpuMeter, Step
 from flce.plan import ranges
-from flce.plan.divergence import plan_distillation
 from flce.plan.linear import plan_linear
 from flce.problem import Device
 from flce.runtime.program import PROGRAMS
@@ -46,7 +45,6 @@ def forget_plans():
         ranges.plan_with_objective,
         ranges._cached,
         plan_linear,
-        plan_distillation,
     ):
         cached.cache_clear()
     PROGRAMS.programs.clear()
