@@ -44,7 +44,9 @@ class _Loss(torch.nn.Module):
 class LinearCrossEntropyLoss(_Loss):
     """`linear_cross_entropy` with fixed options. The head stays in your model: pass it in."""
 
-    _later_options: ClassVar = {"max_scratch": None, "max_counted": None, "grad_precision": None}
+    _later_options: ClassVar = dict.fromkeys(
+        ("max_scratch", "max_counted", "grad_precision", "grad_samples")
+    )
     weight: Tensor | None
 
     def __init__(
@@ -61,6 +63,7 @@ class LinearCrossEntropyLoss(_Loss):
         max_scratch: MaxScratch = None,
         max_counted: MaxCounted = None,
         grad_precision: GradPrecision = None,
+        grad_samples: int | None = None,
         chunk_size: ChunkSize = None,
         accum_dtype: torch.dtype | None = None,
         recompute: bool = False,

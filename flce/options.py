@@ -10,7 +10,7 @@ Backend = Literal["auto", "triton", "cublas", "torch", "compile"]
 ChunkSize = int | Literal["auto"] | None
 MaxScratch = int | Literal["least"] | None
 MaxCounted = int | Literal["count"] | None
-GradPrecision = Literal["fp8"] | None
+GradPrecision = Literal["fp8", "sampled"] | None
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class BaseOptions:
     counting: str = ""  # max_counted is "promised" as a number, or is to be "read"
     max_counted: int | None = None  # the number, once it is known. No plan sees it
     fp8: bool = False  # grad_precision="fp8"
+    sampled: bool = False  # grad_precision="sampled"
+    grad_samples: int | None = None
     traced: bool = False  # an operator or a checkpoint must know the results' shapes beforehand
     checkpoint: str = ""  # which run of an activation checkpoint it is: "forward" or "recompute"
     has_k_targets: bool = False  # there are K targets a token

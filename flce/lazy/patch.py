@@ -26,6 +26,7 @@ def patch(
     max_scratch: MaxScratch = None,
     max_counted: MaxCounted = None,
     grad_precision: GradPrecision = None,
+    grad_samples: int | None = None,
     chunk_size: ChunkSize = None,
     accum_dtype: torch.dtype | None = None,
     recompute: bool = False,
@@ -47,6 +48,7 @@ def patch(
         label_smoothing=label_smoothing, z_loss=z_loss, return_stats=return_stats,
         chunk_size=chunk_size, accum_dtype=accum_dtype, recompute=recompute, backend=backend,
         max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
+        grad_samples=grad_samples,
     )  # fmt: skip
     # Autocast may still change the GEMMs' dtype, so check against the most permissive one.
     dtype = torch.float64 if accum_dtype == torch.float64 else torch.bfloat16

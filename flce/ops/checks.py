@@ -23,6 +23,8 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 OptionsT = TypeVar("OptionsT", Options, DivergenceOptions)
 _LARGEST_INTEGER = 2**62  # an operator's integers have 64 bits
 _REDUCTIONS, _BACKENDS = get_args(Reduction), get_args(Backend)
+_PRECISIONS = (None, "fp8", "sampled")
+_SAMPLES = tuple(2**power for power in range(4, 13))
 
 
 def check_tensor(
@@ -207,12 +209,14 @@ def _build_options(kind: Any, compute_dtype: torch.dtype, **given: Any) -> Any:
         values.update(chunk_size=None, least_memory=True)
     values.update(_budget(values.pop("max_scratch", None)))
     values.update(_counting(values.pop("max_counted", None)))
-    _check_choice("grad_precision", precision := values.pop("grad_precision", None), (None, "fp8"))
-    options = kind(compute_dtype, **values, fp8=precision is not None)
+    _check_choice("grad_precision", precision := values.pop("grad_precision", None), _PRECISIONS)
+    options = kind(compute_dtype, **values, fp8=precision == "fp8", sampled=precision == "sampled")
     _check_base_options(options)
     if isinstance(options, DivergenceOptions):
         if options.fp8:
             raise fp8_refusal("a divergence's gradient GEMMs have no FP8 form")
+        if options.sampled:
+            raise ValueError("grad_precision='sampled' serves cross-entropies, not a divergence")
         _check_divergence_options(options)
     else:
         _check_cross_entropy_options(options)
@@ -273,6 +277,16 @@ def _check_base_options(options: BaseOptions) -> None:
         raise TypeError(f"ignore_index must be an integer, got {options.ignore_index!r}")
     _check_chunk_size(options.chunk_size)
     _check_accum_dtype(options.accum_dtype, options.compute_dtype)
+    if options.grad_samples is not None:
+        _check_grad_samples(options.grad_samples, options.sampled)
+
+
+def _check_grad_samples(samples: Any, is_sampled: bool) -> None:
+    if not (_is_integer(samples) and samples in _SAMPLES):
+        error = ValueError if _is_integer(samples) else TypeError
+        raise error(f"grad_samples must be a power of two from 16 to 4096 or None, got {samples!r}")
+    if not is_sampled:
+        raise ValueError(f"grad_samples={samples} needs grad_precision='sampled'")
 
 
 def _check_transform(prefix: str, logit_scale: float, softcap: float | None) -> None:

@@ -31,7 +31,7 @@ def linear_cross_entropy(
     return_stats: Literal[False] = ...,
     max_scratch: MaxScratch = ..., max_counted: MaxCounted = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
-    grad_precision: GradPrecision = ..., options: None = ...,
+    grad_precision: GradPrecision = ..., grad_samples: int | None = ..., options: None = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def linear_cross_entropy(
@@ -42,7 +42,7 @@ def linear_cross_entropy(
     return_stats: Literal[True],
     max_scratch: MaxScratch = ..., max_counted: MaxCounted = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
-    grad_precision: GradPrecision = ..., options: None = ...,
+    grad_precision: GradPrecision = ..., grad_samples: int | None = ..., options: None = ...,
 ) -> LossStats: ...  # fmt: skip
 @overload
 def linear_cross_entropy(
@@ -54,7 +54,7 @@ def linear_cross_entropy(
     max_scratch: MaxScratch = ..., max_counted: MaxCounted = ...,
     chunk_size: ChunkSize = ..., accum_dtype: torch.dtype | None = ...,
     recompute: bool = ..., backend: Backend = ...,
-    grad_precision: GradPrecision = ..., options: None = ...,
+    grad_precision: GradPrecision = ..., grad_samples: int | None = ..., options: None = ...,
 ) -> Tensor | LossStats: ...  # fmt: skip
 def linear_cross_entropy(
     input: Tensor,
@@ -75,6 +75,7 @@ def linear_cross_entropy(
     max_scratch: MaxScratch = None,
     max_counted: MaxCounted = None,
     grad_precision: GradPrecision = None,
+    grad_samples: int | None = None,
     chunk_size: ChunkSize = None,
     accum_dtype: torch.dtype | None = None,
     recompute: bool = False,
@@ -101,8 +102,11 @@ def linear_cross_entropy(
         max_scratch: Bytes that the call may take beside its results and gradients, or `"least"`.
         max_counted: The most tokens that count, or `"count"` to read that from the device. Backends
             other than the fused one then multiply only so many.
-        grad_precision: `"fp8"` sends all but each token's largest terms through FP8 in the two
-            gradient GEMMs, where that is quicker. The loss keeps its bits.
+        grad_precision: None gives exact gradients. `"fp8"` sends all but each token's largest terms
+            through FP8. `"sampled"` keeps the large terms and draws from the rest, without bias.
+            Each applies where it is quicker, and the loss stays exact.
+        grad_samples: Draws a token under `"sampled"`, a power of two from 16 to 4096. None means
+            128. With a number, the call samples even where exact gradients would be quicker.
         chunk_size: Tokens a chunk. None is tuned for speed; `"auto"` takes about X's memory.
         accum_dtype: The dtype in which the chunks of the weight gradient are added up.
         recompute: Make the logits again in backward: slower, with no gradient held until then.
@@ -118,6 +122,7 @@ def linear_cross_entropy(
         logit_scale=logit_scale, softcap=softcap, z_loss=z_loss, return_stats=return_stats,
         chunk_size=chunk_size, accum_dtype=accum_dtype, recompute=recompute, backend=backend,
         max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
+        grad_samples=grad_samples,
     )  # fmt: skip
     return loss_or_stats(autograd.apply("linear_cross_entropy", OPERATOR, call))
 

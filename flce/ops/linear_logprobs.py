@@ -39,6 +39,7 @@ def linear_logprobs(
     max_scratch: MaxScratch = None,
     max_counted: MaxCounted = None,
     grad_precision: GradPrecision = None,
+    grad_samples: int | None = None,
     chunk_size: ChunkSize = None,
     backend: Backend = "auto",
 ) -> TokenScores:
@@ -59,7 +60,7 @@ def linear_logprobs(
         input, linear_weight, target, linear_bias, ignore_index=ignore_index,
         logit_scale=logit_scale, softcap=softcap, temperature=temperature, entropy=entropy,
         chunk_size=chunk_size, backend=backend, max_scratch=max_scratch, max_counted=max_counted,
-        grad_precision=grad_precision,
+        grad_precision=grad_precision, grad_samples=grad_samples,
     )  # fmt: skip
     return TokenScores(*autograd.apply("linear_logprobs", OPERATOR, call)[:4])
 

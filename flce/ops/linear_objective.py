@@ -44,6 +44,7 @@ def linear_objective(
     max_scratch: MaxScratch = None,
     max_counted: MaxCounted = None,
     grad_precision: GradPrecision = None,
+    grad_samples: int | None = None,
     chunk_size: ChunkSize = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, TokenScores]:
@@ -67,7 +68,7 @@ def linear_objective(
         input, linear_weight, target, linear_bias, objective, per_row, ignore_index=ignore_index,
         logit_scale=logit_scale, softcap=softcap, temperature=temperature, entropy=entropy,
         max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
-        chunk_size=chunk_size, backend=backend,
+        grad_samples=grad_samples, chunk_size=chunk_size, backend=backend,
     )  # fmt: skip
     return apply("linear_objective", call, objective, per_row)
 

@@ -29,7 +29,7 @@ def vocab_parallel_linear_cross_entropy(
     max_scratch: MaxScratch = ..., max_counted: MaxCounted = ...,
     chunk_size: ChunkSize = ..., accum_dtype: torch.dtype | None = ..., recompute: bool = ...,
     backend: Backend = ...,
-    grad_precision: GradPrecision = ...,
+    grad_precision: GradPrecision = ..., grad_samples: int | None = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def vocab_parallel_linear_cross_entropy(
@@ -42,7 +42,7 @@ def vocab_parallel_linear_cross_entropy(
     divisor: float | Tensor | None = ..., return_stats: Literal[True],
     max_scratch: MaxScratch = ..., max_counted: MaxCounted = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
-    grad_precision: GradPrecision = ...,
+    grad_precision: GradPrecision = ..., grad_samples: int | None = ...,
 ) -> LossStats: ...  # fmt: skip
 @overload
 def vocab_parallel_linear_cross_entropy(
@@ -55,7 +55,7 @@ def vocab_parallel_linear_cross_entropy(
     divisor: float | Tensor | None = ..., return_stats: bool,
     max_scratch: MaxScratch = ..., max_counted: MaxCounted = ..., chunk_size: ChunkSize = ...,
     accum_dtype: torch.dtype | None = ..., recompute: bool = ..., backend: Backend = ...,
-    grad_precision: GradPrecision = ...,
+    grad_precision: GradPrecision = ..., grad_samples: int | None = ...,
 ) -> Tensor | LossStats: ...  # fmt: skip
 def vocab_parallel_linear_cross_entropy(
     input: Tensor,
@@ -79,6 +79,7 @@ def vocab_parallel_linear_cross_entropy(
     max_scratch: MaxScratch = None,
     max_counted: MaxCounted = None,
     grad_precision: GradPrecision = None,
+    grad_samples: int | None = None,
     chunk_size: ChunkSize = None,
     accum_dtype: torch.dtype | None = None,
     recompute: bool = False,
@@ -110,6 +111,7 @@ def vocab_parallel_linear_cross_entropy(
         logit_scale=logit_scale, softcap=softcap, z_loss=z_loss, return_stats=return_stats,
         chunk_size=chunk_size, accum_dtype=accum_dtype, recompute=recompute, backend=backend,
         max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
+        grad_samples=grad_samples,
     )  # fmt: skip
     name = "vocab_parallel_linear_cross_entropy"
     return loss_or_stats(autograd.apply(name, linear_cross_entropy.OPERATOR, call))
@@ -132,6 +134,7 @@ def vocab_parallel_linear_logprobs(
     max_scratch: MaxScratch = None,
     max_counted: MaxCounted = None,
     grad_precision: GradPrecision = None,
+    grad_samples: int | None = None,
     chunk_size: ChunkSize = None,
     backend: Backend = "auto",
 ) -> TokenScores:
@@ -141,6 +144,7 @@ def vocab_parallel_linear_logprobs(
         whole_gradient, temperature=temperature, ignore_index=ignore_index, logit_scale=logit_scale,
         softcap=softcap, entropy=entropy, chunk_size=chunk_size, backend=backend,
         max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
+        grad_samples=grad_samples,
     )  # fmt: skip
     name = "vocab_parallel_linear_logprobs"
     return TokenScores(*autograd.apply(name, linear_logprobs.OPERATOR, call)[:4])
@@ -164,6 +168,7 @@ def vocab_parallel_linear_objective(
     max_scratch: MaxScratch = None,
     max_counted: MaxCounted = None,
     grad_precision: GradPrecision = None,
+    grad_samples: int | None = None,
     chunk_size: ChunkSize = None,
     backend: Backend = "auto",
 ) -> tuple[Tensor, TokenScores]:
@@ -176,7 +181,7 @@ def vocab_parallel_linear_objective(
         whole_gradient, objective=objective, per_row=per_row, temperature=temperature,
         ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap, entropy=entropy,
         chunk_size=chunk_size, backend=backend, max_scratch=max_scratch, max_counted=max_counted,
-        grad_precision=grad_precision,
+        grad_precision=grad_precision, grad_samples=grad_samples,
     )  # fmt: skip
     return linear_objective.apply("vocab_parallel_linear_objective", call, objective, per_row)
 
