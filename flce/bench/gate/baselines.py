@@ -1,6 +1,7 @@
 """Baselines: pytest-benchmark's files, in one folder a GPU model, with flce's figures added."""
 
 import contextlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -96,4 +97,19 @@ def renew(folder: Path, run: str) -> Path:
     write_atomically(path, run.encode())
     for replaced in older:
         replaced.unlink()
+    return path
+
+
+def other_libraries(path: Path, versions: dict[str, str]) -> str:
+    """Name the baseline's versions of PyTorch and Triton where they are not these."""
+    recorded = json.loads(path.read_bytes())["machine_info"]
+    names = [name for name in ("torch", "triton") if recorded.get(name) != versions.get(name)]
+    return " and ".join(f"{name} {recorded.get(name)}" for name in names)
+
+
+def extend(path: Path, run: str) -> Path:
+    """Add the cases of `run` to a baseline."""
+    baseline = json.loads(path.read_bytes())
+    baseline["benchmarks"] += json.loads(run)["benchmarks"]
+    write_atomically(path, f"{json.dumps(baseline, indent=1)}\n".encode())
     return path

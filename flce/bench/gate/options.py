@@ -13,6 +13,11 @@ def add_options(parser: pytest.Parser) -> None:
         help="Measure all the cases and, if all of them pass, replace this GPU's baseline.",
     )
     group.addoption(
+        "--extend-baseline",
+        action="store_true",
+        help="Measure only the cases that this GPU's baseline lacks, and add them to it.",
+    )
+    group.addoption(
         "--gate-against",
         metavar="REF",
         help="Measure a git revision and the working tree in turn, and fail what has regressed.",

@@ -13,7 +13,7 @@ from flce.bench.gate import baselines
 from flce.bench.gate.changes import TIME_LIMIT
 from flce.bench.gate.meter import GateMeter
 from flce.bench.gate.options import add_options, is_case, is_ordinary_benchmark, is_static
-from flce.bench.gate.reference import Reference, Revision, StoredRun
+from flce.bench.gate.reference import Extension, Reference, Revision, StoredRun
 from flce.bench.gate.run import NO_CASE, Failure, GateRun
 from flce.bench.gate.selection import Selection
 from flce.bench.gate.storage import benchmark_session, load_for_comparison
@@ -38,6 +38,7 @@ def _strict_flags(config: pytest.Config) -> list[str]:
     """Return the flags under which a run must measure or fail."""
     given = {
         "--renew-baseline": config.getoption("renew_baseline"),
+        "--extend-baseline": config.getoption("extend_baseline"),
         "--gate-against": config.getoption("gate_against") is not None,
         "--benchmark-compare": config.stash[_COMPARE] is not False,
     }
@@ -95,6 +96,8 @@ def _check_run_id(compare: str) -> None:
 def _reference(config: pytest.Config, meter: GateMeter) -> Reference:
     if (revision := config.getoption("gate_against")) is not None:
         return Revision(config, meter, revision)
+    if config.getoption("extend_baseline"):
+        return Extension(config, meter)
     compare = config.stash[_COMPARE]
     return StoredRun(config, meter, compare) if compare else Reference(config, meter)
 
@@ -130,6 +133,9 @@ def pytest_collection_modifyitems(
             raise pytest.UsageError(str(error)) from None
         failures = dict.fromkeys(sorted(selection.selected), str(error))  # the others still run
         items[:] = [item for item in items if not is_case(item)]
+    if recorded := [x for x in items if is_case(x) and x.nodeid not in selection.selected]:
+        config.hook.pytest_deselected(items=recorded)  # by --extend-baseline
+        items[:] = [item for item in items if item not in recorded]
     items += [Failure.of(session, test, message) for test, message in failures.items()]
 
 

@@ -19,6 +19,7 @@ from flce.bench.gate.selection import Selection
 from flce.bench.gate.storage import Storage, load_for_comparison
 
 _RENEW = "renew the baseline with --renew-baseline"
+_EXTEND = "add it with --extend-baseline, or replace all with --renew-baseline"
 
 
 class Reference:
@@ -92,7 +93,20 @@ class StoredRun(Reference):
 
     def check(self, test: str) -> None:
         if test not in self.run.cases:
-            raise BenchError(f"new or renamed: not in {self.run.path.name}; {_RENEW}")
+            raise BenchError(f"new or renamed: not in {self.run.path.name}; {_EXTEND}")
+
+
+class Extension(Reference):
+    """The run measures only what the baseline lacks, so the other cases' figures do not move."""
+
+    def start(self, selection: Selection) -> dict[str, str]:
+        baseline = baselines.renewed_baseline(self.folder, self.meter.name)
+        if changed := baselines.other_libraries(baseline.path, self.meter.versions()):
+            raise BenchError(f"{baseline.path.name} was measured with {changed}; {_RENEW}")
+        selection.selected -= baseline.cases.keys()
+        if not selection.selected:
+            raise BenchError(f"{baseline.path.name} already has all the selected cases")
+        return super().start(selection)
 
 
 class Revision(Reference):

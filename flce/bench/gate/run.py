@@ -43,7 +43,8 @@ class GateRun:
     def __init__(self, reference: Reference, selection: Selection, strict_flag: str | None) -> None:
         self.config, self.meter, self.storage = reference.config, reference.meter, reference.storage
         self.reference, self.selection, self.strict_flag = reference, selection, strict_flag
-        self.renewing = self.config.getoption("renew_baseline")
+        self.extending = self.config.getoption("extend_baseline")
+        self.renewing = self.config.getoption("renew_baseline") or self.extending
         self.commit, self.is_whole = checkout.Commit(), False
         self.outcomes: dict[str, Outcome] = {}
         self.extra_info: dict[str, dict[str, Any]] = {}  # pytest-benchmark's, of each case
@@ -71,7 +72,7 @@ class GateRun:
     def start(self) -> dict[str, str]:
         """Get ready to measure. Return a failure message for each missing case."""
         self.is_whole = self.selection.is_whole(self.reference.recorded_cases())
-        if self.renewing and not self.is_whole:
+        if self.renewing and not (self.is_whole or self.extending):
             raise BenchError(
                 "--renew-baseline needs all the cases, named by their folder, not a selection"
             )
@@ -132,7 +133,7 @@ class GateRun:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         result = "failed"
         if session.exitstatus == pytest.ExitCode.OK:
-            result = "passed" if self.is_whole and not unmeasured else "partial"
+            result = "passed" if self.is_whole and not (unmeasured or self.extending) else "partial"
         if self.outcomes and (now := self._commit()) != self.commit:  # it moved during the run
             self.commit = (
                 now._replace(dirty=True) if now.id == self.commit.id else checkout.Commit()
@@ -140,9 +141,10 @@ class GateRun:
         storage = self.storage
         storage.commit, storage.cases = self.commit, self.outcomes.keys()
         storage.entries |= {baselines.RESULT_KEY: result, "flce_compared_with": self.reference.name}
-        if self.renewing and result == "passed":
-            path = storage.renew_baseline()
-            self.notes.append(f"Renewed {self.reference.shown(path)}, for {self.commit}.")
+        if self.renewing and result == ("partial" if self.extending else "passed"):
+            path = self.reference.shown(storage.write_baseline(self.extending))
+            done = "Extended" if self.extending else "Renewed"
+            self.notes.append(f"{done} {path}, for {self.commit}.")
         elif self.renewing and self.passed:
             self.notes.append("The baseline is unchanged: not every case was measured and passed.")
         write_summary(self.config, self._summary())

@@ -70,11 +70,16 @@ class Storage:
         if ordinary := [name for name in names if name not in self.cases]:
             output_json[ORDINARY_KEY] = ordinary
 
-    def renew_baseline(self) -> Path:
+    def write_baseline(self, extends: bool) -> Path:
         with self.for_cases():
             run = self._run(self._benchmarks(cases=True), include_data=False)
         run[baselines.RESULT_KEY] = baselines.RENEWED
-        return baselines.renew(self.folder, f"{safe_dumps(run, indent=1)}\n")
+        text = f"{safe_dumps(run, indent=1)}\n"
+        if extends:
+            return baselines.extend(
+                baselines.renewed_baseline(self.folder, self.meter.name).path, text
+            )
+        return baselines.renew(self.folder, text)
 
     def save_kinds_apart(self) -> None:
         """Save a run of both kinds as one file in each kind's folder, under one number."""

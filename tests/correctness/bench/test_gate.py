@@ -234,6 +234,32 @@ def test_compare_fail_keeps_its_meaning(project):
     assert "Performance has regressed" in result.stderr.str()
 
 
+NEW_CASE = "def test_new(gate): gate(lambda: 'marked', lambda: 'calibration')"
+EXTEND = ("tests/perf", "--extend-baseline")
+
+
+def test_extending_adds_the_new_cases_and_moves_no_other(project):
+    before = json.loads(project.baseline.read_text())
+    project.refuses("already has all the selected cases", *EXTEND)
+    project.write("tests/perf/test_new.py", NEW_CASE)
+    assert "--extend-baseline" in project.verdicts(*COMPARE)["test_new"]
+    project.run(*EXTEND).assert_outcomes(passed=1, deselected=3)
+    after = json.loads(project.baseline.read_text())
+    assert after["benchmarks"].pop()["name"] == "test_new"
+    assert after == before
+    project.run(*COMPARE).assert_outcomes(passed=4)
+
+
+def test_a_failed_run_or_another_pytorch_extends_nothing(project, monkeypatch):
+    before = project.baseline.read_bytes()
+    project.write("tests/perf/test_new.py", f"{NEW_CASE}\ndef test_broken(gate): assert False")
+    assert project.run(*EXTEND).ret != 0
+    versions = project.meter.versions()
+    monkeypatch.setattr(project.meter, "versions", lambda: {**versions, "torch": "99"})
+    project.refuses(f"was measured with torch {versions['torch']}", *EXTEND)
+    assert project.baseline.read_bytes() == before
+
+
 def test_renewing_leaves_one_baseline_and_it_is_the_latest(project):
     project.meter.costs["large"].seconds *= 2
     project.run("tests/perf", "--renew-baseline")
