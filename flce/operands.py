@@ -43,10 +43,13 @@ class Operands(NamedTuple):
     floats: Tensor | None = None  # see `ops.scheduled`
     # Of backward:
     softmax: Tensor | None = None  # see `TokenResults`
+    samples: Tensor | None = None  # see `samples_shape`
     grad_output: Tensor | None = None  # a scalar, or one value a token
     score_factors: Tensor | None = None  # see `Criterion`
     gather_logprobs: Tensor | None = None  # see `GatheredTargets`
     gather_gradient: Tensor | None = None
+    # Of a forward that samples: one uniform random number a token.
+    offsets: Tensor | None = None
 
 
 BY_TOKEN = frozenset(Operands._fields) - {
@@ -66,6 +69,7 @@ class Results(NamedTuple):
     counted: Array = None
     # For backward:
     softmax: Array = None
+    samples: Array = None
     scale: Array = None  # one over the mean's divisor, or 1
     unit: Array = None  # in float16, what the precomputed gradients are multiples of
     saved: Any = None  # the bytes of a saved E, and then a function that runs wgrad over them
@@ -94,7 +98,7 @@ class Shape(NamedTuple):
 
 def precomputes(operands: Any, wanted: Wanted, options: Any, with_budget: bool) -> bool:
     """Return whether forward makes the gradients, so that backward only has to scale them."""
-    if not any(wanted) or options.checkpoint == "forward":
+    if not any(wanted) or options.checkpoint == "forward" or options.grad_samples:
         return False
     if isinstance(options, DivergenceOptions):
         # In float16, gradients made ahead of the loss scale would underflow.
@@ -105,6 +109,20 @@ def precomputes(operands: Any, wanted: Wanted, options: Any, with_budget: bool) 
         return False
     # A row of dX belongs to one token, so that token's own grad_output can still scale it.
     return not any(wanted[1:]) or not (options.recompute or options.reduction == "none")
+
+
+def samples_shape(options: Options) -> Shape:
+    """Return the shape of each token's list: a sparse, unbiased estimate of its softmax.
+
+    Its rows are the classes, as rows of this rank's weight; their estimated probabilities; and
+    their true log-probabilities, if the gradient needs those. An unused slot has the class -1.
+
+    Slot 0 has the target, whose own term is always exact. Its probability there is the correction
+    that makes the estimate sum to 1, so that a mean which W's rows share still cancels from dX.
+    """
+    assert options.grad_samples
+    rows = 3 if options.entropy or options.softcap is not None else 2
+    return Shape(options.loss_dtype, (rows, 1 + options.grad_samples), by_token=True)
 
 
 def gradient_shapes(operands: Any, wanted: Wanted) -> Results:
@@ -142,6 +160,8 @@ def result_shapes(
         shapes = shapes._replace(lse=a_token, argmax=a_token._replace(dtype=torch.int64))
     if options.return_stats:
         shapes = shapes._replace(z_loss=reduced, counted=Shape(torch.int64))
+    if options.grad_samples and any(wanted):
+        shapes = shapes._replace(samples=samples_shape(options))
     entropy = a_token if options.entropy else None
     return shapes._replace(softmax=Shape(wide, (3,), by_token=True), entropy=entropy)
 
@@ -287,3 +307,15 @@ class Exchange(NamedTuple):
     # Terms of a sum: the gradients' estimated squared error, less what the bound allows. Unless
     # that sum is at most 0, the gradients are made again. The first N terms are the tokens'.
     excess_error: Tensor
+
+
+class SparseGradient(NamedTuple):
+    """The logit gradient is `terms`, less `uniform` times the smoothing weights.
+
+    A token's slots hold its target, any K targets, and then its samples. A term of 0 is unused.
+    """
+
+    classes: Array  # (N, slots) int32: rows of this rank's weight
+    terms: Array  # (N, slots)
+    uniform: Array = None  # (N,), under label smoothing
+    counts: Array = None  # (N,) int32: the later slots are unused

@@ -31,7 +31,7 @@ class BaseOptions:
     max_counted: int | None = None  # the number, once it is known. No plan sees it
     fp8: bool = False  # grad_precision="fp8"
     sampled: bool = False  # grad_precision="sampled"
-    grad_samples: int | None = None
+    grad_samples: int | None = None  # as planned: None where the gradients are exact
     traced: bool = False  # an operator or a checkpoint must know the results' shapes beforehand
     checkpoint: str = ""  # which run of an activation checkpoint it is: "forward" or "recompute"
     has_k_targets: bool = False  # there are K targets a token

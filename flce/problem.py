@@ -173,6 +173,13 @@ class Problem(NamedTuple):
         return self.operands.grad_output is not None
 
     @property
+    def is_sampled(self) -> bool:
+        """Whether forward draws samples, or backward has some. An exported graph may have none."""
+        if self.is_backward:
+            return self.operands.samples is not None
+        return bool(self.options.grad_samples) and any(self.wanted)
+
+    @property
     def k_targets(self) -> int:
         return 0 if self.operands.gather_ids is None else self.operands.gather_ids.shape[-1]
 

@@ -53,6 +53,7 @@ class HeadBackend(abc.ABC):
     runs_kernels = True  # or else every step is plain PyTorch
     shares_memory = True  # buffers may be views of one tensor, or of dW
     has_lean_default = False  # schedules with less scratch can be as quick as the usual one
+    stores_logs = False  # in place of E, for sampling: see `tile_logs`
     needs_recompute = False  # a "softmax" phase cannot make this problem's gradients
 
     def __init__(self, problem: Problem, name: BackendName, reason: str) -> None:
@@ -192,6 +193,11 @@ class HeadBackend(abc.ABC):
     def remarks(self) -> Iterator[str]:
         if self.asks_for_fp8 and self.tokens:
             yield self.fp8_remark()
+        if self.options.sampled and not self.options.grad_samples and any(self.problem.wanted):
+            cause = "sampling would not pay at this size"
+            if self.options.label_smoothing and self.options.softcap:
+                cause = "label smoothing under a softcap has no sparse form"
+            yield f"the gradients are exact, since {cause}"
         if not self.has_labels:
             return
         if self.reads_count:
@@ -333,4 +339,5 @@ class HeadBackend(abc.ABC):
         weights = (
             not self.runs_kernels and workspace.criterion and workspace.criterion.smoothing_weight
         )
+        a_token += bool(options.grad_samples) * options.loss_dtype.itemsize  # its random offset
         return _SCALAR_BYTES + a_token * self.tokens + (3 * weights.nbytes if weights else 0)

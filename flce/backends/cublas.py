@@ -91,7 +91,7 @@ class CublasSteps(TiledSteps):
                 epilogues.exp_tiles(
                     tiles, self.chunk, scratch.rows, scratch.own.logits, classes, self.transform,
                     self.shard_criterion, self.statistics, out, not self.has_objective, by_peak,
-                    scratch.rounding if by_peak else None,
+                    scratch.rounding if by_peak else None, self.backend.stores_logs,
                 )
             )  # fmt: skip
 

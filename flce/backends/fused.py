@@ -57,7 +57,8 @@ class FusedSteps(TiledSteps):
         self.steps.append(
             logits_gemm(
                 self.chunk, self.scratch.rows, self.head.weight, classes, self.transform,
-                self.shard_criterion, self.statistics, out, not self.has_objective, self.sms,
+                self.shard_criterion, self.statistics, out, not self.has_objective,
+                self.backend.stores_logs, self.sms,
             )
         )  # fmt: skip
 

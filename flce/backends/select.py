@@ -45,20 +45,39 @@ def head_backend(problem: Problem) -> HeadBackend:
         if backend == "fused":
             backend, reason = "cublas", "a divergence needs both softmaxes before its terms"
         return DistillationBackend(problem, backend, reason)
-    if backend != "fused":
-        from flce.backends.portable.linear import PortableBackend
+    if backend == "fused":
+        weight = HeadBackend.read_weight(problem, Allocator(problem))
+        reason = "the head is bfloat16, on a Hopper GPU or its interpreter"
+        if obstacle := _why_not_fused(problem.device, weight, problem.options):
+            backend, reason = "cublas", obstacle
+    kind = _sampled(backend, problem.is_backward) if problem.is_sampled else _exact(backend)
+    return kind(problem, backend, reason)
 
-        return PortableBackend(problem, backend, reason)
-    weight = HeadBackend.read_weight(problem, Allocator(problem))
-    if obstacle := _why_not_fused(problem.device, weight, problem.options):
+
+def _exact(backend: BackendName) -> type[HeadBackend]:
+    if backend == "fused":
+        from flce.backends.fused import FusedBackend
+
+        return FusedBackend
+    if backend == "cublas":
         from flce.backends.cublas import CublasBackend
 
-        return CublasBackend(problem, "cublas", obstacle)
-    from flce.backends.fused import FusedBackend
+        return CublasBackend
+    from flce.backends.portable.linear import PortableBackend
 
-    return FusedBackend(
-        problem, backend, "the head is bfloat16, on a Hopper GPU or its interpreter"
-    )
+    return PortableBackend
+
+
+def _sampled(backend: BackendName, is_backward: bool) -> type[HeadBackend]:
+    if backend not in ("fused", "cublas"):
+        from flce.backends.sampled import portable
+
+        return portable.PortableSparse if is_backward else portable.PortableDraw
+    from flce.backends.sampled import draw, sparse
+
+    if is_backward:
+        return sparse.TritonSparse
+    return draw.FusedDraw if backend == "fused" else draw.CublasDraw
 
 
 def approximate_backend(exact: HeadBackend) -> Any:

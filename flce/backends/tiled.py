@@ -62,6 +62,7 @@ class Scratch(NamedTuple):
     shard_statistics: Array = None
     all_statistics: Array = None
     order: TokenOrder | None = None  # of an objective's chunk
+    running_sums: Array = None  # of each row's tiles, for sampling
     own: Any = None  # of the fused or the cublas backend
 
 

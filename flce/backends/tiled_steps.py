@@ -71,20 +71,28 @@ def record_phase(plan: PassPlan, placed: PlacedPhase, chunking: Chunking) -> lis
     return recorder.steps
 
 
-def _begin(plan: PassPlan) -> Iterator[Step]:
-    """Yield what needs every token or every class."""
+def complete_criterion(plan: PassPlan) -> Iterator[Step]:
+    """Yield what makes the smoothing weights, and picks the first of K targets."""
     workspace, options = plan.workspace, plan.problem.options
-    criterion, targets, bias = workspace.criterion, workspace.targets, workspace.head.bias
-    vocab = options.vocab or len(workspace.head.weight)
-    everyone = TokenRange(0, TOKENS, plan.problem.tokens)
+    criterion, bias = workspace.criterion, workspace.head.bias
     if criterion.smoothing_weight is not None:
         if workspace.whole_bias is not None:
             yield host_call(shards.join_classes, bias, workspace.whole_bias, options)
         yield smoothing_weights(workspace.whole_bias or bias, criterion)
-    if targets is not None:
-        yield gathered_targets.first_targets(targets, criterion, everyone, vocab)
-        if (keys := workspace.own.sorted_targets) is not None:
-            yield sort_targets(targets.ids, everyone, options.ignore_index, keys)
+    if workspace.targets is not None:
+        everyone = TokenRange(0, TOKENS, plan.problem.tokens)
+        vocab = options.vocab or len(workspace.head.weight)
+        yield gathered_targets.first_targets(workspace.targets, criterion, everyone, vocab)
+
+
+def _begin(plan: PassPlan) -> Iterator[Step]:
+    """Yield what needs every token or every class."""
+    workspace, options = plan.workspace, plan.problem.options
+    criterion, vocab = workspace.criterion, options.vocab or len(workspace.head.weight)
+    everyone = TokenRange(0, TOKENS, plan.problem.tokens)
+    yield from complete_criterion(plan)
+    if (keys := workspace.own.sorted_targets) is not None:
+        yield sort_targets(workspace.targets.ids, everyone, options.ignore_index, keys)
     order = TokenOrder(workspace.order, workspace.own.counts)
     yield order_tokens(
         criterion, workspace.transform.temperatures, order, everyone, vocab, workspace.mean,

@@ -16,7 +16,7 @@ from flce.operands import (
     Totals,
     Transform,
 )
-from flce.problem import Problem
+from flce.problem import Layout, Problem
 from flce.runtime.workspace import SCRATCH, Allocator, Buffer, Workspace
 
 
@@ -55,6 +55,8 @@ def cross_entropy_workspace(
     return _workspace(problem, memory, head, target, class_weight, made)._replace(
         transform=transform._replace(temperatures=memory.dense(operands.temperatures, wide)),
         criterion=criterion, targets=targets, whole_bias=whole_bias, unit=made.unit,
+        samples=made.samples or memory.dense(operands.samples),
+        offsets=made.samples and memory.in_place(Layout.dense("offsets", wide)),
     )  # fmt: skip
 
 

@@ -21,6 +21,7 @@ from flce.options import BaseOptions
 
 NO_GRADIENTS = (None,) * 6  # one for each argument of a Function
 _SOFTMAX = Operands._fields.index("softmax")  # the first operand of backward
+_SAVED = Operands._fields.index("grad_output")  # so many operands of backward come from forward
 _HEAD_PARAMETERS = ("linear_weight", "linear_bias", "teacher_weight", "teacher_bias")
 
 
@@ -51,6 +52,11 @@ def apply(name: str, operator: Operator, call: Call) -> Any:
         operands = operands._replace(divisor=one * divisor)
     wanted = wanted_gradients(operands)
     tracing.refuse_other_derivatives(name, operands)
+    if options.grad_samples:
+        # Also without gradients: both runs of a checkpoint must advance the generator alike.
+        input = operands.input
+        offsets = torch.rand(input.shape[:-1], dtype=options.loss_dtype, device=input.device)
+        operands = operands._replace(offsets=offsets if True in wanted else None)
     if True in wanted:
         options = checkpoint.noted_in(options)
     if tracing.is_traced(operands):
@@ -74,7 +80,9 @@ def save(
         precomputed = checkpoint.to_save(results, shapes, operands.input)
     scale = results.scale if options.reduction == "mean" else None
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*operands[:_SOFTMAX], results.softmax, scale, *precomputed, *more)
+    ctx.save_for_backward(
+        *operands[:_SOFTMAX], results.softmax, results.samples, scale, *precomputed, *more
+    )
     ctx.mark_non_differentiable(*[x for x in results[differentiable:] if isinstance(x, Tensor)])
     ctx.options, ctx.precomputed = with_count(options, results), None
     # An exported graph stores the gradients that the inputs needed when it was traced.
@@ -121,8 +129,8 @@ class Backward:
     def saved(self) -> Saved:
         """A checkpoint lets a backward read the saved tensors only once."""
         tensors = self.ctx.saved_tensors
-        (scale, *rest), count = tensors[_SOFTMAX + 1 :], len(checkpoint.NOTHING_PRECOMPUTED)
-        operands = Operands(*tensors[: _SOFTMAX + 1])
+        (scale, *rest), count = tensors[_SAVED:], len(checkpoint.NOTHING_PRECOMPUTED)
+        operands = Operands(*tensors[:_SAVED])
         return Saved(operands, scale, checkpoint.recomputed(rest[:count]), rest[count:])
 
     def gradients(self, grad_output: Tensor) -> tuple[Any, ...]:

@@ -17,6 +17,7 @@ from flce.options import (
     Reduction,
     fp8_refusal,
 )
+from flce.plan.sampled import samples_to_draw
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -199,6 +200,19 @@ def make_options(kind: type[OptionsT], compute_dtype: torch.dtype, **given: Any)
         except TypeError:  # an unhashable value, which the checks will name if it is wrong
             pass
     return _build_options(kind, compute_dtype, **given)
+
+
+def head_options(
+    input: Tensor, weight: Tensor, k_targets: int, compute_dtype: torch.dtype, **given: Any
+) -> Options:
+    """Return the options of a head's cross-entropy, with the number of samples to draw."""
+    options = make_options(Options, compute_dtype, **given)
+    if not options.sampled:
+        return options
+    samples = samples_to_draw(options, options.vocab or len(weight), weight.shape[1], k_targets)
+    if samples:
+        limits.check_samples(input, samples, k_targets)
+    return make_options(Options, compute_dtype, **{**given, "grad_samples": samples})
 
 
 def _build_options(kind: Any, compute_dtype: torch.dtype, **given: Any) -> Any:

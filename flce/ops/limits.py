@@ -46,15 +46,24 @@ def check_k_targets(target: Tensor) -> None:
         check_limit("the number of targets", target.numel(), MOST_INDICES)
 
 
+def check_samples(input: Tensor, samples: int, k_targets: int) -> None:
+    if not torch.compiler.is_compiling():
+        terms = math.prod(input.shape[:-1]) * (1 + samples + k_targets)
+        check_limit("the number of samples and targets of all tokens", terms, MOST_INDICES)
+
+
 def check_shards(sizes: list[int]) -> None:
     """Every rank must refuse, or the others would wait for it."""
     check_limit("the number of classes in a shard", max(sizes), MOST_CLASSES)
     check_limit("the number of classes in all shards", sum(sizes), MOST_INDICES)
 
 
-def check_traced(operands: Operands) -> None:
+def check_traced(operands: Operands, samples: int | None) -> None:
     check_rows(operands.input, operands.linear_weight)
     if operands.teacher_input is not None:
         check_rows(operands.teacher_input, operands.teacher_weight)
     if operands.gather_ids is not None:
         check_k_targets(operands.gather_ids)
+    if samples:
+        ids = operands.gather_ids
+        check_samples(operands.input, samples, 0 if ids is None else ids.shape[-1])

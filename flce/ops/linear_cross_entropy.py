@@ -140,7 +140,7 @@ def check(
 ) -> Call:
     checks.check_pytorchs_options(options)
     dtype, autocast = checks.check_head(input, linear_weight, linear_bias)
-    checked = checks.make_options(Options, dtype, autocast=autocast, **values)
+    checked = checks.head_options(input, linear_weight, 0, dtype, autocast=autocast, **values)
     vocab = checked.vocab or linear_weight.shape[0]
     checks.check_criterion(input, vocab, target, weight, token_weights)
     as_tensor, as_number = checks.split_divisor(divisor, checked.reduction, input.device)

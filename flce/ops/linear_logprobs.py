@@ -76,15 +76,10 @@ def check(
     has_k, temperatures = checks.has_k_targets(target, input), None
     if isinstance(values.get("temperature"), Tensor):
         temperatures = checks.expand_temperatures(values.pop("temperature"), input)
-    options = checks.make_options(
-        Options,
-        dtype,
-        autocast=autocast,
-        reduction="none",
-        scores=True,
-        has_k_targets=has_k,
-        **values,
-    )
+    options = checks.head_options(
+        input, linear_weight, target.shape[-1] if has_k else 0, dtype, autocast=autocast,
+        reduction="none", scores=True, has_k_targets=has_k, **values,
+    )  # fmt: skip
     operands = Operands(
         input, linear_weight, linear_bias, None if has_k else target,
         gather_ids=target if has_k else None, temperatures=temperatures,

@@ -81,7 +81,7 @@ class Operator:
                 arguments[_OPERANDS + 1 :], self.is_float, operands.floats
             )
             operands, options = operands._replace(floats=None), self.options_type(*values)
-        limits.check_traced(operands)
+        limits.check_traced(operands, options.grad_samples)
         results = run_pass(operands, wanted, dataclasses.replace(options, traced=True))
         if not self.overwrites_input:
             return _outputs(results, operands.input)
@@ -119,7 +119,9 @@ def _flops(*arguments: Any, out_val: Sequence[Tensor]) -> int:
     operands, results = Operands(*arguments[:_OPERANDS]), _results(out_val)
     if operands.linear_weight is None:
         return 0
-    gemms = 1 + (results.grad_input is not None) + (results.grad_weight is not None)
+    gemms = (results.grad_input is not None) + (results.grad_weight is not None)
+    if operands.samples is not None:
+        return 2 * operands.input.numel() * gemms * operands.samples.shape[-1]
     teacher = 0 if operands.teacher_weight is None else operands.teacher_weight.numel()
     tokens = math.prod(operands.input.shape[:-1])
-    return 2 * tokens * (gemms * operands.linear_weight.numel() + teacher)
+    return 2 * tokens * ((1 + gemms) * operands.linear_weight.numel() + teacher)

@@ -75,8 +75,8 @@ def _launches_around_backward(forward: PassPlan) -> int:
     launches = 1 + options.entropy if getattr(options, "scores", False) else 0
     if operands.gather_ids is not None:  # a copy of them too, and mask and sum their gradient
         launches += 4 + (operands.gather_ids.dtype != torch.int64)
-    if not forward.makes_gradients:
-        return launches + (options.reduction == "mean")
+    if not forward.makes_gradients:  # the mean's scale, and the random offsets of any samples
+        return launches + (options.reduction == "mean") + forward.problem.is_sampled
     scales = forward.has_gradient_outputs
     if options.reduction != "none":
         return launches + scales
@@ -92,7 +92,12 @@ def _reasons(passes: list[PassPlan], runs: list[Run]) -> Iterator[str]:
         yield "there are no tokens"
         return
     how = _how(passes[-1], runs[-1])
-    if forward.schedule == "save":
+    if forward.problem.is_sampled:
+        yield (
+            f"forward draws {options.grad_samples} samples of each token's softmax, "
+            f"{_how(forward, runs[0])}, and backward makes the gradients from those"
+        )
+    elif forward.schedule == "save":
         yield "forward saves the softmax, from which backward makes the head's gradient"
     elif forward.schedule == "precompute" and getattr(forward.backend, "needs_recompute", False):
         yield "so much smoothing is subtracted before rounding, so forward recomputes the logits"

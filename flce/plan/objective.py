@@ -26,6 +26,8 @@ class ObjectivePlan(NamedTuple):
 
 def plan_objective(problem: Problem) -> ObjectivePlan:
     """It takes the problem of `linear_logprobs` on the same operands, with its `row_tokens`."""
+    if problem.is_sampled:
+        return ObjectivePlan(None, "sampled gradients cost the same for any objective")
     planner = _ObjectivePlanner(problem.with_options(objective=True))
     if not any(problem.wanted) or not problem.tokens:
         return ObjectivePlan(None, "the head has no gradient to make")

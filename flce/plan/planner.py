@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from flce.backends.select import approximate_backend, head_backend
 from flce.integers import MIB, round_up
-from flce.operands import precomputes
+from flce.operands import precomputes, samples_shape
 from flce.plan.search import Phases, Search, clipped
 from flce.problem import Layout, Problem
 from flce.runtime.passes import PassPlan, Schedule
@@ -226,6 +226,8 @@ def backward_problem(problem: Problem, with_scores: bool = False) -> Problem:
     layouts = [Layout.dense("grad_output", wide)._replace(token_stride=0 if is_scalar else 1)]
     if k:
         layouts += [Layout.dense(name, wide, k) for name in ("gather_logprobs", "gather_gradient")]
+    if problem.is_sampled:
+        layouts.append(Layout.dense("samples", wide, *samples_shape(options).sizes))
     if problem.operands.teacher_input is None:
         layouts.append(Layout.dense("softmax", wide, 3))
         if with_scores and options.scores:

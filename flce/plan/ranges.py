@@ -13,6 +13,7 @@ from flce.plan.divergence import plan_distillation
 from flce.plan.linear import MANY_TOKENS, plan_linear
 from flce.plan.objective import ObjectivePlan, passes_of, plan_objective
 from flce.plan.planner import CACHED_PLANS, OverBudget
+from flce.plan.sampled import plan_sampled
 from flce.problem import Problem
 from flce.runtime.passes import PassPlan
 
@@ -28,6 +29,8 @@ def plan_pass(problem: Problem) -> PassPlan:
     if problem.operands.linear_weight is None:
         return RowsBackend(problem).plan()
     planner = plan_linear if problem.operands.teacher_weight is None else plan_distillation
+    if problem.is_sampled:
+        planner = plan_sampled
     return _cached(planner, widened(problem)) or _cached(planner, problem)
 
 
@@ -68,6 +71,8 @@ def _cached(planner: Callable[[Problem], Any], problem: Problem) -> Any:
         return None
     inside = plan.inside if isinstance(plan, ObjectivePlan) else plan
     if inside is None or problem.options.has_budget or not inside.backend.is_tiled:
+        return plan
+    if problem.is_sampled:  # it has the same kernels for any N
         return plan
     inside = dataclasses.replace(inside, relatives=functools.partial(_relatives, planner, problem))
     return plan._replace(inside=inside) if isinstance(plan, ObjectivePlan) else inside

@@ -32,6 +32,7 @@ _ALWAYS = {"enable_fp_fusion": True}
 # kernel, compiled for the worst, serves them all.
 _ANY_ALIGNMENT = {
     "target", "ids", "token_weights", "temperatures", "grad_output", "divisor", "loss", "softmax",
+    "samples", "offsets",
 }  # fmt: skip
 
 _loaded: dict[Any, _compat.LoadedKernel] = {}  # by device and variant

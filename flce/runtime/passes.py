@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -37,7 +38,8 @@ BackendName = Literal["fused", "cublas", "torch", "compile"]  # a backend's publ
 #   "precompute"  in forward, together with the loss
 #   "recompute"   in backward, from logits that it computes again
 #   "save"        dX in forward. It saves E, and a "wgrad" pass in backward makes dW from that
-Schedule = Literal["loss", "precompute", "recompute", "save", "wgrad", "empty"]
+#   "sparse"      in backward, from the samples that a "loss" pass has drawn
+Schedule = Literal["loss", "precompute", "recompute", "save", "wgrad", "sparse", "empty"]
 NOTHING = range(0)
 
 
@@ -54,9 +56,10 @@ class Phase(NamedTuple):
     A "softmax" phase makes each token's loss. The softmax is only known at a chunk's last slice, so
     wgrad can only run on that one; it holds the first classes. A "recompute" phase knows the
     softmax, and finishes each slice at once. A "wgrad" phase is wgrad alone, over a saved E.
+    A "sparse" phase is dgrad and wgrad over the samples of all tokens.
     """
 
-    kind: Literal["softmax", "recompute", "wgrad"]
+    kind: Literal["softmax", "recompute", "wgrad", "sparse"]
     tokens: int  # of a chunk
     width: int  # classes of a slice
     classes: range
@@ -245,8 +248,9 @@ class PassPlan:
         """
         problem, tokens, earlier = self.problem, self.problem.tokens, 0
         passes = [self] if self.later is None else [self, self.later]
-        if problem.is_backward:  # the softmax and the scale of forward
-            numbers = 3 * tokens * (problem.operands.softmax is not None) + 1
+        if problem.is_backward:  # the softmax, the samples and the scale of forward
+            kept = filter(None, (problem.operands.softmax, problem.operands.samples))
+            numbers = tokens * sum(math.prod(x.shape) for x in kept) + 1
             earlier = numbers * problem.options.loss_dtype.itemsize
         if before_phases:
             peak = self.output_bytes(tokens) + self.working_bytes

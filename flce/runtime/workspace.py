@@ -169,6 +169,8 @@ class Workspace(NamedTuple):
     whole_bias: Array = None  # of all shards, for label smoothing
     unit: Array = None  # see `Results`
     excess_error: Array = None  # see `Exchange`
+    samples: Array = None  # see `samples_shape`
+    offsets: Array = None
     # Of the divergences:
     teacher: Any = None  # a `Head`
     distillation: Any = None

@@ -26,6 +26,7 @@ EXECUTION_OPTIONS = (
     "max_scratch",
     "max_counted",
     "grad_precision",
+    "grad_samples",
     "chunk_size",
     "accum_dtype",
     "recompute",
@@ -234,7 +235,9 @@ def check_operators(operator, call):
 
     results = operator(operands, wanted, options)
     operands = operands._make(x if x is None else x.detach() for x in operands)
-    operands = operands._replace(softmax=results.softmax, grad_output=torch.ones_like(results.loss))
+    operands = operands._replace(
+        softmax=results.softmax, samples=results.samples, grad_output=torch.ones_like(results.loss)
+    )
     if operands.gather_ids is not None:
         ones = operands.grad_output
         operands = operands._replace(

@@ -43,8 +43,14 @@ def scores_and_gradients(scores, leaves, upstreams):
 def _reference(batch, dtype, upstreams, options):
     input, head, bias = leaves = batch.leaves(dtype)
     logits = F.linear(input, head, bias).to(torch.promote_types(dtype, torch.float32))
-    scores = reference.logprobs(logits, batch.target, **reference_options(options, dtype))
+    masked = None if bias is None else bias.isneginf()
+    options = reference_options(options, dtype)
+    scores = reference.logprobs(logits, batch.target, masked=masked, **options)
     return scores_and_gradients(scores, leaves, upstreams)
+
+
+def exact_scores(batch, upstreams, **options):
+    return _reference(batch, torch.float64, upstreams, options)
 
 
 def _assert_argmax(ours, expected, batch, dtype, options):

@@ -12,6 +12,7 @@ from torch import Tensor
 from flce.backends import matmul
 from flce.backends.base import BYTES_A_SECOND, FLOPS, HeadBackend
 from flce.backends.portable.compaction import Compaction, order_tokens
+from flce.backends.portable.gathered_targets import BYTES_A_TARGET
 from flce.backends.portable.row_steps import STEP_LAUNCHES, row_steps, step_bytes
 from flce.backends.steps import PhaseSteps
 from flce.integers import ceil_div, round_up
@@ -24,7 +25,7 @@ from flce.runtime.workspace import Buffer, Workspace, floats
 _SAMPLED_ROWS = 15  # of W, for its typical row
 _PART_LAUNCHES, _JOIN_LAUNCHES, _TARGET_LAUNCHES = 20, 60, 40  # about
 # Bounds on PyTorch's small temporaries.
-_BYTES_A_ROW, _BYTES_A_KERNELS_ROW, _BYTES_A_CLASS, _BYTES_A_TARGET = 256, 24, 32, 160
+_BYTES_A_ROW, _BYTES_A_KERNELS_ROW, _BYTES_A_CLASS = 256, 24, 32
 _BYTES_A_PART = 192  # of a softmax: a slice or a shard
 
 
@@ -74,7 +75,7 @@ class ChunkedBackend(HeadBackend):
             steps = phase.kind == "softmax", phase.makes_gradients
             largest = rows * classes * step_bytes(problem, self.name, *steps)
             small += (not self.runs_kernels) * classes * _BYTES_A_CLASS
-            small += rows * problem.k_targets * _BYTES_A_TARGET
+            small += rows * problem.k_targets * BYTES_A_TARGET
         elif self.wants_bias:
             small += classes * _BYTES_A_CLASS
         if self.wants_bias and phase.wgrad_classes and not self.runs_kernels:  # its partial sums
@@ -99,7 +100,7 @@ class ChunkedBackend(HeadBackend):
             self.begin(plan, workspace)
             if self.compacts:
                 order_tokens(plan, workspace)
-        with _without_autocast(run.tensors["input"]):
+        with without_autocast(run.tensors["input"]):
             for placed in plan.phases:
                 scratch = run.entering(placed).views(placed.scratch)
                 tokens = Compaction(plan, placed.phase, workspace, run)
@@ -154,7 +155,7 @@ class ChunkedBackend(HeadBackend):
 
 
 @contextlib.contextmanager
-def _without_autocast(tensor: Tensor) -> Iterator[None]:
+def without_autocast(tensor: Tensor) -> Iterator[None]:
     """Autocast would narrow the float32 GEMMs."""
     kind = tensor.device.type
     is_on = torch.is_autocast_enabled(kind)

@@ -4,12 +4,16 @@ A token's first counted id is the target of every other step. The other ids only
 softmax, and scatter K elements into its gradient.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from flce.backends.labels import assert_labels
 from flce.backends.portable import cross_entropy as portable
 from flce.operands import Criterion, GatheredTargets, TokenResults, Transform
+
+BYTES_A_TARGET = 160  # a bound on the temporaries of `ChunkTargets`
 
 
 def first_targets(targets: GatheredTargets, criterion: Criterion, vocab: int) -> None:
@@ -32,14 +36,14 @@ class ChunkTargets:
         self.transform = portable.in_columns(transform.of_tokens(tokens))
         self.is_first_slice = True
 
-    def _columns(self, classes: range) -> tuple[Tensor, Tensor]:
+    def columns(self, classes: range) -> tuple[Tensor, Tensor]:
         columns = self.ids - classes.start
         in_slice = self.counted & (columns >= 0) & (columns < len(classes))
         return columns.where(in_slice, 0), in_slice
 
     def read_logits(self, products: Tensor, classes: range, first_row: int) -> None:
         """Until `finish`, the log-probabilities hold logits. `first_row` is this rank's."""
-        columns, in_slice = self._columns(classes)
+        columns, in_slice = self.columns(classes)
         logits = portable.transformed(
             products.gather(1, columns), columns + first_row, self.transform
         )
@@ -59,7 +63,23 @@ class ChunkTargets:
 
         Return how that changes what rounding took from each row's sum.
         """
-        (columns, in_slice), (own, is_first) = self._columns(classes), self._merged_repeats()
+        columns, in_slice = self.columns(classes)
+        right, written, scale, is_first = self.gradients(softmax, grad_output)
+        old, rewritten = gradient.gather(1, columns), in_slice & is_first
+        new = (right * scale).to(gradient.dtype).where(rewritten, old)
+        # Every other place repeats one that is rewritten, so that no two disagree on an element.
+        places = torch.arange(rewritten.shape[1], device=rewritten.device)
+        places = places.where(rewritten, rewritten.byte().argmax(1, keepdim=True))
+        gradient.scatter_(1, columns.gather(1, places), new.gather(1, places))
+        return ((right * scale - new) + (old - written * scale)).where(rewritten, 0).sum(1)
+
+    def gradients(self, softmax: Tensor, grad_output: Tensor) -> tuple[Tensor, Tensor, Any, Tensor]:
+        """Return four things of each id.
+
+        They are its logit's gradient; that gradient if all of grad_output were the first target's;
+        the scale that both still lack; and whether this is the id's first place.
+        """
+        own, is_first = self._merged_repeats()
         of_all, logprobs = grad_output[self.tokens, None], self.logprobs
         probability, complement = logprobs.exp(), -logprobs.expm1()
         right = (of_all - own) * probability - own * complement
@@ -71,13 +91,7 @@ class ChunkTargets:
         lse = softmax[self.tokens, :2].sum(1, keepdim=True)
         slope = portable.softcap_slope(logprobs + lse, self.transform)
         scale = portable.given(self.transform.scale, 1.0) * (1.0 if slope is None else slope)
-        old, rewritten = gradient.gather(1, columns), in_slice & is_first
-        new = (right * scale).to(gradient.dtype).where(rewritten, old)
-        # Every other place repeats one that is rewritten, so that no two disagree on an element.
-        places = torch.arange(rewritten.shape[1], device=rewritten.device)
-        places = places.where(rewritten, rewritten.byte().argmax(1, keepdim=True))
-        gradient.scatter_(1, columns.gather(1, places), new.gather(1, places))
-        return ((right * scale - new) + (old - written * scale)).where(rewritten, 0).sum(1)
+        return right, written, scale, is_first
 
     def _merged_repeats(self) -> tuple[Tensor, Tensor]:
         """Return the summed gradient of each id, and whether this is the id's first place."""

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flce.backends import float16, matmul
+from flce.backends.base import HeadBackend
 from flce.backends.labels import assert_labels, assert_temperatures
 from flce.backends.portable import cross_entropy as portable
 from flce.backends.portable import softmax_parts
@@ -111,12 +112,16 @@ class PortableSteps(ChunkSteps):
             self.compaction.run.call_objective(self.index, exchange)
             self.compaction.run.report_error(self.index, exchange.excess_error)
             self.compaction.fetch_upstream(tokens)
+        self.use_softmax(logits, classes)
+
+    def use_softmax(self, logits: Tensor, classes: range) -> None:
+        """Make the last slice's logit gradient, now that the softmax is known."""
         if self.shift is not None:
             self._turn_sums_into_gradient(self.shift, len(classes))
         if self.phase.makes_gradients:
             self._true_gradient(logits, classes)
         if self.phase.saved_at is not None:
-            self.block_of_saved(tokens)[:] = self.exps
+            self.block_of_saved(self.tokens)[:] = self.exps
 
     def _joined(self, parts: list[softmax_parts.Part]) -> softmax_parts.Part:
         whole = parts[0]
@@ -255,17 +260,8 @@ class PortableBackend(ChunkedBackend):
         )
 
     def begin(self, plan: PassPlan, workspace: Workspace) -> None:
-        criterion, bias, temperatures = (
-            workspace.criterion,
-            workspace.head.bias,
-            workspace.transform.temperatures,
-        )
-        if criterion.smoothing_weight is not None:
-            if workspace.whole_bias is not None:
-                shards.join_classes(bias, bias := workspace.whole_bias, self.options)
-            row_steps(self.name).smoothing_weights(bias, criterion)
-        if workspace.targets is not None:
-            first_targets(workspace.targets, criterion, self.vocab)
+        criterion, temperatures = workspace.criterion, workspace.transform.temperatures
+        complete_criterion(self, workspace)
         if temperatures is not None:
             assert_temperatures(temperatures, criterion.target != criterion.ignore_index)
         super().begin(plan, workspace)
@@ -273,3 +269,14 @@ class PortableBackend(ChunkedBackend):
             float16.lift(*float16.lift_arguments(workspace, self.options))
         if plan.may_redo:
             workspace.excess_error.zero_()
+
+
+def complete_criterion(backend: HeadBackend, workspace: Workspace) -> None:
+    """Make the smoothing weights, and pick the first of K targets."""
+    criterion, bias = workspace.criterion, workspace.head.bias
+    if criterion.smoothing_weight is not None:
+        if workspace.whole_bias is not None:
+            shards.join_classes(bias, bias := workspace.whole_bias, backend.options)
+        row_steps(backend.name).smoothing_weights(bias, criterion)
+    if workspace.targets is not None:
+        first_targets(workspace.targets, criterion, backend.vocab)

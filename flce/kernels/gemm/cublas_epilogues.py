@@ -25,7 +25,7 @@ from flce.kernels.elementwise import (
 )
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.gather import ChunkRows
-from flce.kernels.gemm.logits_gemm import TileStatistics, exponentiate
+from flce.kernels.gemm.logits_gemm import TileStatistics, exponentiate, tile_logs, tile_shift
 from flce.kernels.gemm.recompute_gemm import load_factors, tile_gradient
 from flce.kernels.gemm.tiles import BLOCK_N, Exps, exps_at, tile_pitch
 from flce.kernels.interpreter import INTERPRETED
@@ -94,6 +94,7 @@ def _exp_tiles(
     STORES: tl.constexpr,
     SLOPED: tl.constexpr,
     BY_MAX: tl.constexpr,
+    LOGS: tl.constexpr,
 ) -> None:
     rows, j = _program_tile(first_tile, tiles)
     counted, classes = rows < live_rows(order, start, size), j * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -101,13 +102,17 @@ def _exp_tiles(
     logits = transform_stored_logits(logits, classes, classes < width, transform)
     logits = tempered(logits, transform, rows, True)
     at = j.to(tl.int64) * statistics_stride + rows
-    tile_max, _, terms, exp_sum = exponentiate(
-        logits, None, j, at, tl.load(gathered.target_logit + rows), tl.load(gathered.labels + rows),
-        statistics, first_class, width, criterion, True, 1,
+    target_logit = tl.load(gathered.target_logit + rows)
+    tile_max, _, shifted, terms, exp_sum = exponentiate(
+        logits, None, j, at, target_logit, tl.load(gathered.labels + rows), statistics, first_class,
+        width, criterion, True, 1,
     )  # fmt: skip
     tl.store(statistics.peak + at, tile_max)
     tl.store(statistics.exp_sum + at, exp_sum)
-    if STORES:
+    if LOGS:
+        logs = tile_logs(shifted, tile_max - tile_shift(tile_max, target_logit), exp_sum)
+        store_narrow(_tile_of(out, pitch, j, rows), logs, counted[:, None])
+    elif STORES:
         is_stored = counted[:, None] & (terms != 0.0)
         if BY_MAX:
             terms = exp(logits - tl.maximum(tile_max, LOWEST)[:, None]) * _FP16_SCALE
@@ -134,6 +139,7 @@ def exp_tiles(
     sloped: bool,
     by_peak: bool,  # whether to shift each tile of E by its own max, for `rescale_tiles`
     rounding: Array | None,  # (class tiles, rows), with `by_peak`: gets each tile's residual
+    logs: bool,
 ) -> Launch:
     """The epilogue of `logits_gemm`."""
     statistics = statistics.of_classes(classes)
@@ -143,7 +149,7 @@ def exp_tiles(
         statistics.peak.stride(0), rounding, classes.start, len(classes),
         gathered.transform(transform).of_classes(classes), criterion.of_classes(classes),
         STORES=out is not None, SLOPED=sloped and transform.softcap is not None,
-        BY_MAX=by_peak, num_warps=_WARPS,
+        BY_MAX=by_peak, LOGS=logs, num_warps=_WARPS,
     )  # fmt: skip
 
 

@@ -2,7 +2,7 @@
 
 A row's shift is its target logit, which is known in advance, so tiles need no shared running max.
 Only a tile that would come near overflow shifts by its own max, and `finish_rows` then rescales
-the row. The target's element of E is left at 0.
+the row. The target's element of E is left at 0. For sampling, it stores `tile_logs` instead.
 """
 
 from typing import NamedTuple
@@ -13,6 +13,7 @@ import triton.language as tl
 from flce.kernels.config import GEMM, logits_group_m, tiles_of
 from flce.kernels.elementwise import (
     INFINITY,
+    LOG2_E,
     LOWEST,
     exp,
     finite_exponent,
@@ -61,6 +62,21 @@ def tile_shift(tile_max: tl.tensor, target_logit: tl.tensor) -> tl.tensor:
 def tile_factors(maxes: tl.tensor, target_logit: tl.tensor, shift: tl.tensor) -> tl.tensor:
     """Return the factors that rescale each tile to its row's shift. `maxes` is (rows, tiles)."""
     return exp(tl.minimum(tile_shift(maxes, target_logit[:, None]) - shift[:, None], 0.0))
+
+
+@triton.jit
+def log_origin(top: tl.tensor, exp_sum: tl.tensor) -> tl.tensor:
+    """Return a number near a tile's largest log(E). `top` is that, unless it is the target's."""
+    return tl.minimum(top, fast_log(exp_sum))
+
+
+@triton.jit
+def tile_logs(shifted: tl.tensor, top: tl.tensor, exp_sum: tl.tensor) -> tl.tensor:
+    """Return log2(E), less each row's `log_origin`.
+
+    In float16 this cannot underflow, and a tile's large terms keep more digits than in E.
+    """
+    return tl.fma(shifted, LOG2_E, (log_origin(top, exp_sum) * -LOG2_E)[:, None])
 
 
 @triton.jit
@@ -116,7 +132,7 @@ def exponentiate(
     RAGGED: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tl.tuple:
-    """Store the optional statistics. Return the row max, the shift, E and its row sum.
+    """Store the optional statistics. Return the row max, the shift, log(E), E and its row sum.
 
     A GROUP over 1 saves registers, since columns are then compared by their groups' starts, which
     are constants. Passing `factors` does too, since the unscaled and the scaled logits are then
@@ -150,7 +166,7 @@ def exponentiate(
         sums = tl.zeros((terms.shape[0], GROUP if GROUP > 1 else BLOCK_N), tl.float32)
         sums = _fma_by_groups(sums, terms, finite_exponent(shifted))
         tl.store(statistics.moment + at, tl.sum(sums, 1))
-    return tile_max, shift, terms, tl.sum(terms, 1)
+    return tile_max, shift, shifted, terms, tl.sum(terms, 1)
 
 
 @triton.jit
@@ -169,6 +185,7 @@ def _finish_tile(
     transform: Transform,
     criterion: Criterion,
     SLOPED: tl.constexpr,
+    LOGS: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> None:
     rows, columns = i * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
@@ -177,12 +194,14 @@ def _finish_tile(
     factors = None
     if transform.temperatures is not None:
         factors = tempered(tl.full((BLOCK_M,), 1.0, tl.float32), transform, rows, True)
-    tile_max, shift, terms, exp_sum = exponentiate(
+    tile_max, shift, shifted, terms, exp_sum = exponentiate(
         logits, factors, j, at, target_logit, labels, statistics, first_class, vocab, criterion,
         RAGGED, 1 if statistics.argmax is None else _GROUP,
     )  # fmt: skip
     if out is not None:
-        if SLOPED:  # recover the logits from E, since keeping them live would spill registers
+        if LOGS:
+            terms = tile_logs(shifted, tile_max - tile_shift(tile_max, target_logit), exp_sum)
+        elif SLOPED:  # recover the logits from E, since keeping them live would spill registers
             logits = untempered(shift + finite_exponent(fast_log(terms)), transform, rows, True)
             terms = through_softcap(terms, logits, transform)
         out.store([j * pitch + i * BLOCK_M, 0], narrow(terms, out.dtype))
@@ -210,6 +229,7 @@ def _logits_gemm(
     transform: Transform,
     criterion: Criterion,
     SLOPED: tl.constexpr,
+    LOGS: tl.constexpr,
     RAGGED: tl.constexpr,
     GROUP_M: tl.constexpr,
 ) -> None:
@@ -221,7 +241,7 @@ def _logits_gemm(
             logits = logit_tile(inputs, weight, i * BLOCK_M, class_tiles * BLOCK_N, hidden)
             _finish_tile(
                 logits, i, class_tiles, *_targets(gathered, i), out, pitch, statistics,
-                statistics_stride, first_class, vocab, transform, criterion, SLOPED, True,
+                statistics_stride, first_class, vocab, transform, criterion, SLOPED, LOGS, True,
             )  # fmt: skip
         first = (first + programs - row_tiles % programs) % programs  # continue the round-robin
     tiles, epilogue_tile = row_tiles * class_tiles, first
@@ -235,7 +255,7 @@ def _logits_gemm(
             logits = logit_tile(inputs, weight, row_tile * BLOCK_M, class_tile * BLOCK_N, hidden)
             _finish_tile(
                 logits, i, j, target_logit, labels, out, pitch, statistics, statistics_stride,
-                first_class, vocab, transform, criterion, SLOPED, False,
+                first_class, vocab, transform, criterion, SLOPED, LOGS, False,
             )  # fmt: skip
             epilogue_tile += programs  # a separate counter lets Triton flatten the loops
             i, j, target_logit, labels = _fetch_tile(
@@ -253,6 +273,7 @@ def logits_gemm(
     statistics: TileStatistics,  # of the whole head
     out: Array | None,  # E of these classes; None stores nothing
     sloped: bool,  # whether to multiply E by the softcap's slope, if there is a softcap
+    logs: bool,  # whether to store `tile_logs` in place of E
     sms: int,
 ) -> Launch:
     weight, statistics = head_weight[classes.start : classes.stop], statistics.of_classes(classes)
@@ -265,6 +286,7 @@ def logits_gemm(
         *((None, 0) if out is None else stacked(out, GEMM.block_m, GEMM.block_n)),
         gathered, statistics, statistics.peak.stride(0), classes.start, *weight.shape, transform,
         criterion, SLOPED=sloped and out is not None and transform.softcap is not None,
-        RAGGED=len(classes) % GEMM.block_n != 0, GROUP_M=logits_group_m(weight.shape[1]),
-        num_warps=GEMM.num_warps, num_stages=GEMM.logits_stages, **PDL,
+        LOGS=logs, RAGGED=len(classes) % GEMM.block_n != 0,
+        GROUP_M=logits_group_m(weight.shape[1]), num_warps=GEMM.num_warps,
+        num_stages=GEMM.logits_stages, **PDL,
     )  # fmt: skip

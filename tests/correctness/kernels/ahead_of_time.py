@@ -20,6 +20,7 @@ from static_gate.compiled import resources
 import flce
 
 VOCAB, HIDDEN = 20001, 128
+SAMPLED = dict(grad_precision="sampled", grad_samples=128)
 
 
 def leaf(*shape, dtype=torch.bfloat16):
@@ -75,6 +76,18 @@ def fp8_losses(tokens):
     yield flce.linear_cross_entropy(input, head, target, grad_precision="fp8")
 
 
+def sampled_losses(tokens, shift=0):
+    yield linear(tokens, shift=shift, **SAMPLED)
+
+
+def rare_sampled_losses():
+    yield linear(100, torch.float16, bias=True, label_smoothing=0.1, **SAMPLED)
+    yield linear(100, torch.float32, **SAMPLED)
+    head = (leaf(100, HIDDEN), leaf(VOCAB, HIDDEN))
+    capped = dict(softcap=30.0, temperature=vector(100), entropy=True, **SAMPLED)
+    yield weighted(flce.linear_logprobs(*head, labels(300).view(100, 3), **capped))
+
+
 def rare_losses():
     options = dict(bias=True, weight=vector(VOCAB), logit_scale=0.5, z_loss=1e-4, return_stats=True)
     yield linear(100, label_smoothing=0.1, **options).loss
@@ -118,15 +131,18 @@ def calls(architecture):
     """Yield a name, and its losses. "again" differs from "usual" in N and alignment alone."""
     yield "usual", usual_losses(100, 0)
     yield "usual", scored_losses(100, 0)
+    yield "usual", sampled_losses(100)
     if architecture in ("sm_80", "sm_90"):  # what N changes is the same on a whole route
         for shift, tokens in enumerate((1, 16, 129, 257, 1024, 1300)):
             yield "again", usual_losses(tokens, shift)
+            yield "again", sampled_losses(tokens**2 // 16 + 1, shift)
         for shift, tokens in enumerate((1, 129, 1300)):
             yield "again", scored_losses(tokens, shift)
         yield "usual", default_losses(700)
         for tokens in (1, 300, 513, 1000, 1500, 2048, 2049, 5000, 20000, 60001):
             yield "again", default_losses(tokens)
     yield "rare", rare_losses()
+    yield "rare", rare_sampled_losses()
     if architecture == "sm_90":
         yield "usual", fp8_losses(4096)
         for tokens in (1, 6001, 60001):

@@ -1,0 +1,1 @@
+"""Sampled gradients. `portable` defines the method; `draw` and `sparse` run it in Triton."""
