@@ -40,7 +40,22 @@ QWEN_2_5_0_5B = {
     "num_attention_heads": 14,
     "num_key_value_heads": 2,
 }
-MODELS: dict[str, Any] = {"llama-3.2-1b": LLAMA_3_2_1B, "qwen2.5-0.5b": QWEN_2_5_0_5B}
+QWEN_3_0_6B = {
+    **LLAMA_3_2_1B,
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "head_dim": 128,
+}
+MODELS: dict[str, Any] = {
+    "llama-3.2-1b": LLAMA_3_2_1B,
+    "qwen2.5-0.5b": QWEN_2_5_0_5B,
+    "qwen3-0.6b": QWEN_3_0_6B,
+}
+PATCHES: dict[str, Any] = {"flce": {}, "sampled": {"grad_precision": "sampled"}}
 
 
 def own_loss(model: Any, tokens: Tensor) -> Tensor:
@@ -70,29 +85,31 @@ def main() -> None:
         tokens = torch.randint(config.vocab_size, (arguments.batch, arguments.length))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)  # every row sees one model
 
-    def training_step(loss: Callable[[Any, Tensor], Tensor], patched: bool) -> Step:
+    def training_step(loss: Callable[[Any, Tensor], Tensor], name: str) -> Step:
         def run() -> None:
             loss(model, tokens).backward()
             optimizer.step()
             optimizer.zero_grad()
 
-        return Step(run, prepare=lambda: (flce.patch if patched else flce.unpatch)(model))
+        if name in PATCHES:
+            return Step(run, prepare=lambda: flce.patch(model, **PATCHES[name]))
+        return Step(run, prepare=lambda: flce.unpatch(model))
 
-    losses = {"stock": own_loss, "liger": liger_loss, "flce": own_loss}
+    losses = {"stock": own_loss, "liger": liger_loss, **dict.fromkeys(PATCHES, own_loss)}
     if not find_spec("liger_kernel"):
         print("liger-kernel is not installed, so its row is left out")
         del losses["liger"]
-    steps = [training_step(loss, name == "flce") for name, loss in losses.items()]
+    steps = [training_step(loss, name) for name, loss in losses.items()]
     for step in steps:
         step()
     durations = meter.window(steps, arguments.seconds * len(steps))
     print(f"{meter.name}, {tokens.numel()} tokens a step")
-    print(f"{'':6} {'loss':>8} {'ms':>8} {'tokens/s':>9} {'peak MiB':>9}")
+    print(f"{'':8} {'loss':>8} {'ms':>8} {'tokens/s':>9} {'peak MiB':>9}")
     for (name, loss), step, calls in zip(losses.items(), steps, durations, strict=True):
         peak = (torch.cuda.memory_allocated() + meter.peak_bytes(step)) / MIB
         seconds, value = statistics.median(calls), loss(model, tokens).item()
         rate = tokens.numel() / seconds
-        print(f"{name:6} {value:8.4f} {seconds * 1e3:8.1f} {rate:9.0f} {peak:9.0f}")
+        print(f"{name:8} {value:8.4f} {seconds * 1e3:8.1f} {rate:9.0f} {peak:9.0f}")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from flce.bench.charts import Chart, Panel
 from flce.bench.results import Y_COLUMNS, Row, canonical_config
 
 _METRIC_LABELS = {"speed": "time", "memory": "peak memory"}
+_APPROXIMATE = ("flce-fp8", "flce-sampled")
 _ON_THE_CURVE = re.compile(r"flce(-least|-\d+mib)?")
 _FLOOR_STYLE: dict[str, Any] = {"color": "black", "linestyle": ":"}
 
@@ -67,7 +68,8 @@ def _draw_bars(axes: Axes, xs: list[float], rows: list[Row], **style: Any) -> No
     bars = ys[0] - ys.min(0), ys.max(0) - ys[0]
     provider = rows[0]["kernel_provider"]
     style |= {**_FLOOR_STYLE, "marker": "."} if provider == "floor" else {}
-    axes.errorbar(xs, ys[0], bars, label=provider, capsize=3, **style)
+    label = f"{provider} (not exact)" if provider in _APPROXIMATE else provider
+    axes.errorbar(xs, ys[0], bars, label=label, capsize=3, **style)
 
 
 def _label(row: Row) -> str:

@@ -11,7 +11,7 @@ from flce.bench import traces
 from flce.bench.errors import BenchError
 from flce.bench.measure import BACKLOG_BYTES, Meter, Step, queued
 from flce.bench.peers import backend_of
-from flce.bench.verify import eager_results, verify
+from flce.bench.verify import DRAWS, eager_results, verify
 from flce.bench.workloads import Inputs, LossFunction, Mode, Operation, Workload, copy_of, loss_step
 
 FLOOR = "floor"
@@ -112,5 +112,6 @@ def _verified(
         if name != FLOOR:
             with _noting_failure(check):
                 functions[name] = operation.providers[name](workload)
-                check.error = verify(functions[name], inputs, expected)
+                draws = DRAWS if name in operation.sampling else 1
+                check.error = verify(functions[name], inputs, expected, draws)
     return functions

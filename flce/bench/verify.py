@@ -8,6 +8,7 @@ from flce.bench.workloads import Inputs, LossFunction, Operation, Workload, copy
 
 # Wide enough for peers that round or approximate, and far too tight for a wrong gradient.
 LARGEST_ERROR = 0.05
+DRAWS = 16  # of a provider whose gradients are right only on average
 _LOGITS_A_SLICE = 2**28
 
 
@@ -47,14 +48,27 @@ def eager_results(operation: Operation, workload: Workload, inputs: Inputs) -> l
     return [torch.cat(losses) if losses[0].ndim else torch.stack(losses).sum(), *gradients.values()]
 
 
-def verify(function: LossFunction, inputs: Inputs, expected: list[Tensor]) -> float:
-    """Return the largest relative error among the loss and the gradients, or raise."""
-    errors = [
-        float(torch.linalg.vector_norm(ours - theirs) / torch.linalg.vector_norm(theirs))
-        for ours, theirs in zip(results_of(function, inputs), expected, strict=True)
-    ]
+def verify(function: LossFunction, inputs: Inputs, expected: list[Tensor], draws: int = 1) -> float:
+    """Return one call's largest relative error among the loss and the gradients.
+
+    Raise if the mean of `draws` calls is wrong.
+    """
+    results = results_of(function, inputs)
+    of_one_call = _errors(results, expected)
+    for _ in range(draws - 1):
+        results = [
+            x.float() + y for x, y in zip(results, results_of(function, inputs), strict=True)
+        ]
+    errors = _errors([x / draws for x in results], expected) if draws > 1 else of_one_call
     for at, error in enumerate(errors):
         if not error <= LARGEST_ERROR:
             what = f"gradient {at}" if at else "the loss"
             raise BenchError(f"disagrees with eager: {what} is off by {error:.2g} of its norm")
-    return max(errors)
+    return max(of_one_call)
+
+
+def _errors(results: list[Tensor], expected: list[Tensor]) -> list[float]:
+    return [
+        float(torch.linalg.vector_norm(ours - theirs) / torch.linalg.vector_norm(theirs))
+        for ours, theirs in zip(results, expected, strict=True)
+    ]

@@ -57,6 +57,7 @@ class Operation:
     uses_hidden: bool = True
     opt_in: frozenset[str] = frozenset()  # providers left out by default
     overwrite_inputs: frozenset[str] = frozenset()  # providers that must run on a copy
+    sampling: frozenset[str] = frozenset()  # providers whose gradients are random
     # What `flce bench` shows as the floor, where that is not the gate's calibration, `floor`.
     published_floor: Callable[[Inputs, Mode], Step] | None = None
 

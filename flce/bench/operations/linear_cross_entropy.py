@@ -181,6 +181,9 @@ LINEAR_CROSS_ENTROPY = Operation(
         "flce-recompute": lambda _: functools.partial(flce.linear_cross_entropy, recompute=True),
         "flce-chunk-8192": lambda _: functools.partial(flce.linear_cross_entropy, chunk_size=8192),
         "flce-fp8": lambda _: functools.partial(flce.linear_cross_entropy, grad_precision="fp8"),
+        "flce-sampled": lambda _: functools.partial(
+            flce.linear_cross_entropy, grad_precision="sampled"
+        ),
         **{name: functools.partial(_over_cublas, **options) for name, options in _CUBLAS.items()},
         "eager": lambda _: eager,
         "compile": lambda _: compiled(eager),
@@ -195,8 +198,9 @@ LINEAR_CROSS_ENTROPY = Operation(
     opt_in=FLCE_BACKENDS
     | FLCE_BUDGETS
     | set(_CUBLAS)
-    | {"flce-chunk-8192", "flce-fp8", "quack-chunk-8192"}
+    | {"flce-chunk-8192", "flce-fp8", "flce-sampled", "quack-chunk-8192"}
     | {f"auto-chunker-{n}" for n in _CHUNK_COUNTS if n != 8},
+    sampling=frozenset({"flce-sampled"}),
     floor=floor,
     published_floor=softmax_floor,
     throughput_unit="TFLOP/s",

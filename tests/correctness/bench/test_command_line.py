@@ -10,10 +10,12 @@ import torch
 from matplotlib import pyplot
 
 from flce.bench import charts, plot
+from flce.bench.errors import BenchError
 from flce.bench.measure import CpuMeter, Step
 from flce.bench.operations import OPERATIONS
 from flce.bench.operations.linear_cross_entropy import eager
 from flce.bench.results import read_rows
+from flce.bench.verify import DRAWS, verify
 from flce.bench.workloads import Workload
 
 QUICK = "bench --device cpu --window 0.001 --rounds 1 --csv results.csv --vocab 200"
@@ -250,3 +252,16 @@ def test_queued_calls_get_rows_of_their_own(flce, rows):
         flce(f"{SMALL} --device cuda --tokens 256 --providers eager --modes backward {flag}")
     configs = [json.loads(row["extra_benchmark_config_str"]) for row in rows(metric_name="speed")]
     assert [config.get("queued") for config in configs] == [None, True]
+
+
+def test_random_gradients_are_verified_by_their_mean():
+    inputs = (torch.ones(4096, requires_grad=True),)
+    expected = [torch.tensor(4096.0), torch.ones(4096)]
+
+    def noisy(input, bias=0.0):
+        return input.sum() + ((input - input.detach()) * (0.1 * torch.randn(4096) + bias)).sum()
+
+    assert verify(noisy, inputs, expected, DRAWS) == pytest.approx(0.1, rel=0.1)
+    for function, draws in [(noisy, 1), (lambda input: noisy(input, 0.06), DRAWS)]:
+        with pytest.raises(BenchError, match="gradient 1 is off"):
+            verify(function, inputs, expected, draws)
