@@ -61,12 +61,12 @@ class TritonSparse(SparseBackend):
     def _precision(self) -> str:
         """What wgrad rounds the terms to."""
         device = self.problem.device
-        if self.options.label_smoothing > MOST_ROUNDED_SMOOTHING or self.dtype == torch.float32:
+        has_tensor_cores = device.interpreted or not device.widens(torch.bfloat16)
+        if self.options.label_smoothing > MOST_ROUNDED_SMOOTHING or not has_tensor_cores:
             return "ieee"
-        if self.dtype == torch.bfloat16 and (device.interpreted or not self.widens):
-            return "bfloat16"
-        # TF32 has float16's digits, and does not underflow.
-        return "tf32" if device.interpreted or device.architecture.startswith("sm_") else "ieee"
+        if self.dtype == torch.float16 and not device.architecture.startswith("gfx"):
+            return "tf32"  # it has float16's digits, and does not underflow
+        return "bfloat16" if self.dtype == torch.bfloat16 else "ieee"
 
     # Buffers
 

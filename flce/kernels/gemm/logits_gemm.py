@@ -198,10 +198,8 @@ def _finish_tile(
         logits, factors, j, at, target_logit, labels, statistics, first_class, vocab, criterion,
         RAGGED, 1 if statistics.argmax is None else _GROUP,
     )  # fmt: skip
-    if out is not None:
-        if LOGS:
-            terms = tile_logs(shifted, tile_max - tile_shift(tile_max, target_logit), exp_sum)
-        elif SLOPED:  # recover the logits from E, since keeping them live would spill registers
+    if out is not None and not LOGS:
+        if SLOPED:  # recover the logits from E, since keeping them live would spill registers
             logits = untempered(shift + finite_exponent(fast_log(terms)), transform, rows, True)
             terms = through_softcap(terms, logits, transform)
         out.store([j * pitch + i * BLOCK_M, 0], narrow(terms, out.dtype))
@@ -209,6 +207,9 @@ def _finish_tile(
             tl.store(statistics.capped_sum + at, tl.sum(terms, 1))
     tl.store(statistics.peak + at, tile_max)
     tl.store(statistics.exp_sum + at, exp_sum)
+    if LOGS:  # before the statistics, this would spill registers
+        logs = tile_logs(shifted, tile_max - tile_shift(tile_max, target_logit), exp_sum)
+        out.store([j * pitch + i * BLOCK_M, 0], narrow(logs, out.dtype))
 
 
 @triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "pitch", "first_class"])
