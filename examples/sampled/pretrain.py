@@ -21,7 +21,7 @@ import flce
 VOCAB, HIDDEN, LAYERS, HEADS, CONTEXT, BATCH = 49152, 512, 4, 8, 512, 32
 LEARNING_RATE, VALIDATIONS, VALIDATION_ROWS = 1.5e-3, 10, 1024
 LARGEST_FILE = 300_000  # bytes; larger ones are mostly generated tables
-TOKENIZER_FILES = 1500
+TOKENIZER_FILES, FILES_AT_ONCE = 1500, 1000  # the first files at once are held out
 
 
 class Block(nn.Module):
@@ -66,10 +66,10 @@ def read_rows(folder: Path, tokens: int) -> tuple[Tensor, Tensor]:
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(texts[-TOKENIZER_FILES:], VOCAB, show_progress=False)
     parts: list[Tensor] = []
-    for start in range(0, len(texts), 1000):
+    for start in range(0, len(texts), FILES_AT_ONCE):
         if sum(map(len, parts[1:])) * CONTEXT > tokens:
             break
-        encodings = tokenizer.encode_batch(texts[start : start + 1000])
+        encodings = tokenizer.encode_batch(texts[start : start + FILES_AT_ONCE])
         ids = torch.cat([torch.tensor(each.ids, dtype=torch.int64) for each in encodings])
         parts.append(ids.unfold(0, CONTEXT + 1, CONTEXT))
     every = max(1, len(parts[0]) // VALIDATION_ROWS)
@@ -92,6 +92,9 @@ def main() -> None:
     for seed, samples, options in curves.pairs(arguments.seeds, arguments.samples):
         with torch.device(device):
             model = LanguageModel()
+        if device == "cuda":
+            for block in model.blocks:
+                block.compile()
         optimizer = torch.optim.AdamW(
             model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True
         )

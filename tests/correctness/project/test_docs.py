@@ -23,6 +23,7 @@ def small_head():
 def test_every_page_with_examples_has_a_test_here():
     with_examples = {page.stem for page in PAGES if blocks(page, "python")}
     tested = {"README", "api", "distributed", "gpus", "integrations", "memory", "transformers"}
+    tested.add("grad-precision")
     assert with_examples == tested
 
 
@@ -37,7 +38,7 @@ def test_the_api_examples():
     assert run_examples("docs/api.md")["head"].grad.isfinite().all()
 
 
-@pytest.mark.parametrize("page", ["memory", "gpus"])
+@pytest.mark.parametrize("page", ["memory", "gpus", "grad-precision"])
 def test_the_examples_of_an_option(page):
     assert run_examples(f"docs/{page}.md")["head"].grad.isfinite().all()
 

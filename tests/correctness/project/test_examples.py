@@ -1,3 +1,5 @@
+import asyncio
+import csv
 import math
 import os
 import re
@@ -31,6 +33,33 @@ def test_training_in_fp8_reaches_eagers_loss(route, monkeypatch, capsys):
     eager, _, narrow = map(float, re.findall(r"validation ([\d.]+)", capsys.readouterr().out))
     assert narrow < 0.8 * math.log(32000)
     assert abs(narrow - eager) < 0.01 * eager
+
+
+@pytest.mark.slow
+def test_pretraining_with_sampled_gradients_follows_the_exact_curve(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(EXAMPLES / "sampled")
+    import curves
+    import pretrain
+
+    sizes = dict(VOCAB=1000, HIDDEN=32, LAYERS=1, CONTEXT=32, BATCH=8, VALIDATION_ROWS=64)
+    for name, value in {
+        **sizes,
+        "LEARNING_RATE": 1e-2,
+        "FILES_AT_ONCE": 8,
+        "VALIDATIONS": 3,
+    }.items():
+        monkeypatch.setattr(pretrain, name, value)
+    table, text = tmp_path / "curves.csv", Path(asyncio.__file__).parent
+    options = ["--folder", str(text), "--tokens", "30000", "--seeds", "1", "--csv", str(table)]
+    monkeypatch.setattr(sys, "argv", ["pretrain", *options])
+    pretrain.main()
+    last = {
+        x["gradients"]: float(x["loss"]) for x in csv.DictReader(table.read_text().splitlines())
+    }
+    assert last["exact"] < 0.85 * math.log(1000)
+    assert last["128 samples"] == pytest.approx(last["exact"], rel=0.02)
+    curves.plot(table, tmp_path / "curves.png")
+    assert (tmp_path / "curves.png").stat().st_size
 
 
 @pytest.mark.slow
