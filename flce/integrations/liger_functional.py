@@ -1,9 +1,12 @@
 """Liger's loss functions on flce's: the same arguments, call order and results."""
 
+import inspect
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import flce
@@ -57,6 +60,56 @@ def liger_fused_linear_cross_entropy(
         chunk_size=chunk_size, accum_dtype=accum_dtype,
     )  # fmt: skip
     return _output(result, target, ignore_index, reduction, returns, None, input.dtype)
+
+
+class LigerFusedLinearCrossEntropyFunction:
+    """Liger's autograd Function, for its `apply` alone."""
+
+    @staticmethod
+    def apply(*arguments: Any) -> tuple[Tensor | None, ...]:
+        """Return the loss, the z-loss, the accuracy and the predicted tokens, or None for each."""
+        # Liger's Function has ce_impl and ce_mode before the last argument of its function.
+        at = _FUSED_ARGUMENTS.index("chunk_mem_const")
+        if any(choice is not None for choice in arguments[at : at + 2]):
+            raise ValueError("ce_impl and ce_mode choose Liger's kernels, so they must be None")
+        result = liger_fused_linear_cross_entropy(*arguments[:at], *arguments[at + 2 :])
+        if isinstance(result, Tensor):
+            return result, None, None, None
+        return result.loss, result.z_loss, result.token_accuracy, result.predicted_tokens
+
+
+_FUSED_ARGUMENTS = list(inspect.signature(liger_fused_linear_cross_entropy).parameters)
+
+
+def LigerForCausalLMLoss(
+    hidden_states: Tensor,
+    lm_head_weight: Tensor,
+    labels: Tensor,
+    hidden_size: int,
+    num_items_in_batch: int | Tensor | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    final_logit_softcapping: float | None = None,
+    return_token_accuracy: bool = False,
+    return_predicted_tokens: bool = False,
+    **kwargs: Any,
+) -> Tensor | CrossEntropyOutput:
+    """Models hand on all their keywords, so those that are not the loss's are passed over."""
+    if shift_labels is None:
+        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    result = liger_fused_linear_cross_entropy(
+        hidden_states.reshape(-1, hidden_size), lm_head_weight,
+        shift_labels.flatten().to(hidden_states.device), ignore_index=ignore_index,
+        reduction="mean" if num_items_in_batch is None else "sum", softcap=final_logit_softcapping,
+        return_token_accuracy=return_token_accuracy,
+        return_predicted_tokens=return_predicted_tokens,
+        **{name: kwargs[name] for name in _FUSED_ARGUMENTS if name in kwargs},
+    )  # fmt: skip
+    output = CrossEntropyOutput(result) if isinstance(result, Tensor) else result
+    if num_items_in_batch is not None:
+        output.loss = output.loss / num_items_in_batch
+    output.z_loss = None
+    return output if return_token_accuracy or return_predicted_tokens else output.loss
 
 
 def liger_cross_entropy(

@@ -101,3 +101,58 @@ def test_a_bad_option_is_named(name, option, value):
     given = (batch.input, batch.head) if name == FUSED else (batch.input @ batch.head.T,)
     with pytest.raises(ValueError, match=option):
         getattr(ours, name)(*given, batch.target, **{option: value})
+
+
+def test_the_functions_apply_takes_ligers_arguments(theirs):
+    names = list(inspect.signature(theirs.LigerFusedLinearCrossEntropyFunction.forward).parameters)
+    of_function = list(inspect.signature(getattr(ours, FUSED)).parameters)
+    assert names[2:] == [*of_function[1:-1], "ce_impl", "ce_mode", "chunk_mem_const"]
+
+    batch, apply = (
+        make_batch(torch.float32, bias=True),
+        ours.LigerFusedLinearCrossEntropyFunction.apply,
+    )
+    input, head, bias = leaves = batch.leaves()
+    assert apply(input, head, batch.target)[1:] == (None, None, None)
+    given = (input, head, batch.target, bias, None, -100, 0.01, 0.1, "sum", 4.0, True, None, False)
+    loss, z_loss, accuracy, predicted = apply(*given, False, True, None, None, 2)
+    options = {"z_loss": 0.01, "label_smoothing": 0.1, "reduction": "sum", "softcap": 4.0}
+    expected = reference.cross_entropy(input @ head.T + bias, batch.target, **options)
+    for found, wanted in zip(
+        *(loss_and_gradients(x, leaves) for x in (loss, expected)), strict=True
+    ):
+        assert_near(found, wanted, 1e-5)
+    assert (z_loss > 0, accuracy, predicted.shape) == (True, None, batch.target.shape)
+    with pytest.raises(ValueError, match="ce_impl"):
+        apply(*given, False, False, "cutile")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_items_in_batch": 50, "final_logit_softcapping": 3.0, "use_cache": False},
+        {"shift_labels": torch.arange(21).view(3, 7), "label_smoothing": 0.1},
+        {"return_z_loss": True, "lse_square_scale": 0.1},
+        {"return_token_accuracy": True, "return_predicted_tokens": True, "num_items_in_batch": 9},
+    ],
+    ids=lambda options: ",".join(options),
+)
+def test_the_causal_loss_is_ligers_around_the_same_function(theirs, options):
+    loss_utils = pytest.importorskip("liger_kernel.transformers.model.loss_utils")
+    batch = make_batch(torch.float32, tokens=(3, 7))
+
+    def results(loss_of):
+        input, head, _ = batch.leaves()
+        output = loss_of(input, head, batch.target, input.shape[-1], **options)
+        loss, *others = vars(output).values() if hasattr(output, "loss") else [output]
+        return [*loss_and_gradients(loss, [input, head]), *others]
+
+    found = results(ours.LigerForCausalLMLoss)
+    with (  # Liger's own kernels need a GPU
+        mock.patch.object(theirs, FUSED, getattr(ours, FUSED)),
+        mock.patch.object(loss_utils, "CrossEntropyOutput", ours.CrossEntropyOutput),
+    ):
+        torch.testing.assert_close(found, results(loss_utils.LigerForCausalLMLoss))
+    signatures = (inspect.signature(x.LigerForCausalLMLoss) for x in (ours, loss_utils))
+    assert len({tuple(x.parameters) for x in signatures}) == 1
