@@ -321,3 +321,19 @@ def partial_gradient_groups(node: Any) -> list["dist.ProcessGroup"]:
         at for at, (own, of_grad) in pairs if own.is_replicate() and of_grad.is_partial("sum")
     ]
     return [spec.mesh.get_group(at) for at in summed]
+
+
+# A backward that is split, as by a zero-bubble pipeline
+
+
+def keeps_graph() -> bool:
+    """Return whether the running backward has retain_graph=True."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_asked_for(node: Any) -> bool:
+    """Return whether the running backward uses the gradient that goes to this node."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # for a leaf whose gradient autograd.grad returns
+        return True

@@ -14,7 +14,7 @@ from torch import Tensor
 from flce.operands import Operands, Results, Wanted
 from flce.ops import checkpoint, tracing
 from flce.ops.operators import Operator
-from flce.ops.precomputed import Precomputed
+from flce.ops.precomputed import Precomputed, take
 from flce.ops.run import run_pass
 from flce.ops.sharded_heads import check_whole
 from flce.options import BaseOptions
@@ -137,8 +137,8 @@ class Backward:
         return self.from_precomputed(grad_output) or self.computed(self.operands(grad_output))
 
     def from_precomputed(self, grad_output: Tensor) -> tuple[Any, ...] | None:
-        """Scale the gradients that forward has made, if it has. A second backward finds none."""
-        options, precomputed, self.ctx.precomputed = self.ctx.options, self.ctx.precomputed, None
+        """Scale the gradients that forward has made, if it has. Each can be taken only once."""
+        options, precomputed = self.ctx.options, take(self.ctx)
         if options.checkpoint and self.saved.recomputed is not None:
             precomputed = Precomputed(self.saved.operands, self.saved.recomputed, options)
         # A tracer cannot follow a pass over a saved E, which is no operator.

@@ -19,7 +19,7 @@ from flce.ops.objective import (
     check_objective,
     evaluate,
 )
-from flce.ops.precomputed import Precomputed
+from flce.ops.precomputed import Precomputed, take
 from flce.ops.run import is_capturing, run_objective, run_pass
 from flce.options import Backend, ChunkSize, GradPrecision, MaxCounted, MaxScratch
 from flce.plan.ranges import plan_with_objective
@@ -199,11 +199,7 @@ class _Loss(torch.autograd.Function):
         nothing = (None,) * 3
         if of_loss is None:
             return (None,) * len(ctx.needs_input_grad)
-        grad_output, precomputed, ctx.precomputed = (
-            of_loss.to(ctx.options.loss_dtype),
-            ctx.precomputed,
-            None,
-        )
+        grad_output, precomputed = of_loss.to(ctx.options.loss_dtype), take(ctx)
         if ctx.options.checkpoint:
             saved = ctx.saved_tensors
             if (results := checkpoint.recomputed(saved[3:])) is not None:

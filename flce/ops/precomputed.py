@@ -1,13 +1,15 @@
 """Gradients that forward has made, for backward to multiply by grad_output."""
 
+import copy
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from flce import _compat
 from flce.backends.select import runs_kernels
-from flce.operands import GRADIENTS, Operands, Results
+from flce.operands import GRADIENTS, Operands, Results, Wanted
 from flce.ops import tracing
 from flce.options import BaseOptions
 from flce.problem import describe
@@ -18,6 +20,8 @@ _CPU_ROWS = 32
 
 class Precomputed:
     """It gets ready in forward: on autograd's own thread, the same Python takes twice as long."""
+
+    holds: Wanted | None = None  # which gradients it has, once it is only a part
 
     def __init__(self, operands: Operands, results: Results, options: BaseOptions) -> None:
         self.gradients, self.unit, self.program = results[-3:], results.unit, None
@@ -31,6 +35,16 @@ class Precomputed:
             place = (operands.input.device, options.compute_dtype, options.backend)
             self.program = _program(kinds, self.unit is not None, *place)
             self.run = Run(shape[:-1].numel(), 0, dict(zip(GRADIENTS, self.gradients, strict=True)))
+
+    def part(self, holds: Wanted) -> "Precomputed":
+        part = copy.copy(self)
+        part.holds, part.program = holds, None
+        pairs = zip(self.gradients, holds, strict=True)
+        of_input, of_weight, of_bias = (x if is_held else None for x, is_held in pairs)
+        part.gradients = (of_input, of_weight, of_bias)
+        part.saved = self.saved if any(holds[1:]) else None
+        vars(part).pop("run", None)
+        return part
 
     def times(self, grad_output: Tensor) -> Any:
         scaled = self._scaled(grad_output)
@@ -65,6 +79,33 @@ class Precomputed:
             else:
                 scaled.append(_multiply(gradient, factor, _memory_for(gradient, dtype)))
         return scaled
+
+
+def take(ctx: Any) -> Precomputed | None:
+    """Take what this backward asks for from `ctx.precomputed`, if all of that is there.
+
+    A zero-bubble pipeline asks for dX, and in a later backward for the head's gradients.
+    """
+    whole, ctx.precomputed = ctx.precomputed, None
+    if whole is None or torch.compiler.is_compiling():
+        return whole if whole is None or whole.holds is None else None
+    if whole.holds is None and not _compat.keeps_graph():
+        return whole
+    needed = ctx.needs_input_grad[:3]
+    of_input, *of_head = (
+        is_needed and _compat.is_asked_for(ctx.next_functions[at][0])
+        for at, is_needed in enumerate(needed)
+    )
+    asked = (of_input, *(x and any(of_head) for x in needed[1:]))
+    if whole.holds is None and asked == needed:
+        return whole
+    pairs = list(zip(whole.holds or needed, asked, strict=True))
+    if any(is_asked and not is_held for is_held, is_asked in pairs):
+        return None
+    rest = tuple(is_held and not is_asked for is_held, is_asked in pairs)
+    if any(rest) and _compat.keeps_graph():
+        ctx.precomputed = whole.part(rest)
+    return whole.part(asked)
 
 
 def _multiply(gradient: Tensor, factor: Tensor, out: Tensor) -> Tensor:
