@@ -43,6 +43,7 @@ class BaseOptions:
     vocab: int = 0  # of all ranks
     largest_shard: int = 0
     smallest_shard: int = 0
+    sequence_parallel: bool = False  # a rank needs dX only for its own slice of the tokens
 
     @property
     def has_budget(self) -> bool:

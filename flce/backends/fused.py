@@ -47,7 +47,7 @@ class FusedScratch(NamedTuple):
 class FusedSteps(TiledSteps):
     def run(self, chunks: Iterable[range]) -> None:
         super().run(chunks)
-        if self.scratch.own.redo is not None:
+        if self.scratch.own.redo is not None and not self.plan.waits_to_redo:
             _Redo(self.plan, self.phase, self.scratch, self.steps).run(chunks)
 
     def chosen_splits(self) -> Array:

@@ -43,6 +43,7 @@ class PhaseSteps(abc.ABC):
         if phase.with_dgrad:
             self.dgrad(last)
         self.finish_dgrad()
+        self.send_dgrad()
         if phase.wgrad_classes and not phase.saves_exps:
             self.wgrad(phase.wgrad_classes)
 
@@ -55,6 +56,7 @@ class PhaseSteps(abc.ABC):
             if own := range(classes.start, min(classes.stop, phase.wgrad_classes.stop)):
                 self.wgrad(own)
         self.finish_dgrad()
+        self.send_dgrad()
 
     def weight_rows(self, classes: range) -> Array:
         """Return where the phase adds up the dW of some classes."""
@@ -86,6 +88,10 @@ class PhaseSteps(abc.ABC):
     @abc.abstractmethod
     def finish_dgrad(self) -> None:
         """Write the chunk's dX, if the phase makes one."""
+
+    @abc.abstractmethod
+    def send_dgrad(self) -> None:
+        """Start that dX on its way to other ranks, if this is the plan's `sending_phase`."""
 
     @abc.abstractmethod
     def wgrad(self, classes: range) -> None:

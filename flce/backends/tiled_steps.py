@@ -336,6 +336,11 @@ class TiledSteps(PhaseSteps):
             )
         )
 
+    def send_dgrad(self) -> None:
+        if self.phase is self.plan.sending_phase:
+            stop = self.tokens.stop if self.has_objective else self.places.stop
+            self.steps.append(host_call(Run.send_dgrad, RUN, stop))
+
     def dgrad_sums(self) -> SplitK:
         """Return where dgrad has left its result."""
         return self.split_k

@@ -58,6 +58,9 @@ def explain(
     arguments.apply_defaults()
     operands, checked, divisor = _CHECKS[of](**arguments.arguments)
     problem = Problem.of(operands, wanted_gradients(operands), checked)
+    if checked.sequence_parallel:  # the gathered input
+        hidden = operands.input.shape[-1]
+        problem = problem.with_operands(Layout.dense("input", operands.input.dtype, hidden))
     if divisor is not None:
         problem = problem.with_operands(Layout.dense("divisor", checked.loss_dtype))
     if "objective" in arguments.arguments:
@@ -66,7 +69,9 @@ def explain(
         plan = explain_call(problem)
     if divisor is not None:  # two launches make it a tensor
         plan = dataclasses.replace(plan, launches=plan.launches + 2)
-    if checked.shards and problem.wanted[0]:
+    if checked.sequence_parallel and problem.wanted[0]:
+        plan = _with_own_slice(plan)
+    elif checked.shards and problem.wanted[0]:
         shares = regions.count_shares(input, group_of(checked), options.get("whole_gradient"))
         plan = _with_shares(plan, shares)
     return plan
@@ -76,3 +81,9 @@ def _with_shares(plan: Plan, shares: int) -> Plan:
     part = "the whole of dX" if shares == 1 else f"1/{shares} of dX, to be summed above the call"
     reason = f"{plan.reason[:-1]}; each rank gets {part}."
     return dataclasses.replace(plan, reason=reason, launches=plan.launches + (shares > 1))
+
+
+def _with_own_slice(plan: Plan) -> Plan:
+    when = "chunk by chunk" if any(x.sending_phase for x in plan.passes) else "once it is whole"
+    reason = f"{plan.reason[:-1]}; dX is reduce-scattered {when}."
+    return dataclasses.replace(plan, reason=reason, launches=plan.launches + 1)

@@ -16,7 +16,11 @@ from flce.runtime.shards import gather
 
 
 def local_operands(
-    head: Head, target: Tensor, group: "dist.ProcessGroup | None", sizes: Sequence[int] | None
+    head: Head,
+    target: Tensor,
+    group: "dist.ProcessGroup | None",
+    sizes: Sequence[int] | None,
+    sequence_parallel: bool,
 ) -> tuple[Head, Tensor, "dist.ProcessGroup", dict[str, Any]]:
     """Return the head and the target as plain tensors, the group, and its fields of `Options`."""
     if not (dist.is_available() and dist.is_initialized()):
@@ -33,7 +37,8 @@ def local_operands(
         if sizes is not None:
             raise ValueError(f"a DTensor knows its shard_sizes; leave them out, got {sizes!r}")
         group, sizes = _layout_of(weight, group)
-        input, target = _whole("input", input, weight), _whole("target", target, weight)
+        local = _rows if sequence_parallel and is_dtensor(input) else _whole
+        input, target = local("input", input, weight), _whole("target", target, weight)
         weight, bias = _rows("linear_weight", weight, weight), _rows("linear_bias", bias, weight)
     else:
         group = group or _compat.default_group()
@@ -54,6 +59,7 @@ def local_operands(
         "vocab": sum(sizes),
         "largest_shard": max(sizes),
         "smallest_shard": min(sizes),
+        "sequence_parallel": sequence_parallel,
     }
     return Head(input, weight, bias), target, group, layout
 

@@ -8,7 +8,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from flce.operands import Head
-from flce.ops import autograd, linear_cross_entropy, linear_logprobs, linear_objective, regions
+from flce.ops import (
+    autograd,
+    checks,
+    linear_cross_entropy,
+    linear_logprobs,
+    linear_objective,
+    regions,
+    token_slices,
+)
 from flce.ops.autograd import Call
 from flce.ops.linear_logprobs import TokenScores
 from flce.ops.objective import Objective
@@ -21,7 +29,7 @@ from flce.options import Backend, ChunkSize, GradPrecision, MaxCounted, MaxScrat
 def vocab_parallel_linear_cross_entropy(
     input: Tensor, linear_weight: Tensor, target: Tensor, *,
     group: "dist.ProcessGroup | None" = ..., shard_sizes: Sequence[int] | None = ...,
-    whole_gradient: bool | None = ...,
+    whole_gradient: bool | None = ..., sequence_parallel: bool = ...,
     linear_bias: Tensor | None = ..., weight: Tensor | None = ..., reduction: Reduction = ...,
     ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
     softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
@@ -35,7 +43,7 @@ def vocab_parallel_linear_cross_entropy(
 def vocab_parallel_linear_cross_entropy(
     input: Tensor, linear_weight: Tensor, target: Tensor, *,
     group: "dist.ProcessGroup | None" = ..., shard_sizes: Sequence[int] | None = ...,
-    whole_gradient: bool | None = ...,
+    whole_gradient: bool | None = ..., sequence_parallel: bool = ...,
     linear_bias: Tensor | None = ..., weight: Tensor | None = ..., reduction: Reduction = ...,
     ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
     softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
@@ -48,7 +56,7 @@ def vocab_parallel_linear_cross_entropy(
 def vocab_parallel_linear_cross_entropy(
     input: Tensor, linear_weight: Tensor, target: Tensor, *,
     group: "dist.ProcessGroup | None" = ..., shard_sizes: Sequence[int] | None = ...,
-    whole_gradient: bool | None = ...,
+    whole_gradient: bool | None = ..., sequence_parallel: bool = ...,
     linear_bias: Tensor | None = ..., weight: Tensor | None = ..., reduction: Reduction = ...,
     ignore_index: int | None = ..., label_smoothing: float = ..., logit_scale: float = ...,
     softcap: float | None = ..., z_loss: float = ..., token_weights: Tensor | None = ...,
@@ -65,6 +73,7 @@ def vocab_parallel_linear_cross_entropy(
     group: "dist.ProcessGroup | None" = None,
     shard_sizes: Sequence[int] | None = None,
     whole_gradient: bool | None = None,
+    sequence_parallel: bool = False,
     linear_bias: Tensor | None = None,
     weight: Tensor | None = None,
     reduction: Reduction = "mean",
@@ -99,6 +108,8 @@ def vocab_parallel_linear_cross_entropy(
         whole_gradient: True gives each rank the whole gradient of `input`. False gives it a share,
             for the caller to add up over the group. None gives a share if `input` comes, through
             views and casts alone, from a region that adds it up, as Megatron's do.
+        sequence_parallel: `input` holds only this rank's equal slice of dimension 0, and gets that
+            slice's gradient. `target`, every other per-token argument and the results stay whole.
         linear_bias: Sharded like `linear_weight`.
         weight: The weights of all classes.
 
@@ -106,12 +117,12 @@ def vocab_parallel_linear_cross_entropy(
     """
     call = _check_shard(
         linear_cross_entropy.check, input, linear_weight, target, linear_bias, group, shard_sizes,
-        whole_gradient, weight=weight, token_weights=token_weights, divisor=divisor,
-        reduction=reduction, ignore_index=ignore_index, label_smoothing=label_smoothing,
-        logit_scale=logit_scale, softcap=softcap, z_loss=z_loss, return_stats=return_stats,
-        chunk_size=chunk_size, accum_dtype=accum_dtype, recompute=recompute, backend=backend,
-        max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
-        grad_samples=grad_samples,
+        whole_gradient, sequence_parallel, weight=weight, token_weights=token_weights,
+        divisor=divisor, reduction=reduction, ignore_index=ignore_index,
+        label_smoothing=label_smoothing, logit_scale=logit_scale, softcap=softcap, z_loss=z_loss,
+        return_stats=return_stats, chunk_size=chunk_size, accum_dtype=accum_dtype,
+        recompute=recompute, backend=backend, max_scratch=max_scratch, max_counted=max_counted,
+        grad_precision=grad_precision, grad_samples=grad_samples,
     )  # fmt: skip
     name = "vocab_parallel_linear_cross_entropy"
     return loss_or_stats(autograd.apply(name, linear_cross_entropy.OPERATOR, call))
@@ -125,6 +136,7 @@ def vocab_parallel_linear_logprobs(
     group: "dist.ProcessGroup | None" = None,
     shard_sizes: Sequence[int] | None = None,
     whole_gradient: bool | None = None,
+    sequence_parallel: bool = False,
     linear_bias: Tensor | None = None,
     ignore_index: int | None = -100,
     logit_scale: float = 1.0,
@@ -141,10 +153,10 @@ def vocab_parallel_linear_logprobs(
     """Compute `linear_logprobs`, with a head as in `vocab_parallel_linear_cross_entropy`."""
     call = _check_shard(
         linear_logprobs.check, input, linear_weight, target, linear_bias, group, shard_sizes,
-        whole_gradient, temperature=temperature, ignore_index=ignore_index, logit_scale=logit_scale,
-        softcap=softcap, entropy=entropy, chunk_size=chunk_size, backend=backend,
-        max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
-        grad_samples=grad_samples,
+        whole_gradient, sequence_parallel, temperature=temperature, ignore_index=ignore_index,
+        logit_scale=logit_scale, softcap=softcap, entropy=entropy, chunk_size=chunk_size,
+        backend=backend, max_scratch=max_scratch, max_counted=max_counted,
+        grad_precision=grad_precision, grad_samples=grad_samples,
     )  # fmt: skip
     name = "vocab_parallel_linear_logprobs"
     return TokenScores(*autograd.apply(name, linear_logprobs.OPERATOR, call)[:4])
@@ -159,6 +171,7 @@ def vocab_parallel_linear_objective(
     group: "dist.ProcessGroup | None" = None,
     shard_sizes: Sequence[int] | None = None,
     whole_gradient: bool | None = None,
+    sequence_parallel: bool = False,
     linear_bias: Tensor | None = None,
     ignore_index: int | None = -100,
     logit_scale: float = 1.0,
@@ -178,10 +191,11 @@ def vocab_parallel_linear_objective(
     """
     call = _check_shard(
         linear_objective.check, input, linear_weight, target, linear_bias, group, shard_sizes,
-        whole_gradient, objective=objective, per_row=per_row, temperature=temperature,
-        ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap, entropy=entropy,
-        chunk_size=chunk_size, backend=backend, max_scratch=max_scratch, max_counted=max_counted,
-        grad_precision=grad_precision, grad_samples=grad_samples,
+        whole_gradient, sequence_parallel, objective=objective, per_row=per_row,
+        temperature=temperature, ignore_index=ignore_index, logit_scale=logit_scale,
+        softcap=softcap, entropy=entropy, chunk_size=chunk_size, backend=backend,
+        max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
+        grad_samples=grad_samples,
     )  # fmt: skip
     return linear_objective.apply("vocab_parallel_linear_objective", call, objective, per_row)
 
@@ -195,12 +209,22 @@ def _check_shard(
     group: "dist.ProcessGroup | None",
     shard_sizes: Sequence[int] | None,
     whole_gradient: bool | None,
+    sequence_parallel: bool,
+    gathers: bool = True,
     **values: Any,
 ) -> Call:
+    checks.check_flag("sequence_parallel", sequence_parallel := checks.plain(sequence_parallel))
+    head = Head(input, linear_weight, linear_bias)
     head, target, group, layout = local_operands(
-        Head(input, linear_weight, linear_bias), target, group, shard_sizes
+        head, target, group, shard_sizes, sequence_parallel
     )
+    if sequence_parallel:
+        token_slices.check(head.input, target, group, whole_gradient)
+        whole = token_slices.gather if gathers else token_slices.as_if_gathered
+        head = head._replace(input=whole(head.input, group))
     call = check(head.input, head.weight, target, head.bias, **values, **layout)
+    if sequence_parallel:
+        return call
     shares = regions.count_shares(input, group, whole_gradient)
     divided = regions.with_gradient_divided(call.operands.input, shares)
     return call._replace(operands=call.operands._replace(input=divided))
@@ -212,6 +236,6 @@ def planning(check: Callable[..., Call]) -> Callable[..., Call]:
     def check_alone(**arguments: Any) -> Call:
         names = ("input", "linear_weight", "target", "shard_sizes")
         check_known_layout(*map(arguments.__getitem__, names))
-        return _check_shard(check, **arguments)
+        return _check_shard(check, **arguments, gathers=False)
 
     return check_alone

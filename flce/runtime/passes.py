@@ -104,6 +104,7 @@ class Run(NamedTuple):
     verdict: Callable[[Tensor], None] | None = None  # takes the final `excess_error`, for the host
     chunk_tokens: int = 0
     counted_by_chunk: tuple[int, ...] = ()
+    scatter: shards.ReduceScatter | None = None  # of dX, under sequence parallelism
 
     def objective_chunk(self, index: int) -> range:
         return range(self.tokens)[index * self.chunk_tokens :][: self.chunk_tokens]
@@ -115,6 +116,14 @@ class Run(NamedTuple):
     def report_error(self, index: int, excess_error: Tensor) -> None:
         if self.verdict is not None and self.objective_chunk(index).stop == self.tokens:
             self.verdict(excess_error)
+
+    def send_dgrad(self, stop: int) -> None:
+        """Start summing the dX of the tokens before a chunk's end.
+
+        Counted tokens only ever move to earlier chunks, and the others' rows are zero already.
+        """
+        assert self.scatter is not None
+        self.scatter.start(stop)
 
     def counted_in(self, places: range, objective_chunk: int | None = None) -> int:
         """Return how many of a chunk's first rows may count."""
@@ -183,8 +192,22 @@ class PassPlan:
 
     @property
     def waits_to_redo(self) -> bool:
-        """Whether the host decides on a redo, because the backend cannot do so on the device."""
-        return self.may_redo and not self.backend.reads_count
+        """Whether the host decides on a redo, because the backend cannot do so on the device.
+
+        Nor can it once an objective's dX is on its way to other ranks.
+        """
+        options = self.problem.options
+        sends = options.sequence_parallel and options.objective and not options.fp8
+        return self.may_redo and (sends or not self.backend.reads_count)
+
+    @functools.cached_property
+    def sending_phase(self) -> Phase | None:
+        """The phase that sends each chunk's dX to its owners at once, if nothing rewrites it."""
+        options = self.problem.options
+        may_rewrite = options.fp8 or (self.may_redo and not self.waits_to_redo)
+        if not options.sequence_parallel or may_rewrite or self.schedule == "sparse":
+            return None
+        return next((x.phase for x in reversed(self.phases) if x.phase.with_dgrad), None)
 
     @classmethod
     def empty(cls, problem: Problem, backend: Backend) -> "PassPlan":
@@ -224,7 +247,8 @@ class PassPlan:
     def launches(self, run: Run) -> int:
         if self.schedule == "empty":
             return sum(x.nbytes(0) > 0 for x in self.memory.outputs.values())
-        return len(self.memory.copies) + self.backend.launches(self, run) + len(self.memory.rounded)
+        around = len(self.memory.copies) + len(self.memory.rounded) + bool(self.sending_phase)
+        return around + self.backend.launches(self, run)
 
     @property
     def working_bytes(self) -> int:
@@ -312,10 +336,18 @@ def execute(plan: PassPlan, operands: Operands, run: Run, saved: Tensor | None =
     run = Run(run.tokens, run.most_counted, tensors, *run[3:])
     for name, buffer in memory.copies.items():
         run.view(buffer).view(tensors[name].shape).copy_(tensors[name])
+    options = plan.problem.options
+    if options.sequence_parallel and "grad_input" in made:
+        run = run._replace(scatter=shards.ReduceScatter(made["grad_input"], options))
+        if plan.sending_phase:
+            made["grad_input"].zero_()
     plan.backend.run(plan, run)
     tensors.clear()
-    if plan.problem.options.shards and "grad_input" in made:
-        shards.add_up(made["grad_input"], plan.problem.options)
+    if run.scatter is not None:
+        run.scatter.finish()
+        del run  # it would keep dX beside its rounded copy
+    elif options.shards and "grad_input" in made:
+        shards.add_up(made["grad_input"], options)
     for name, dtype in memory.rounded.items():
         made[name] = made[name].to(dtype)
     return Results(**made)

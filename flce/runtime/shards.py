@@ -3,6 +3,8 @@
 No collective here depends on data: their order and sizes follow from shapes and options.
 """
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -28,6 +30,34 @@ def gather_into(values: Tensor, out: Tensor, options: Options) -> None:
 
 def add_up(values: Tensor, options: Options) -> None:
     dist.all_reduce(values, group=group_of(options))
+
+
+class ReduceScatter:
+    """Sums each rank's slice of dX on that rank, while the pass goes on. It works in place."""
+
+    def __init__(self, grad_input: Tensor, options: Options) -> None:
+        self.rows, self.group = grad_input.view(-1, grad_input.shape[-1]), group_of(options)
+        self.started = 0  # rows
+        self.pending: list[Any] = []
+
+    def start(self, stop: int) -> None:
+        """Start on the rows before `stop`, which must be final."""
+        rows, group, first = self.rows, self.group, self.started
+        self.started = stop = max(first, min(stop, len(rows)))
+        if stop - first == len(rows):
+            own = rows.chunk(group.size())[group.rank()]
+            self.pending.append(dist.reduce_scatter_tensor(own, rows, group=group, async_op=True))
+            return
+        # Some rows are not every rank's in equal parts, so each owner gets a reduce of its own.
+        size = len(rows) // group.size()
+        for owner in range(group.size()):
+            if len(part := rows[max(first, owner * size) : min(stop, (owner + 1) * size)]):
+                self.pending.append(dist.reduce(part, group=group, async_op=True, group_dst=owner))
+
+    def finish(self) -> None:
+        self.start(len(self.rows))
+        for work in self.pending:
+            work.wait()
 
 
 def join_classes(own: Tensor, out: Tensor, options: Options) -> None:

@@ -228,6 +228,10 @@ class ChunkSteps(PhaseSteps, abc.ABC):
                 self.input_sums if tokens is self.tokens else self.input_sums.to(out.dtype)
             )
 
+    def send_dgrad(self) -> None:
+        if self.phase is self.compaction.plan.sending_phase:
+            self.compaction.run.send_dgrad(self.tokens.stop)
+
     def wgrad(self, classes: range) -> None:
         exps, add = self.exps[:, : len(classes)], self.tokens.start > 0
         if self.out.weight is not None:
