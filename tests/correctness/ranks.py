@@ -5,6 +5,7 @@ import multiprocessing
 import os
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 
+import pytest
 import torch
 import torch.distributed as dist
 from quick_interpreter import speed_up
@@ -57,3 +58,15 @@ class Ranks:
                 process.kill()
             pool.shutdown()
         self.pools = []
+
+
+def own_ranks(world):
+    """Return a fixture of ranks for one module, whose tests leave their processes changed."""
+
+    @pytest.fixture(scope="module")
+    def fixture(tmp_path_factory):
+        ranks = Ranks(lambda: tmp_path_factory.mktemp("ranks"), world)
+        yield ranks
+        ranks.stop()
+
+    return fixture

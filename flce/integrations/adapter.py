@@ -1,0 +1,62 @@
+"""What the adapters of the large trainers share: their options, and their way into a head."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from flce import FusionError, _compat
+from flce.ops import checks
+from flce.options import Options
+
+_OPTIONS = ("max_scratch", "max_counted", "grad_precision", "grad_samples", "chunk_size", "backend")
+# These hooks free a unit's weights. They take any tensor as its output.
+_SHARDING = ("torch.distributed.fsdp.", "megatron.core.distributed.")
+
+
+def checked_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Refuse a bad option when the job is set up, and not in its first step."""
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise TypeError(f"the options are {', '.join(_OPTIONS)}; got {', '.join(unknown)}")
+    options = checks.plain_values(**options)
+    checks.make_options(Options, torch.bfloat16, **options)
+    return options
+
+
+def check_parameters(function: Callable[..., Any], names: Iterable[str], release: str) -> None:
+    """Raise unless a trainer's function has exactly these parameters."""
+    found, expected = list(inspect.signature(function).parameters), list(names)
+    if found != expected:
+        raise ImportError(
+            f"flce knows {release}, where {name_of(function)} takes {expected}; "
+            f"the installed one takes {found}"
+        )
+
+
+def name_of(function: Any) -> str:
+    """Return a function's full name, by which an override is told from a trainer's own method."""
+    function = getattr(function, "func", function)  # of a partial
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    return f"{getattr(function, '__module__', None)}.{name}"
+
+
+@contextlib.contextmanager
+def with_method(head: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Replace a method of the head. It is then called as usual, so its wrapper gathers it."""
+    for hook in map(name_of, _compat.forward_hooks(head).values()):
+        if not hook.startswith(_SHARDING):
+            raise FusionError(
+                f"the LM head has the forward hook {hook}, which would get the loss in place of "
+                "the logits; remove it, or train without flce"
+            )
+    attributes = vars(head)
+    own = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = method
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(own)
