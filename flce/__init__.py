@@ -1,7 +1,7 @@
 """Fused loss kernels for language-model training."""
 
-from flce.lazy.gradient import FusionError
-from flce.lazy.patch import patch, unpatch
+from flce.lazy.errors import FusionError
+from flce.lazy.patch import lazy_logits, patch, unpatch
 from flce.nn import CrossEntropyLoss, JSDLoss, LinearCrossEntropyLoss, LinearJSDLoss
 from flce.ops.cross_entropy import cross_entropy
 from flce.ops.explain import explain
@@ -31,6 +31,7 @@ __all__ = [
     "cross_entropy",
     "explain",
     "jsd",
+    "lazy_logits",
     "linear_cross_entropy",
     "linear_jsd",
     "linear_logprobs",

@@ -337,3 +337,37 @@ def is_asked_for(node: Any) -> bool:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # for a leaf whose gradient autograd.grad returns
         return True
+
+
+# Lazy logits outside a model's forward
+
+backward_id = torch._C._current_graph_task_id
+has_subclass_functions = torch._C._is_torch_function_enabled
+
+
+def is_view_of(tensor: Tensor, other: Tensor) -> bool:
+    return torch._C._is_alias_of(tensor, other)  # type: ignore[attr-defined]
+
+
+def refuse_pointer(tensor: Tensor) -> None:
+    """Make C++ code raise where it would otherwise get a null pointer to the tensor's values."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def fsdp_may_free(weight: Tensor) -> bool:
+    """FSDP1 gathers a view of a flat parameter. FSDP2 marks no tensor, so look for any unit."""
+    if getattr(weight._base, "_is_flat_param", False) or hasattr(weight, "_fsdp_flattened"):
+        return True
+    states = sys.modules.get("torch.distributed._composable_state")
+    return states is not None and len(states._module_state_mapping) > 0
+
+
+def may_write(function: Any) -> bool:
+    """Return whether this is a registered operator that changes an argument in place."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return any(may_write(getattr(function, name)) for name in function.overloads())
+    return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable
+
+
+def is_operator(function: Any) -> bool:
+    return isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OperatorBase)

@@ -5,8 +5,10 @@ wrappers have all been applied to the operands that arrive here.
 """
 
 import contextlib
+import dataclasses
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,12 +18,18 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from flce import _compat
-from flce.lazy.formula import LinearTerm
-from flce.lazy.gradient import FusionError, refuse
-from flce.lazy.logits import CallState, LazyLogits, latest, refuse_operation
-from flce.ops.sharded_heads import is_dtensor
+from flce.lazy.distributed import project_any
+from flce.lazy.errors import FusionError, NeedsValues
+from flce.lazy.fallback import as_real, current
+from flce.lazy.logits import LazyLogits, lazy_among
+from flce.lazy.state import CallState, Policy
 
+# The model's attribute that holds `patch`'s arguments. It is a plain dict, so that it pickles.
+SETTINGS = "_flce_settings"
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _hooking = threading.Lock()
+# For each head whose last call was in a checkpoint, how its recompute must capture it again.
+_checkpointed: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
 class _Running(threading.local):
@@ -33,71 +41,96 @@ _running = _Running()
 
 
 class _InPlaceOfLinear(TorchFunctionMode):
-    def __init__(self, project: Callable[..., Tensor], outer_hooks: Any) -> None:
+    def __init__(self, project: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.project, self.outer_hooks = project, outer_hooks
+        self.project, self.outer_hooks = project, _compat.saved_tensor_hooks()
 
     @_compat.disable_dynamo
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if function in _MATMULS and not kwargs and _is_transposed_matrix(args[1]):
+            function, args = _compat.NATIVE_LINEAR, (args[0], args[1].T)
         function = self.project if function is _compat.NATIVE_LINEAR else function
         if _compat.saved_tensor_hooks() == self.outer_hooks:
             return function(*args, **kwargs or {})
-        # Bypass a checkpoint around the head. Its recompute would make real logits, and so save
+        # Bypass a checkpoint inside the head. Its recompute would make real logits, and so save
         # different tensors than this forward does.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             return function(*args, **kwargs or {})
 
 
-class Capture:
-    """One call of a patched model, on one thread."""
+def _is_transposed_matrix(operand: Any) -> bool:
+    return type(operand) is Tensor and operand.ndim == 2 and operand.stride(0) == 1
 
-    def __init__(self, model: nn.Module, state: CallState) -> None:
-        self.model, self.head, self.state = model, head_of(model), state
-        self.copy_weight = _may_free_weight(model, self.head)
-        self.outer_hooks = _compat.saved_tensor_hooks()
+
+class Capture:
+    """One call of a patched model, or a checkpoint's recompute of its head, on one thread."""
+
+    def __init__(
+        self, model: nn.Module | None, head: nn.Module, state: CallState, copy_weight: bool
+    ) -> None:
+        self.model, self.head, self.state, self.copy_weight = model, head, state, copy_weight
+        self.obstacle: str | None = None  # why the last `F.linear` was computed
         self.head_was_called, self.exits = False, contextlib.ExitStack()
 
+    @classmethod
+    def of(cls, model: nn.Module, state: CallState) -> "Capture":
+        add_hooks(model)  # on every call, since resizing or a new adapter replaces the head
+        head = head_of(model)
+        return cls(model, head, state, _may_free_weight(model, head))
+
     def start(self) -> None:
-        add_hooks(self.model)  # on every call, since resizing or a new adapter replaces the head
         self.outer, _running.capture = _running.capture, self
+        self.state.inside_forward = True
 
     def stop(self) -> None:
         self.exits.close()
         _running.capture = self.outer
+        self.state.inside_head = False
+        self.state.inside_forward = self.model is None  # a recompute goes on inside its forward
 
     def _project(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if _compat.in_functorch_transform():
-            refuse("flce.patch does not support torch.func's transforms")
-        input = latest(input)
-        if isinstance(input, LazyLogits):
-            input = input.compute()
-        if weight.ndim != 2 or isinstance(weight, LazyLogits):
-            return _compat.NATIVE_LINEAR(input, weight, bias)
-        _check_plain("weight", weight)
-        if bias is not None:
-            _check_plain("bias", bias)
-        return LazyLogits.of(LinearTerm.of(input, weight, bias, self.copy_weight), self.state)
+        if isinstance(input := current(input), LazyLogits):
+            input = as_real(input)  # it was an inner layer
+        try:
+            if not lazy_among((weight, bias)):
+                copies = self.copy_weight or (self.state.leaves and _compat.fsdp_may_free(weight))
+                return project_any(input, weight, bias, self.state, copies)
+        except NeedsValues as error:
+            self.obstacle = str(error)
+        return _compat.NATIVE_LINEAR(input, weight, bias)
 
     @_compat.disable_dynamo
     def enter_head(self) -> None:
         self.head_was_called = self.state.inside_head = True
+        self.obstacle = self.state.materialized_for = None
+        if _compat.checkpoint_phase() == "forward":
+            _checkpointed[self.head] = dataclasses.replace(self.state), self.copy_weight
         self.exits.enter_context(_without_deepspeeds_linear())
-        self.exits.enter_context(_InPlaceOfLinear(self._project, self.outer_hooks))
+        self.exits.enter_context(_InPlaceOfLinear(self._project))
 
     @_compat.disable_dynamo
     def leave_head(self, output: Any) -> None:
         self.exits.close()
+        if self.model is None:
+            self.stop()
         self.state.inside_head = False
-        if output is None or isinstance(latest(output), LazyLogits):  # None after an exception
-            return
-        if self.state.materialized_for is not None:
-            refuse_operation(self.state.materialized_for)
-        refuse(
-            f"the LM head, a {type(self.head).__module__}.{type(self.head).__name__}, does not "
-            "return what F.linear makes; if it is quantized, leave it out of the quantization"
-        )
+        if output is None or any(x.memory.real is None for x in lazy_among(output)):
+            return  # None after an exception
+        cause = self.obstacle or "it does not return what F.linear makes"
+        if self.obstacle is None and self.state.materialized_for is not None:
+            cause = f"it applies {self.state.materialized_for} to the result of F.linear"
+        self.state.was_used = True
+        report_head(self.state.policy, self.head, cause)
+
+
+def report_head(policy: Policy, head: nn.Module, cause: str) -> None:
+    name = f"{type(head).__module__}.{type(head).__name__}"
+    message = f"the LM head, a {name}, cannot be fused, and computes the full logits: {cause}"
+    if policy.loss_options:
+        raise FusionError(policy.dropped(message))
+    policy.report(message, key="head")
 
 
 def is_capturing(model: nn.Module) -> bool:
@@ -107,10 +140,15 @@ def is_capturing(model: nn.Module) -> bool:
 
 
 def head_of(model: Any) -> nn.Module:
-    head = model.get_output_embeddings()
+    return _compat.uncompiled(_head_as_held(model))
+
+
+def _head_as_held(model: Any) -> nn.Module:
+    name = getattr(model, SETTINGS, {}).get("head")
+    head = model.get_output_embeddings() if name is None else model.get_submodule(name)
     if not isinstance(head, nn.Module):
-        refuse(f"the LM head must be a module, got {type(head).__name__}")
-    return _compat.uncompiled(head)
+        raise FusionError(f"the LM head must be a module, got {type(head).__name__}")
+    return head
 
 
 # These hooks stay on the head, and act only during a fused call on the current thread.
@@ -120,6 +158,19 @@ def head_of(model: Any) -> nn.Module:
 def _before_head(module: nn.Module, _: Any) -> None:
     if _running.capture is not None and _running.capture.head is module:
         _running.capture.enter_head()
+    elif not torch.compiler.is_compiling() and module in _checkpointed:
+        _repeat_capture(module)
+
+
+def _repeat_capture(head: nn.Module) -> None:
+    """A checkpoint's recompute must save the tensors that its forward did."""
+    if _compat.checkpoint_phase() == "recompute":
+        state, copy_weight = _checkpointed[head]
+        capture = Capture(None, head, dataclasses.replace(state), copy_weight)
+        capture.start()
+        capture.enter_head()
+    elif _compat.checkpoint_phase() == "forward":
+        del _checkpointed[head]
 
 
 def _after_head(module: nn.Module, _: Any, output: Any) -> None:
@@ -145,7 +196,7 @@ def add_hooks(model: Any) -> None:
             head.register_forward_pre_hook(_before_head)
         if _after_head not in _compat.forward_hooks(head).values():
             head.register_forward_hook(_after_head, prepend=True, always_call=True)
-        for module in model.get_output_embeddings().modules():
+        for module in _head_as_held(model).modules():
             if (call := _compat.compiled_call(module)) is not None:
                 name, eager = call
                 if not _has_eager_bypass(compiled := vars(module)[name]):
@@ -178,26 +229,6 @@ def _modules_between(model: nn.Module, head: nn.Module) -> list[nn.Module]:
             return path[1:]
         paths += [[*path, child] for child in path[-1].children()]
     return []
-
-
-def _check_plain(name: str, parameter: Tensor) -> None:
-    kind = type(parameter)
-    if is_dtensor(parameter):
-        raise FusionError(
-            "flce.patch needs the whole LM head, got a DTensor even in the head's own forward; "
-            "under tensor parallelism, call flce.vocab_parallel_linear_cross_entropy"
-        )
-    overriders = [
-        base
-        for base in kind.__mro__
-        if base not in nn.Parameter.__mro__
-        and {"__torch_function__", "__torch_dispatch__"} & set(vars(base))
-    ]
-    if overriders:
-        refuse(
-            f"the LM head's {name} is a {kind.__name__}, which may have an F.linear of its own; "
-            "keep quantization off the head"
-        )
 
 
 @contextlib.contextmanager

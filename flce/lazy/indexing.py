@@ -6,48 +6,76 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flce.lazy.gradient import NeedsValues
+from flce.lazy.errors import NeedsValues
 
 
-def split_index(index: Any, shape: torch.Size, device: torch.device) -> tuple[list[Any], int]:
-    """Return the index of the tokens, and the number of leading classes that it selects."""
+def split_index(index: Any, shape: torch.Size, axis: int) -> tuple[list[Any], Any, int | None]:
+    """Return the index of the tokens, that of the classes, and their new axis or None for last.
+
+    The classes get a slice, or a tensor of ids.
+    """
+    parts = _whole_index(index, shape)
+    if axis == len(shape) - 1:
+        if parts[-1] is None or isinstance(parts[-1], bool) or _dimensions(parts[-1]) != 1:
+            raise NeedsValues(f"an index that ends in {type(parts[-1]).__name__}")
+        classes, new_axis = parts.pop(), None
+    elif all(isinstance(part, slice) or type(part) is int for part in parts):
+        classes = parts.pop(axis)
+        new_axis = sum(isinstance(part, slice) for part in parts[:axis])
+    else:
+        raise NeedsValues("an index of logits whose classes are not last")
+    are_ids = isinstance(classes, Tensor) and classes.dtype in (torch.int32, torch.int64)
+    if not (isinstance(classes, slice) or (are_ids and classes.ndim > 0)):
+        raise NeedsValues("an index of the classes")
+    return parts, classes, new_axis
+
+
+def assigned_classes(index: Any, shape: torch.Size, axis: int) -> Any:
+    """Return the part for the classes, of an index that selects all tokens."""
+    parts = _whole_index(index, shape)
+    if len(parts) != len(shape):
+        raise NeedsValues
+    classes = parts.pop(axis)
+    if not all(isinstance(part, slice) and part == slice(None) for part in parts):
+        raise NeedsValues("an assignment to some tokens")
+    return classes
+
+
+def makes_a_copy(parts: list[Any]) -> bool:
+    return any(isinstance(part, Tensor | bool) for part in parts)
+
+
+def moved(part: Any, device: Any) -> Any:
+    return part.to(device) if isinstance(part, Tensor) else part
+
+
+def _whole_index(index: Any, shape: torch.Size) -> list[Any]:
+    """Return the parts of an index, with slices for the dimensions that it leaves out."""
     if isinstance(index, list) and not all(isinstance(each, numbers.Integral) for each in index):
         raise NeedsValues("an index that is a list of indices")  # PyTorch may read it as a tuple
     given = index if isinstance(index, tuple) else (index,)
-    parts = [_plain(part, device) for part in given]
-    indexed = sum(map(_dimensions, parts))
-    if sum(part is ... for part in parts) > 1:
-        raise NeedsValues("an index with several ellipses")
+    parts = [_plain(part) for part in given]
+    ellipses = [at for at, part in enumerate(parts) if part is ...]
+    missing = len(shape) - sum(map(_dimensions, parts))
+    if len(ellipses) > 1 or missing < 0:
+        raise NeedsValues
     # To expand an ellipsis, PyTorch counts any mask but a tensor as one dimension.
     arrays = [part for part, own in zip(parts, given, strict=True) if not isinstance(own, Tensor)]
     if any(part is ... for part in parts[:-1]) and any(_dimensions(each) > 1 for each in arrays):
         raise NeedsValues("an index with an ellipsis and a mask that is not a tensor")
-    if indexed > len(shape):
-        raise NeedsValues(f"an index of {indexed} dimensions")
-    if indexed == len(shape) and parts[-1] is ...:
-        parts.pop()  # it stands for no dimension
-    last = slice(None)
-    reaches_the_classes = indexed == len(shape) or any(part is ... for part in parts)
-    if reaches_the_classes and parts[-1] is not ...:
-        last = parts.pop()
-    if not isinstance(last, slice) or last.indices(shape[-1])[::2] != (0, 1):
-        raise NeedsValues(f"the class index {last!r}")
-    return parts, last.indices(shape[-1])[1]
+    at = ellipses[0] if ellipses else len(parts)
+    return [*parts[:at], *[slice(None)] * missing, *parts[at + 1 :]]
 
 
-def makes_a_copy(parts: list[Any]) -> bool:
-    return any(isinstance(part, Tensor) and part.ndim > 0 for part in parts)
-
-
-def _plain(part: Any, device: torch.device) -> Any:
-    """Turn lists and arrays into tensors, as PyTorch does."""
+def _plain(part: Any) -> Any:
+    """Turn lists and arrays into tensors, and scalars into integers, as PyTorch does."""
     if part is None or part is ... or isinstance(part, slice | int):
         return part
     if isinstance(part, numbers.Integral):
         return int(part)
     is_empty_list = isinstance(part, list | tuple | range) and not part
     tensor = torch.as_tensor(part, dtype=torch.long if is_empty_list else None)
-    return tensor if tensor.is_cpu else tensor.to(device)
+    return int(tensor) if tensor.ndim == 0 and tensor.dtype in _INTEGERS else tensor
 
 
 def _dimensions(part: Any) -> int:
@@ -56,3 +84,6 @@ def _dimensions(part: Any) -> int:
         return 0
     is_mask = isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8)
     return part.ndim if is_mask else 1
+
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)

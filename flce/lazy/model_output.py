@@ -5,6 +5,7 @@ An output is changed in place where it can be, so it keeps its type and its othe
 
 import collections
 import dataclasses
+import enum
 import functools
 import types
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
@@ -12,25 +13,33 @@ from typing import Any
 
 from torch import Tensor
 
-from flce.lazy.gradient import FusionError
-from flce.lazy.logits import LazyLogits, latest
+from flce.lazy.errors import FusionError
+from flce.lazy.fallback import as_real, current
+from flce.lazy.logits import LazyLogits
 
 _STATISTICS = ("token_accuracy", "predicted_tokens")
 _LEAVES = (types.NoneType, int, float, str, bytes, Tensor, types.ModuleType)
 
 
-def without_lazy_logits(output: Any, with_logits: bool) -> Any:
-    """Replace lazy logits, at any depth, with real logits or None."""
-    return _Replacement(with_logits)(output)
+class Keep(enum.Enum):
+    """What a call returns as its logits."""
+
+    NONE = enum.auto()
+    LAZY = enum.auto()
+    REAL = enum.auto()
+
+
+def with_logits(output: Any, keep: Keep) -> Any:
+    """Replace the lazy logits, at any depth."""
+    return _Replacement(keep)(output)
 
 
 class _Replacement:
-    def __init__(self, with_logits: bool) -> None:
-        self.with_logits = with_logits
+    def __init__(self, keep: Keep) -> None:
+        self.keep = keep
         self.seen: dict[int, tuple[Any, Any]] = {}  # keeps objects alive, so no id is reused
 
     def __call__(self, value: Any) -> Any:
-        value = latest(value)
         if isinstance(value, _LEAVES) and not isinstance(value, LazyLogits):
             return value
         if id(value) not in self.seen:
@@ -43,7 +52,10 @@ class _Replacement:
 
     def _replaced(self, value: Any) -> Any:
         if isinstance(value, LazyLogits):
-            return value.compute() if self.with_logits else None
+            if self.keep is Keep.NONE:
+                return None
+            result = as_real(value) if self.keep is Keep.REAL else current(value)
+            return value if result is value else value.like_itself(result)
         if callable(value) and not dataclasses.is_dataclass(value):  # do not search modules
             return value
         is_sequence = isinstance(value, tuple | list | collections.deque)
@@ -101,8 +113,11 @@ def _build(kind: Any, items: Any, attributes: dict[str, Any]) -> Any:
 
 
 def holds_logits(output: Any) -> bool:
+    """Return whether it may: in a tuple, logits come first or follow the loss."""
     if isinstance(output, tuple | list):
-        return len(output) > 1 and isinstance(output[1], Tensor)
+        return any(isinstance(each, Tensor) and each.ndim > 1 for each in output[:2])
+    if isinstance(output, Tensor):
+        return output.ndim > 1
     return _items(output).get("logits", getattr(output, "logits", None)) is not None
 
 

@@ -11,15 +11,18 @@ import torch
 from torch import nn
 
 from flce import _compat
-from flce.lazy.capture import Capture, is_capturing
-from flce.lazy.gradient import refuse
-from flce.lazy.logits import CallState
-from flce.lazy.model_output import holds_logits, with_statistics, without_lazy_logits
+from flce.lazy.capture import SETTINGS, Capture, is_capturing
+from flce.lazy.errors import FusionError
+from flce.lazy.model_output import Keep, holds_logits, with_logits, with_statistics
+from flce.lazy.state import CallState, Policy
 
-# The model's attribute that holds `patch`'s arguments. It is a plain dict, so that it pickles.
-SETTINGS = "_flce_settings"
+_OWN_SETTINGS = ("loss_only", "head", "strict", "warned")
 _OPTIONS_CHANGING_OUTPUT = ("label_smoothing", "z_loss", "return_stats")
-_FOR_TRL = "TRL's trainers take flce through flce.integrations.trl.patch_trl."
+
+
+def policy_of(settings: dict[str, Any]) -> Policy:
+    options = {name: value for name, value in settings.items() if name not in _OWN_SETTINGS}
+    return Policy(options, settings.get("strict", False), settings.setdefault("warned", set()))
 
 
 def call_patched(
@@ -29,20 +32,23 @@ def call_patched(
     # If one patched forward wraps another, the outer one has already started the capture.
     if settings is None or is_capturing(model):
         return forward(*args, **kwargs)
-    with_logits = not (model.training or settings["loss_only"])
-    if with_logits and not any(settings[name] for name in _OPTIONS_CHANGING_OUTPUT):
-        return forward(*args, **kwargs)
     has_labels = _labels(model, args, kwargs) is not None
-    if not has_labels and kwargs.get("shift_labels") is None:
-        _warn_of_full_logits(model)
+    has_targets = has_labels or kwargs.get("shift_labels") is not None
+    is_training = model.training and torch.is_grad_enabled()
+    skips = kwargs.get("skip_logits")
+    if skips is None:
+        skips = model.training or settings["loss_only"]
+    keep = Keep.NONE if has_targets and skips else Keep.LAZY if is_training else Keep.REAL
+    has_options = has_targets and any(settings[name] for name in _OPTIONS_CHANGING_OUTPUT)
+    if keep is Keep.REAL and not has_options:
         return forward(*args, **kwargs)
 
-    capture = _start(model, forward, args, kwargs, settings)
+    capture = _start(model, forward, args, kwargs, settings, has_labels, has_targets)
     try:
         output = forward(*args, **kwargs)
     finally:
         _stop(capture)
-    return _finish(capture, forward, output, with_logits, has_labels)
+    return _finish(capture, model, forward, output, keep, has_labels)
 
 
 def _labels(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -56,15 +62,6 @@ def _by_name(model: nn.Module, args: tuple[Any, ...]) -> dict[str, Any]:
     return dict(zip(names, args, strict=False))
 
 
-def _warn_of_full_logits(model: nn.Module) -> None:
-    if model.training and torch.is_grad_enabled():
-        _warn(
-            "a training call without labels computes the full logits. Trainer withholds them "
-            "under compute_loss_func, and under label_smoothing_factor, for which flce.patch "
-            f"has label_smoothing. {_FOR_TRL}"
-        )
-
-
 # torch.compile breaks its graph at the next three functions, so it never guards on per-call state.
 
 
@@ -75,9 +72,16 @@ def _start(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     settings: dict[str, Any],
+    has_labels: bool,
+    has_targets: bool,
 ) -> Capture:
-    state = CallState({name: value for name, value in settings.items() if name != "loss_only"})
-    for function in filter(_can_skip_logits, _functions(forward)):
+    state = CallState(
+        policy_of(settings), leaves=not has_labels or kwargs.get("skip_logits") is False
+    )
+    takers = list(filter(_can_skip_logits, _functions(forward))) if has_targets else []
+    if has_targets and not takers:
+        kwargs.pop("skip_logits", None)  # it is honoured here, and the model does not know it
+    for function in takers:
         kwargs["skip_logits"] = False  # Liger's forward then calls the head, as the model's does
         if _module_of(function).startswith("liger_kernel."):
             # Some of Liger's forwards then drop these two arguments, or need `labels` for a loss.
@@ -85,7 +89,7 @@ def _start(
             state.divisor = kwargs.get("num_items_in_batch")
             if kwargs.get("labels") is None and "labels" not in _by_name(model, args):
                 kwargs["labels"] = state.target
-    capture = Capture(model, state)
+    capture = Capture.of(model, state)
     capture.start()
     return capture
 
@@ -97,32 +101,50 @@ def _stop(capture: Capture) -> None:
 
 @_compat.disable_dynamo
 def _finish(
-    capture: Capture, forward: Callable[..., Any], output: Any, with_logits: bool, has_labels: bool
+    capture: Capture,
+    model: nn.Module,
+    forward: Callable[..., Any],
+    output: Any,
+    keep: Keep,
+    has_labels: bool,
 ) -> Any:
-    name, state = type(capture.model).__name__, capture.state
+    name, state = type(model).__name__, capture.state
     if not capture.head_was_called:
-        if has_labels and holds_logits(output):
-            refuse(f"{name} makes its logits without calling its LM head")
-        _warn(
-            f"the forward from {_origin(forward)} never calls the LM head, so its own loss runs, "
-            f"without the options of flce.patch. {_FOR_TRL}"
-        )
+        _report_bypass(state.policy, name, forward, output)
         return output
-    if not (state.losses or has_labels):  # most models take no loss from shift_labels alone
-        _warn_of_full_logits(capture.model)
-        return without_lazy_logits(output, with_logits=True)
-    if not state.losses:
-        refuse(f"{name} was given labels, but takes no F.cross_entropy of its logits")
-    is_bare = not (capture.model.training or with_logits or state.options["return_stats"])
+    has_loss = state.losses or (has_labels and state.was_used)
+    if (has_loss or state.was_differentiated) and not state.losses:
+        cause = f"{name} takes no cross_entropy of its lazy logits"
+        if state.policy.loss_options:
+            raise FusionError(state.policy.dropped(cause))
+        if has_loss and state.policy.options["return_stats"]:
+            raise FusionError(f"{cause}, so return_stats=True has nothing to return")
+    if keep is Keep.NONE and not has_loss:  # the caller will take one
+        keep = Keep.LAZY if model.training and torch.is_grad_enabled() else Keep.REAL
+    is_bare = keep is Keep.NONE and not (model.training or state.policy.options["return_stats"])
     if is_bare and _trainer_wants_predictions():
         _warn(
             "under loss_only=True there are no logits, so Trainer gets no predictions. Patch with "
             "return_stats=True for the predicted tokens, or without loss_only for the logits."
         )
-    output = without_lazy_logits(output, with_logits)
+    output = with_logits(output, keep)
     if state.predictions is None:
         return output
     return with_statistics(output, *state.predictions)
+
+
+def _report_bypass(policy: Policy, name: str, forward: Callable[..., Any], output: Any) -> None:
+    if holds_logits(output):
+        cause = f"{name} computes the full logits without calling its LM head"
+        if policy.loss_options:
+            raise FusionError(policy.dropped(cause))
+        policy.report(f"{cause}; flce.lazy_logits can take the place of that product")
+    elif torch.is_grad_enabled() or policy.loss_options:
+        _warn(
+            f"the forward from {_origin(forward)} never calls the LM head, so its own loss runs, "
+            "without the options of flce.patch. TRL's trainers take flce through "
+            "flce.integrations.trl.patch_trl."
+        )
 
 
 def _warn(message: str) -> None:

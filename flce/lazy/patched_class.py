@@ -12,17 +12,17 @@ from typing import Any
 
 from torch import nn
 
-from flce.lazy.capture import add_hooks, remove_hooks
-from flce.lazy.patched_call import SETTINGS, call_patched
+from flce.lazy.capture import SETTINGS, add_hooks, remove_hooks
+from flce.lazy.patched_call import call_patched
 
 _OWN_CLASS = "_flce_own_class"
 _OLD_ATTRIBUTE = "_flce_forward"
 
 
 def install(model: nn.Module, settings: dict[str, Any]) -> None:
+    vars(model)[SETTINGS] = settings
     add_hooks(model)
     _take_patched_class(model)
-    vars(model)[SETTINGS] = settings
     if "forward" in vars(model):
         model.forward = vars(model)["forward"]  # the patched __setattr__ wraps it
 

@@ -10,13 +10,10 @@ from tiny_models import VOCAB, make_inputs, make_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flce
-from flce.lazy.formula import LinearTerm
-from flce.lazy.logits import CallState, LazyLogits
 
 
 def lazy_linear(hidden, weight, bias=None, **options):
-    state = CallState({"label_smoothing": 0.0, "return_stats": False, **options})
-    return LazyLogits.of(LinearTerm.of(hidden, weight, bias), state)
+    return flce.lazy_logits(hidden, weight, bias, **{"strict": True, **options})
 
 
 def cross_entropy(logits, labels):

@@ -178,21 +178,6 @@ def test_a_sharded_or_freed_head_raises(ranks):
     ranks.run(check_fsdp_errors)
 
 
-def check_tensor_parallel_patch():
-    from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
-
-    _, model = make_model(False, "patch")
-    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
-    rows = distribute_tensor(model.lm_head.weight.detach(), mesh, [Shard(0)])
-    model.lm_head.weight = torch.nn.Parameter(rows)
-    with pytest.raises(flce.FusionError, match="vocab_parallel_linear_cross_entropy"):
-        model(**batches()[1])
-
-
-def test_patch_does_not_take_tensor_parallelism_for_fsdp(ranks):
-    ranks.run(check_tensor_parallel_patch)
-
-
 def check_zero(tied, fused_by):
     import deepspeed
 

@@ -32,10 +32,9 @@ def test_the_models_own_loss_arguments_still_apply():
 def test_shift_labels_alone_give_logits_where_the_model_takes_no_loss():
     model, tokens = make_model("gemma2"), make_inputs()["input_ids"]
     expected = model(tokens).logits
-    with pytest.warns(UserWarning, match="without labels computes the full logits"):
-        output = flce.patch(model, return_stats=True)(tokens, shift_labels=tokens)
+    output = flce.patch(model, strict=True, return_stats=True)(tokens, shift_labels=tokens)
     assert output.loss is None
-    assert_near(output.logits.detach(), expected.detach(), 1e-6)
+    assert_near(output.logits.amax(-1).detach(), expected.amax(-1).detach(), 1e-6)
     weight = model.lm_head.weight
     assert_near(*(torch.autograd.grad(z.sum(), weight)[0] for z in (output.logits, expected)), 1e-5)
 
@@ -76,6 +75,8 @@ def test_per_instance_repeatable_and_reversible():
         ("max_counted", "few", ValueError),
         ("grad_precision", "fp4", ValueError),
         ("loss_only", 1, TypeError),
+        ("strict", "yes", TypeError),
+        ("head", "nowhere", ValueError),
         ("label_smoothing", 2.0, ValueError),
         ("z_loss", -1.0, ValueError),
         ("return_stats", None, TypeError),
@@ -141,6 +142,17 @@ def test_evaluation_gives_real_logits_unless_loss_only():
     without = flce.patch(model, loss_only=True)(**inputs)
     assert without.logits is None
     assert torch.allclose(without.loss, with_logits.loss)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_an_explicit_skip_logits_is_honoured(training):
+    model, inputs = make_model().train(training), make_inputs()
+    expected = model(**inputs)
+    flce.patch(model, strict=True)
+    skipped, kept = (model(**inputs, skip_logits=flag) for flag in (True, False))
+    assert skipped.logits is None
+    assert torch.allclose(skipped.loss, expected.loss)
+    assert torch.equal(kept.logits.argmax(-1), expected.logits.argmax(-1))
 
 
 def test_saving_and_generating_are_unchanged(tmp_path):

@@ -1,7 +1,8 @@
-"""Heads with behaviour of their own are honoured or refused, never dropped."""
+"""Heads with behaviour of their own keep it: fused, or else on real logits."""
 
 import contextlib
 import copy
+import warnings
 
 import pytest
 import torch
@@ -115,11 +116,13 @@ def test_a_head_in_a_checkpoint_of_its_own(head):
     assert_fused_like_stock(flce.patch(model))
 
 
-def test_torch_func_is_refused():
-    model, inputs = flce.patch(make_model()), make_inputs()
+def test_torch_func_gets_real_logits():
+    model, inputs = make_model(), make_inputs()
     loss = torch.func.grad(lambda own: torch.func.functional_call(model, own, (), inputs).loss)
-    with pytest.raises(flce.FusionError, match=r"torch\.func"):
-        loss(dict(model.named_parameters()))
+    expected = loss(dict(model.named_parameters()))["lm_head.weight"]
+    flce.patch(model)
+    with pytest.warns(UserWarning, match=r"torch\.func"):
+        assert torch.equal(loss(dict(model.named_parameters()))["lm_head.weight"], expected)
 
 
 def test_a_head_of_several_layers():
@@ -191,30 +194,50 @@ def on_the_gradient(change):
     return on_the_output(lambda logits: logits.register_hook(change) and None)
 
 
+def assert_like_stock(model, cause):
+    """The model computes its logits, and says why once. Under `strict` it raises."""
+    inputs = make_inputs()
+    with pytest.raises(flce.FusionError, match=f"{cause}.*strict=True"):
+        step(flce.patch(model, strict=True), inputs)
+    assert type(F.linear(torch.ones(1, 2), torch.ones(3, 2))) is torch.Tensor
+    with pytest.warns(UserWarning, match=cause) as caught:
+        (output, gradients), _ = step(flce.patch(model), inputs), step(model, inputs)
+    assert sum("flce" in str(each.message) for each in caught) == 1
+    stock_output, stock_gradients = step(flce.unpatch(model), inputs)
+    assert_near(output.loss.detach(), stock_output.loss.detach(), 1e-5)
+    assert_near(gradients, stock_gradients, 1e-4)
+
+
 @pytest.mark.parametrize(
     ("install", "cause"),
     [
-        (on_the_output(lambda logits: logits.clamp(-1, 1)), "applies clamp to the logits"),
-        (on_the_output(lambda logits: print(logits.data.max())), "applies max to the logits"),
-        (on_the_output(Reversal.apply), "applies neg to the gradient"),
-        (on_the_output(StraightThrough.apply), "an autograd Function of its own"),
-        (on_the_gradient(lambda gradient: 2 * gradient), "applies mul to the gradient"),
-        (on_the_gradient(lambda gradient: gradient + gradient), "applies add to the gradient"),
-        (on_the_gradient(lambda gradient: torch.zeros(gradient.shape)), "replaces the gradient"),
-        (
-            lambda head: head.register_full_backward_pre_hook(lambda _, of: (of[0] / 2,)),
-            "applies div to the gradient",
-        ),
+        (on_the_output(lambda logits: logits.clamp(-1, 1)), "clamp"),
+        (on_the_output(lambda logits: print(logits.data.std())), "std"),
+        (on_the_output(Reversal.apply), "the backward of Reversal"),
+        (on_the_output(StraightThrough.apply), "the backward of StraightThrough"),
+        (on_the_gradient(lambda gradient: 2 * gradient), "register_hook"),
+        (on_the_gradient(lambda gradient: torch.ones(gradient.shape)), "register_hook"),
     ],
 )
-def test_a_hook_that_needs_values_is_refused_and_leaves_nothing_behind(install, cause):
+def test_a_hook_that_needs_values_gets_them(install, cause):
+    model = make_model()
+    install(model.lm_head)
+    assert_like_stock(model, cause)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda gradient: gradient / 2, "applies div to"),
+        (lambda gradient: gradient + gradient, "applies add to"),
+        (lambda gradient: torch.zeros(gradient.shape), "replaces"),
+    ],
+)
+def test_a_modules_hook_that_needs_the_gradient_of_the_logits_is_refused(change, cause):
     model = flce.patch(make_model())
-    handle = install(model.lm_head)
-    with pytest.raises(flce.FusionError, match=f"{cause}.*unpatch"):
+    model.lm_head.register_full_backward_pre_hook(lambda _, of: (change(of[0]),))
+    with pytest.raises(flce.FusionError, match=f"{cause} the gradient"):
         step(model, make_inputs())
-    handle.remove()
-    assert type(F.linear(torch.ones(1, 2), torch.ones(3, 2))) is torch.Tensor
-    assert_fused_like_stock(model)
 
 
 class Rounding(torch.nn.Parameter):
@@ -230,24 +253,64 @@ class Tagged(torch.nn.Parameter):
     pass
 
 
-def test_a_weight_subclass_is_refused_only_if_it_has_operations_of_its_own():
-    model = flce.patch(make_model())
+def test_a_weight_subclass_is_fused_unless_it_has_operations_of_its_own():
+    model = make_model()
     model.lm_head.weight = Rounding(model.lm_head.weight.data)
-    with pytest.raises(flce.FusionError, match="weight is a Rounding"):
-        model(**make_inputs())
+    assert_like_stock(model, "weight is a Rounding")
     model.lm_head.weight = Tagged(torch.randn(VOCAB, 32))
-    assert_fused_like_stock(model)
+    assert_fused_like_stock(flce.patch(model))
 
 
 @pytest.mark.parametrize(
     ("forward", "cause"),
     [
-        (lambda hidden, weight: hidden @ weight.T, "does not return what F.linear makes"),
-        (lambda hidden, weight: F.linear(hidden, weight).relu(), "applies relu"),
+        (lambda x, w: torch.einsum("bth,vh->btv", x, w), "does not return what F.linear makes"),
+        (lambda x, w: F.linear(x, w).relu(), "applies relu"),
     ],
 )
-def test_a_head_that_is_no_linear_layer_is_refused(forward, cause):
-    model = flce.patch(make_model())
+def test_a_head_that_is_no_linear_layer_computes_its_logits(forward, cause):
+    model = make_model()
     model.lm_head.forward = lambda hidden: forward(hidden, model.lm_head.weight)
-    with pytest.raises(flce.FusionError, match=cause):
-        model(**make_inputs())
+    assert_like_stock(model, cause)
+    with pytest.raises(flce.FusionError, match=f"{cause}.*leave out flce's z_loss"):
+        step(flce.patch(model, z_loss=0.1), make_inputs())
+
+
+class Normalizing(torch.nn.Module):
+    def __init__(self, product):
+        super().__init__()
+        self.weight, self.product = torch.nn.Parameter(torch.randn(VOCAB, 32)), product
+
+    def forward(self, hidden):
+        if self.product == "in place":
+            self.weight.data = F.normalize(self.weight)
+            return F.linear(hidden, self.weight)
+        weight = self.weight / self.weight.norm(dim=1, keepdim=True)
+        return F.linear(hidden, weight) if self.product == "linear" else hidden @ weight.T
+
+
+@pytest.mark.parametrize("product", ["linear", "matmul", "in place"])
+def test_a_head_that_normalizes_its_weight(product):
+    model = make_model()
+    model.lm_head = Normalizing(product)
+    assert_fused_like_stock(flce.patch(model, strict=True))
+
+
+@pytest.mark.parametrize("kind", ["int8", "float8"])
+def test_torchaos_heads_are_reported_when_patch_is_called(kind):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 96))
+    if kind == "int8":
+        quantization = pytest.importorskip("torchao.quantization")
+        quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    else:
+        float8 = pytest.importorskip("torchao.float8")
+        float8.convert_to_float8_training(model, config=float8.Float8LinearConfig(emulate=True))
+    hidden = torch.randn(16, 32)
+    expected = model(hidden)
+    with pytest.raises(flce.FusionError, match="cannot be fused"):
+        flce.patch(model, head="1", strict=True)
+    with pytest.warns(UserWarning, match="cannot be fused"):
+        flce.patch(model, head="1")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "flce")
+        assert torch.equal(model(hidden), expected)

@@ -1,5 +1,6 @@
 """Logits are those of their operands at the head's call, whatever the model changes afterwards."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -114,21 +115,86 @@ LAYOUTS = {
 READS = [
     lambda z: F.cross_entropy(z, torch.arange(3)),
     lambda z: z * torch.ones(z.shape[-1]),
-    lambda z: (2 * z).compute(),
+    lambda z: (2 * z).cumsum(-1),
+    lambda z: z.logsumexp(-1),
+    lambda z: z.sum(-1),
 ]
 
 
+@pytest.mark.filterwarnings("ignore:flce")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 def test_each_read_notices_each_change_of_a_weight(layout, dtype):
     for change in CHANGES.values():
         weight = torch.nn.Parameter(LAYOUTS[layout](lambda *size: torch.randn(size, dtype=dtype)))
-        logits = lazy_linear(torch.randn(3, weight.shape[1], dtype=dtype), weight)[:, :10]
-        assert READS[0](logits).isfinite()
+        hidden = torch.randn(3, weight.shape[1], dtype=dtype)
+        unread = [lazy_linear(hidden, weight, strict=False)[:, :10] for _ in READS]
+        assert READS[0](lazy_linear(hidden, weight)).isfinite()
         change(weight)
-        for read in READS:
+        for read, logits in zip(READS, unread, strict=True):
             with pytest.raises(flce.FusionError, match="weight was changed in place"):
                 read(logits)
+
+
+@pytest.mark.filterwarnings("ignore:flce")
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("ignored", [False, True])
+def test_a_read_after_a_step_is_right_or_raises(change, ignored):
+    hidden = torch.randn(8, 16, device=DEVICE)
+    weight = torch.nn.Parameter(torch.randn(12, 16, device=DEVICE))
+    target = torch.tensor([5, -100 if ignored else 5] * 4, device=DEVICE)
+    logits, real = lazy_linear(hidden, weight, strict=False), F.linear(hidden, weight).detach()
+    F.cross_entropy(logits, target).backward()
+    CHANGES[change](weight)
+    reads = {
+        "argmax": lambda z: z.argmax(-1).float(),
+        "logsumexp": lambda z: z[2:].logsumexp(-1),
+        "loss": lambda z: F.cross_entropy(z, target),
+        "gather": lambda z: z[:, [5]],
+        "amax": lambda z: z.amax(-1),
+        "mean": lambda z: z.mean(),
+        "values": lambda z: z.sin(),
+    }
+    answered = set()
+    for name, read in reads.items():
+        with contextlib.suppress(flce.FusionError), torch.no_grad():
+            assert_near(read(logits), read(real), 1e-5, what=name)
+            answered.add(name)
+    assert answered >= ({"logsumexp", "argmax"} if not ignored and change != "freed" else set())
+    assert not answered & {"loss", "gather", "mean", "values"}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize("pieces", [1, 2])
+def test_the_input_of_a_trained_head_changed_before_the_loss(write, pieces):
+    hidden, weight = torch.randn(4, 16), torch.randn(12, 16, requires_grad=True)
+    logits, expected = (f(hidden, weight).chunk(pieces)[-1] for f in (lazy_linear, F.linear))
+    write(hidden)
+    with contextlib.suppress(flce.FusionError):
+        assert_near(logits.logsumexp(-1).detach(), expected.logsumexp(-1).detach(), 1e-5)
+
+
+@pytest.mark.parametrize("tokens", [4, 40])
+def test_a_weight_changed_between_two_pieces(tokens):
+    hidden, weight, target = torch.randn(tokens, 16), torch.randn(12, 16), torch.arange(2)
+    (first, second, *_), real = (
+        linear(hidden, weight).split(2) for linear in (lazy_linear, F.linear)
+    )
+    F.cross_entropy(first, target)
+    weight.data[1, 7] += 1
+    if tokens > 16:  # the weight was copied
+        assert_near(F.cross_entropy(second, target), F.cross_entropy(real[1], target), 1e-5)
+    else:
+        with pytest.raises(flce.FusionError, match="weight was changed in place"):
+            F.cross_entropy(second, target)
+
+
+def test_a_weight_changed_before_a_shared_backward():
+    weight = torch.randn(12, 16, requires_grad=True)
+    loss = sum(piece.logsumexp(-1) for piece in lazy_linear(torch.randn(4, 16), weight))
+    weight.data[5, 7] += 1
+    with pytest.raises(flce.FusionError, match="weight was changed in place"):
+        loss.backward()
 
 
 def test_a_nan_in_the_weight_is_no_change():

@@ -1,12 +1,13 @@
-"""Every architecture of transformers, shrunk: patched, it matches itself or is listed here."""
+"""Every architecture of transformers, shrunk: patched, it matches itself."""
 
 import inspect
 
 import pytest
 import torch
 import transformers
+from harness import assert_near
 from manual import ROOT
-from patched import assert_fused_like_stock, step
+from patched import step
 from tiny_models import SMALL, VOCAB, make_inputs
 from transformers.models.auto import modeling_auto
 
@@ -20,13 +21,10 @@ FAMILIES = {
     "masked": "MASKED_LM",
 }
 ALWAYS = ["vision-llava", "seq2seq-t5", "seq2seq-bart", "speech-whisper", "masked-bert"]
-# By class, with what the error must say. docs/transformers.md lists them.
-REFUSED = {
-    "FSMTForConditionalGeneration": "Embedding, does not return",
+# By class, with what the warning must say. docs/transformers.md lists them.
+NOT_FUSED = {
+    "FSMTForConditionalGeneration": "Embedding, cannot be fused",
     "MobileBertForMaskedLM": "without calling its LM head",
-    "NemotronH_Omni_Reasoning_V3": "without labels computes the full logits",
-    "ProphetNetForCausalLM": "applies transpose",
-    "ProphetNetForConditionalGeneration": "applies transpose",
 }
 
 MORE_SIZES = {
@@ -89,7 +87,7 @@ def architectures():
 
 @pytest.mark.filterwarnings("error:flce.patch")
 @pytest.mark.parametrize(("family", "kind", "name"), list(architectures()))
-def test_matches_or_is_known_to_refuse(family, kind, name):
+def test_it_matches_itself(family, kind, name):
     try:
         config, model_class = transformers.AutoConfig.for_model(kind), getattr(transformers, name)
         if model_class.config_class is not type(config):
@@ -98,19 +96,23 @@ def test_matches_or_is_known_to_refuse(family, kind, name):
             assert model_class(shrink(config)).num_parameters() < 3e7, "too large"
         model = model_class(config).float().train()
         inputs = inputs_for(family, model)
+        step(model, inputs)  # some layers initialize themselves in their first call
         output, gradients = step(model, inputs)
         assert output.loss.isfinite() & gradients.isfinite().all(), "not finite"
     except Exception as error:
         if f"{family}-{kind}" in ALWAYS:
             raise
         pytest.skip(f"does not train unpatched at this size: {type(error).__name__}")
-    if name not in REFUSED:
-        assert_fused_like_stock(flce.patch(model), inputs)
-        return
-    with pytest.raises((flce.FusionError, UserWarning), match=REFUSED[name]):
-        step(flce.patch(model), inputs)
+    if name in NOT_FUSED:
+        with pytest.warns(UserWarning, match=NOT_FUSED[name]):
+            ours, own_gradients = step(flce.patch(model), inputs)
+    else:
+        ours, own_gradients = step(flce.patch(model, strict=True), inputs)
+        assert type(ours.logits) is not torch.Tensor
+    assert_near(ours.loss.detach(), output.loss.detach(), 1e-5)
+    assert_near(own_gradients, gradients, 1e-4)
 
 
-def test_the_manual_lists_the_refusals():
+def test_the_manual_lists_those_that_are_not_fused():
     page = (ROOT / "docs" / "transformers.md").read_text("utf-8")
-    assert [name for name in REFUSED if name not in page] == []
+    assert [name for name in NOT_FUSED if name not in page] == []

@@ -36,8 +36,10 @@ def logged(trainer, name):
     return [entry[name] for entry in trainer.state.log_history if name in entry]
 
 
-def train(model, folder, **settings):
-    trainer = transformers.Trainer(model, arguments(folder, **settings), train_dataset=DATA)
+def train(model, folder, loss=None, **settings):
+    trainer = transformers.Trainer(
+        model, arguments(folder, **settings), train_dataset=DATA, compute_loss_func=loss
+    )
     trainer.train()
     return logged(trainer, "loss")
 
@@ -49,9 +51,28 @@ def test_a_run_with_accumulation_matches_the_unpatched_one(tmp_path):
     assert losses == pytest.approx(train(stock, tmp_path), rel=1e-4)
 
 
-def test_the_trainers_label_smoothing_does_not_turn_fusion_off_silently(tmp_path):
-    with pytest.warns(UserWarning, match="label_smoothing_factor.*has label_smoothing.*patch_trl"):
-        train(flce.patch(make_model()), tmp_path, label_smoothing_factor=0.1, max_steps=1)
+def own_loss(outputs, labels, num_items_in_batch):
+    logits = outputs.logits[:, :-1].transpose(1, 2)
+    total = torch.nn.functional.cross_entropy(logits, labels[:, 1:], reduction="sum")
+    return total / num_items_in_batch
+
+
+@pytest.mark.parametrize("settings", [{"loss": own_loss}, {"label_smoothing_factor": 0.1}])
+@pytest.mark.parametrize("architecture", ["phi", "gemma2"])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_loss_that_the_trainer_takes_itself(tmp_path, settings, architecture, bf16):
+    stock, settings = make_model(architecture), {**settings, "bf16": bf16, "optim": "sgd"}
+    model, before = copy.deepcopy(stock), stock.lm_head.weight.detach().clone()
+    losses = train(flce.patch(model, strict=True), tmp_path, **settings)
+    assert losses == pytest.approx(train(stock, tmp_path, **settings), rel=1e-2 if bf16 else 1e-4)
+    moves = [each.lm_head.weight.detach() - before for each in (model, stock)]
+    assert_near(*moves, 3e-2 if bf16 else 1e-3)
+
+
+def test_the_patchs_options_apply_under_compute_loss_func(tmp_path):
+    model = flce.patch(make_model(), strict=True, z_loss=0.1, label_smoothing=0.2)
+    losses = train(copy.deepcopy(model), tmp_path, own_loss)
+    assert losses == pytest.approx(train(model, tmp_path), rel=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["llama", "mamba", "prompt tuning"])
@@ -138,6 +159,13 @@ def test_ligers_forward_keeps_the_arguments_of_the_loss(family, given):
     expected = reference.cross_entropy(stock(tokens).logits, target, z_loss=0.1, divisor=50)
     assert output.logits is None
     assert_near(output.loss.detach(), expected.detach(), 1e-5)
+
+
+def test_ligers_skip_logits_in_evaluation_takes_flces_loss():
+    (model, stock), inputs = with_ligers_forward("llama"), make_inputs()
+    output = flce.patch(model, strict=True).eval()(**inputs, skip_logits=True)
+    assert output.logits is None
+    assert_near(output.loss.detach(), stock(**inputs).loss.detach(), 1e-5)
 
 
 def test_a_forward_with_a_loss_of_its_own_is_named(trl_utils):

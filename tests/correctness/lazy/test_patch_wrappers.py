@@ -3,11 +3,13 @@
 import functools
 import importlib.util
 import itertools
+import types
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from harness import assert_near
 from patched import HEADS
 from ranks import Ranks
@@ -36,6 +38,34 @@ def autocast(low):
     return torch.autocast("cpu", torch.bfloat16, enabled=low)
 
 
+def in_pieces(logits, target):
+    pairs = zip(logits.flatten(0, 1).split(5), target.flatten().split(5), strict=True)
+    return sum(F.cross_entropy(*pair, reduction="sum") for pair in pairs)
+
+
+def from_log_probabilities(logits, target):
+    logprobs = logits.float().log_softmax(-1).gather(-1, target.clamp(min=0)[..., None])[..., 0]
+    return -(logprobs * (target >= 0)).sum() + 0 * logits.argmax(-1).sum()
+
+
+LOSSES = {
+    "inside": None,
+    "outside": lambda logits, target: F.cross_entropy(logits.mT, target, reduction="sum"),
+    "pieces": in_pieces,
+    "gather": from_log_probabilities,
+    "values": lambda logits, target: in_pieces(logits[:, :].clamp_(-3, 3), target),
+}
+_loss = None  # on a rank, the one that the running test takes
+
+
+def with_its_loss(run, inputs):
+    if _loss is None:
+        return run(**inputs)
+    target, _ = inputs.pop("labels"), inputs.pop("num_items_in_batch", None)
+    output = run(**inputs)
+    return types.SimpleNamespace(loss=_loss(output.logits, target) / 7, logits=output.logits)
+
+
 def two_steps(run, model, backward=torch.Tensor.backward, clear=True):
     """Wrappers learn their order in the first step. The ranks count different tokens, or none."""
     for seed in range(2):
@@ -48,7 +78,7 @@ def two_steps(run, model, backward=torch.Tensor.backward, clear=True):
         else:
             inputs["num_items_in_batch"] = 7
         torch.manual_seed(seed)
-        output = run(**inputs)
+        output = with_its_loss(run, inputs)
         backward(output.loss)
     return output
 
@@ -141,6 +171,7 @@ def zero3(model, low, persistent=0):
 
 WRAPPERS = {
     "ddp": functools.partial(ddp, find_unused_parameters=True),
+    "ddp plain": ddp,
     "ddp static": functools.partial(ddp, static_graph=True, gradient_as_bucket_view=True),
     "fsdp1 root": functools.partial(fsdp1, unit=None),
     "fsdp1 own": functools.partial(fsdp1, unit="own", flat=True),
@@ -162,15 +193,18 @@ def run(wrapper, head, low, **patched):
     torch.manual_seed(0)
     model = HEADS[head]()
     output, gradients = WRAPPERS[wrapper](flce.patch(model, **patched) if patched else model, low)
-    assert (output.logits is None) == bool(patched)
+    assert (type(output.logits) is not torch.Tensor) == bool(patched)
+    assert (output.logits is None) == bool(patched and _loss is None)
     return output.loss.detach().float(), gradients
 
 
-def check(wrapper, head, low, recompute):
+def check(wrapper, head, low, recompute, loss="inside"):
+    global _loss
+    _loss = LOSSES[loss]
     warnings.simplefilter("ignore")
     exact = run(wrapper, head, False)
     stock = run(wrapper, head, low) if low else exact
-    ours = run(wrapper, head, low, recompute=recompute, return_stats=True)
+    ours = run(wrapper, head, low, recompute=recompute, return_stats=True, strict=loss != "values")
     torch.testing.assert_close(ours[0], stock[0], rtol=1e-2 if low else 1e-5, atol=1e-6)
     for actual, theirs, expected in zip(ours[1], stock[1], exact[1], strict=True):
         assert actual.dtype == theirs.dtype
@@ -179,15 +213,20 @@ def check(wrapper, head, low, recompute):
             assert_near(actual, expected, 1e-2 if low else 1e-4, theirs)
 
 
+def marks_of(wrapper, usual):
+    marks = [] if usual else [pytest.mark.exhaustive]
+    if "zero-3" in wrapper and not importlib.util.find_spec("deepspeed"):
+        marks.append(pytest.mark.skip(reason="needs deepspeed"))
+    return marks
+
+
 def crossed():
     """Each wrapper meets a third of the heads, and each head a third of the wrappers."""
     for (i, wrapper), (j, head), low in itertools.product(
         enumerate(WRAPPERS), enumerate(HEADS), [False, True]
     ):
         usual = (head == "plain" and not low) or (i + j) % 6 == 3 * low
-        marks = [] if usual else [pytest.mark.exhaustive]
-        if "zero-3" in wrapper and not importlib.util.find_spec("deepspeed"):
-            marks.append(pytest.mark.skip(reason="needs deepspeed"))
+        marks = marks_of(wrapper, usual)
         name = f"{wrapper}-{head}-{'bfloat16' if low else 'float32'}"
         yield pytest.param(wrapper, head, low, (i + j) % 4 == 1, marks=marks, id=name)
 
@@ -196,3 +235,43 @@ def crossed():
 @pytest.mark.parametrize(("wrapper", "head", "low", "recompute"), list(crossed()))
 def test_the_unpatched_models_loss_and_gradients(four_ranks, wrapper, head, low, recompute):
     four_ranks.run(check, wrapper, head, low, recompute)
+
+
+def crossed_with_losses():
+    """Each wrapper meets each loss, with the heads and precisions in turn."""
+    heads = itertools.cycle(["plain", "tied", "biased", "frozen", "lora"])
+    for (i, wrapper), (j, loss) in itertools.product(enumerate(WRAPPERS), enumerate(LOSSES)):
+        if loss != "inside":
+            head, low, marks = next(heads), (i + j) % 3 == 0, marks_of(wrapper, (i + j) % 4 == 1)
+            yield pytest.param(wrapper, head, low, loss, marks=marks)
+
+
+@pytest.mark.quick_cases(3)
+@pytest.mark.parametrize(("wrapper", "head", "low", "loss"), list(crossed_with_losses()))
+def test_a_loss_taken_outside_the_wrapper(four_ranks, wrapper, head, low, loss):
+    four_ranks.run(check, wrapper, head, low, False, loss)
+
+
+class LazyHead(torch.nn.Linear):
+    def forward(self, hidden):
+        return flce.lazy_logits(hidden, self.weight, self.bias, strict=True)
+
+
+def check_lazy_logits(wrapper):
+    global _loss
+    _loss, results = LOSSES["pieces"], []
+    for kind in (LazyHead, torch.nn.Linear):
+        torch.manual_seed(0)
+        model = HEADS["biased"]()
+        model.lm_head.__class__ = kind
+        results.append(torch.cat([x.flatten() for x in WRAPPERS[wrapper](model, False)[1]]))
+    assert_near(*results, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "wrapper",
+    [pytest.param(x, marks=marks_of(x, True)) for x in ("fsdp1 own", "fsdp2 root", "zero-3")],
+)
+def test_lazy_logits_of_a_weight_that_the_wrapper_frees(four_ranks, wrapper):
+    four_ranks.run(check_lazy_logits, wrapper)

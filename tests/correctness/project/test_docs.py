@@ -24,6 +24,7 @@ def test_every_page_with_examples_has_a_test_here():
     with_examples = {page.stem for page in PAGES if blocks(page, "python")}
     tested = {"README", "api", "distributed", "gpus", "integrations", "memory", "transformers"}
     tested.add("grad-precision")
+    tested.add("lazy-logits")  # in lazy/test_any_module.py
     assert with_examples == tested
 
 

@@ -1,0 +1,243 @@
+"""Answer questions about a head's tokens in few passes, by keeping what each pass finds.
+
+The first question about a head is an ordinary fused call. Later ones reuse its lse and argmax, and
+find a target's logit by a dot product. They share one backward, and so do the pieces of a split.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flce.lazy.formula import Formula
+from flce.lazy.guard import Waiting
+from flce.lazy.head import Head, LinearTerm, place
+from flce.lazy.rows import Rows, no_rows
+from flce.lazy.shared_backward import IGNORED, SharedBackward
+from flce.ops.linear_logprobs import TokenScores
+
+_MOST_ORDINARY_CALLS = 2  # each may hold a dW until backward; a model may have a second loss
+_MOST_DOT_PRODUCTS = 4  # a token; more targets take a pass
+_DOT_ROWS = 2048  # bounds the float32 products
+
+
+class _Found:
+    """The detached results of earlier passes. The argmax is -1 where there are none."""
+
+    def __init__(self, head: Head) -> None:
+        self.operands = list(head.tensors())  # so that no other tensor gets their addresses
+        self.lse = self.entropy = torch.zeros(
+            head.tokens, dtype=head.terms[0].wide_dtype, device=head.device
+        )
+        self.argmax = torch.full((head.tokens,), -1, device=head.device)
+        # A pass may ignore some of the rows that it has seen, and the host cannot tell which.
+        self.seen, self.known, self.has_entropy = (no_rows(head.tokens) for _ in range(3))
+        self.copy: Head | None = None  # for many dot products
+
+    def add(self, rows: Rows, results: Any, is_whole: bool) -> None:
+        lse, argmax = results.lse.detach(), results.argmax
+        if self.seen.any():
+            lse = lse.where(argmax >= 0, rows.take(self.lse))
+            argmax = argmax.where(argmax >= 0, rows.take(self.argmax))
+        self.lse, self.argmax = rows.put(self.lse, lse), rows.put(self.argmax, argmax)
+        rows.mark(self.seen)
+        if is_whole:
+            rows.mark(self.known)
+        if is_whole and getattr(results, "entropy", None) is not None:
+            self.entropy = rows.put(self.entropy, results.entropy.detach())
+            rows.mark(self.has_entropy)
+
+
+@dataclasses.dataclass
+class _Graph:
+    """The differentiable results for one head."""
+
+    head: Head
+    shared: SharedBackward | None = None
+    ordinary: tuple[Rows, TokenScores] | None = None  # those of an ordinary call
+    sums: list[Tensor] | None = None  # of each weight's rows
+
+
+class Passes:
+    """Every tensor that a method returns is flat, and must not be changed in place."""
+
+    def __init__(self, options: Mapping[str, Any], waiting: Waiting, alone: bool = False) -> None:
+        self.options, self.waiting = options, waiting
+        self.alone = alone  # no other question will come
+        self.ordinary_calls = 0
+        self._found: dict[Any, _Found] = {}
+        self._graphs: dict[Any, _Graph] = {}
+        self._calls: dict[Any, list[LinearTerm]] = {}  # of the head, by weight, until merged
+        self._merged: dict[Any, tuple[LinearTerm, Tensor, int]] = {}  # by each call's input
+
+    def note_call(self, term: LinearTerm) -> None:
+        self._calls.setdefault(place(term.weight), []).append(term)
+
+    def cross_entropy(self, formula: Formula, target: Tensor, keeps: bool, **own: Any) -> Any:
+        """Return the loss and the argmax from an ordinary call, or None where scores are better.
+
+        Without `keeps`, the call finds no lse and no argmax.
+        """
+        head, rows, is_piece = self._located(formula)
+        found = self._found_for(head)
+        has_no_scores = own["label_smoothing"] and own["weight"] is not None
+        if not (self._takes_ordinary_call(head, found, is_piece) or has_no_scores):
+            return None
+        own |= {"return_stats": keeps, "max_counted": self.options.get("max_counted")}
+        result = head.on_tokens(rows.take).cross_entropy(target, self.options, **own)
+        if keeps:
+            found.add(rows, result, is_whole=False)
+            return result.loss, result.argmax
+        rows.mark(found.seen)
+        return result, None
+
+    def scores(
+        self,
+        formula: Formula,
+        ids: Tensor | None = None,  # (rows, K)
+        ignore_index: int = IGNORED,
+        entropy: bool = False,
+    ) -> Any:
+        """Return `TokenScores`. An ignored id has a log-probability of 0."""
+        head, rows, is_piece = self._located(formula)
+        found, is_trained = self._found_for(head), _is_trained(head)
+        is_whole = ignore_index == IGNORED
+        if ids is not None and is_whole and self._takes_ordinary_call(head, found, is_piece):
+            scores = self._pass(head, rows, ids, entropy=entropy)
+            found.add(rows, scores, is_whole=True)
+            if is_trained:
+                self._graph_for(head).ordinary = rows, scores
+            return scores
+        with torch.no_grad():
+            self._find(head, rows, found, is_piece, entropy)
+            lse, argmax = rows.take(found.lse), rows.take(found.argmax)
+            entropies = rows.take(found.entropy) if entropy else None
+            logprobs: Any = None
+            if ids is not None:
+                logprobs = self._logprobs(head, rows, found, ids, ignore_index, lse)
+        if not is_trained:
+            return TokenScores(logprobs, lse, entropies, argmax)
+        graph = self._graph_for(head)
+        if ids is None and not entropy and graph.ordinary is not None:
+            (own_rows, scores), asked = graph.ordinary, no_rows(head.tokens)
+            own_rows.mark(asked)
+            if rows.are_in(asked):
+                return TokenScores(
+                    logprobs, rows.take(own_rows.put(found.lse, scores.lse)), None, argmax
+                )
+        graph.shared = graph.shared or SharedBackward(head, self.options)
+        scores = graph.shared.attach(rows, ids, ignore_index, logprobs, lse, entropies)
+        return TokenScores(scores[0], scores[1], scores[2], argmax)
+
+    def sum_of_logits(self, formula: Formula) -> Tensor:
+        head, rows, _ = self._located(formula)
+        if head.cap is not None or head.shards is not None:
+            # Against uniform labels, the loss is lse minus the mean logit.
+            target = rows.ids.new_zeros(rows.count)
+            loss = head.on_tokens(rows.take).cross_entropy(
+                target, self.options, label_smoothing=1.0, reduction="none"
+            )
+            return (self.scores(formula).lse - loss) * head.classes
+        graph, total = self._graph_for(head) if _is_trained(head) else _Graph(head), []
+        dtype = head.terms[0].wide_dtype
+        graph.sums = graph.sums or [x.checked_weight().sum(0, dtype=dtype) for x in head.terms]
+        with head.without_autocast():
+            for term, row in zip(head.terms, graph.sums, strict=True):
+                logits = rows.take(term.checked_hidden()).to(dtype) @ row
+                bias = 0 if term.bias is None else term.bias.sum(dtype=dtype)
+                total.append((logits + bias) * term.factor)
+        return sum(total[1:], total[0])
+
+    def _takes_ordinary_call(self, head: Head, found: _Found, is_piece: bool) -> bool:
+        if self.alone:
+            return True
+        if is_piece or found.seen.any():
+            return False
+        self.ordinary_calls += _is_trained(head)
+        return not _is_trained(head) or self.ordinary_calls <= _MOST_ORDINARY_CALLS
+
+    def _pass(self, head: Head, rows: Rows, ids: Tensor, **own: Any) -> Any:
+        own.setdefault("ignore_index", IGNORED)
+        scores = head.on_tokens(rows.take).logprobs(ids.squeeze(1), self.options, **own)
+        return scores._replace(logprobs=scores.logprobs.view(ids.shape))
+
+    def _find(self, head: Head, rows: Rows, found: _Found, is_piece: bool, entropy: bool) -> None:
+        """Run a pass, unless the rows have their results already."""
+        have = found.has_entropy if entropy else found.known
+        if rows.are_in(have):
+            return
+        may_wait = self.waiting.is_allowed(found.argmax)
+        if may_wait and not entropy and (rows.take(found.argmax) >= 0).all():
+            rows.mark(found.known)
+            return
+        if not self.alone and (is_piece or (found.seen.any() and not rows.are_in(found.seen))):
+            rows = Rows.first((head.tokens,), head.device)  # the others are likely to follow
+            found.copy = found.copy or head.each(_copied)
+        target, own = rows.ids.new_zeros(rows.count), {}
+        if found.seen.any() and not entropy:
+            target = target.masked_fill(rows.take(found.argmax) >= 0, IGNORED)
+            own = {"max_counted": "count"} if may_wait else {}
+        found.add(rows, self._pass(head, rows, target[:, None], entropy=entropy, **own), True)
+
+    def _logprobs(
+        self, head: Head, rows: Rows, found: _Found, ids: Tensor, ignore_index: int, lse: Tensor
+    ) -> Tensor:
+        if head.shards is not None or ids.shape[1] > _MOST_DOT_PRODUCTS or not rows.count:
+            return self._pass(head, rows, ids, ignore_index=ignore_index).logprobs
+        ignored = None if ignore_index == IGNORED else ids == ignore_index
+        ids = ids if ignored is None else ids.masked_fill(ignored, 0)
+        own = found.copy or head.each(lambda term: term.with_hidden(term.checked_hidden()))
+        own, parts = own.on_tokens(rows.take), []
+        for start in range(0, rows.count, _DOT_ROWS):
+            take = operator.itemgetter(slice(start, start + _DOT_ROWS))
+            part = own.on_tokens(take)
+            parts.append(_joined([part.logits_at(x)[:, None] for x in take(ids).unbind(1)], 1))
+        logprobs = _joined(parts, 0) - lse[:, None]
+        return logprobs if ignored is None else logprobs.masked_fill_(ignored, 0)
+
+    def _located(self, formula: Formula) -> tuple[Head, Rows, bool]:
+        """Treat many calls of one head as the pieces of a single call."""
+        head, rows = formula.head, formula.rows
+        term, *others = head.terms
+        calls = self._calls.get(place(term.weight), [])
+        if len(calls) > _MOST_ORDINARY_CALLS:
+            with torch.enable_grad():
+                joined, start = torch.cat([call.checked_hidden() for call in calls]), 0
+            for call in self._calls.pop(place(term.weight)):
+                self._merged[place(call.hidden), call.hidden_guard] = call, joined, start
+                start += len(call.hidden)
+        if others or (key := (place(term.hidden), term.hidden_guard)) not in self._merged:
+            return head, rows, formula.is_piece
+        call, joined, start = self._merged[key]
+        if term.hidden.requires_grad and term.hidden is not call.hidden:
+            return head, rows, formula.is_piece
+        term = term.with_hidden(joined if term.hidden.requires_grad else joined.detach())
+        return head._replace(terms=(term,)), rows.changed(lambda own: own + start), True
+
+    def _found_for(self, head: Head) -> _Found:
+        key = head.values_key()
+        if key not in self._found:
+            self._found[key] = _Found(head)
+        return self._found[key]
+
+    def _graph_for(self, head: Head) -> _Graph:
+        return self._graphs.setdefault(head.graph_key(), _Graph(head))
+
+
+def _copied(term: LinearTerm) -> LinearTerm:
+    """Copies spare each piece its checks. The weight's is made only if the logits are larger."""
+    hidden, (tokens, width) = term.checked_hidden(), term.hidden.shape
+    term = term.with_hidden(hidden.to(term.wide_dtype, copy=True))
+    is_worth_it = term.weight_guard is not None and tokens > width
+    return term.with_weight(term.checked_weight().clone()) if is_worth_it else term
+
+
+def _is_trained(head: Head) -> bool:
+    return torch.is_grad_enabled() and head.requires_grad
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
