@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from flce.lazy.capture import SETTINGS
+
 _reached = False
 
 
@@ -29,7 +31,9 @@ def warning_if_bypassed(train: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(train)
     def watched_train(self: Any, *args: Any, **kwargs: Any) -> Any:
         global _reached
-        _reached, callback = False, import_module("transformers").TrainerCallback()
+        # A patched model gives its own warning if its logits are computed.
+        _reached = any(SETTINGS in vars(module) for module in self.model.modules())
+        callback = import_module("transformers").TrainerCallback()
         callback.on_step_end = lambda *_, **__: _warn_once(type(self).__name__)
         self.add_callback(callback)
         try:
@@ -46,7 +50,7 @@ def _warn_once(trainer: str) -> None:
         _reached = True
         warnings.warn(
             f"patch_trl does not serve this {trainer}: its training step took the loss from "
-            "neither TRL's chunked head nor its distillation loss. flce's docs/integrations.md "
-            "lists the trainers and options that are served.",
+            "neither TRL's chunked head nor its distillation loss. Call flce.patch(model) too; "
+            "flce's docs/integrations.md lists the trainers that this serves.",
             stacklevel=2,
         )

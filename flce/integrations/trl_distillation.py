@@ -1,6 +1,7 @@
 """The loss of TRL's `DistillationTrainer`, from `linear_jsd`."""
 
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from flce.integrations.trl_operands import head_for, with_positive_scale
 
 
 def divergence_loss(
+    hook_options: dict[str, Any],
     student_hidden_states: Tensor,
     teacher_hidden_states: Tensor,
     student_lm_head_weight: Tensor,
@@ -42,7 +44,7 @@ def divergence_loss(
         entropy = flce.linear_logprobs(
             student, weight, student.new_zeros(len(student), dtype=torch.long), linear_bias=bias,
             logit_scale=student_logit_scale, softcap=student_final_logit_softcapping,
-            temperature=temperature, entropy=True,
+            temperature=temperature, entropy=True, **hook_options,
         ).entropy  # fmt: skip
     assert entropy is not None
     total = flce.linear_jsd(
@@ -50,6 +52,7 @@ def divergence_loss(
         reduction="sum", student_bias=bias, student_logit_scale=student_logit_scale,
         student_softcap=student_final_logit_softcapping, teacher_bias=teacher_bias,
         teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_final_logit_softcapping,
+        **{name: value for name, value in hook_options.items() if name != "grad_samples"},
     )  # fmt: skip
     divisor = max(len(student), 1) if num_items_in_batch is None else num_items_in_batch
     if isinstance(divisor, Tensor):

@@ -16,6 +16,7 @@ _IGNORED = -100
 
 
 def score_tokens(
+    hook_options: dict[str, Any],
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -36,6 +37,7 @@ def score_tokens(
         "linear_bias": bias,
         "logit_scale": logit_scale,
         "softcap": final_logit_softcapping,
+        **hook_options,
     }
     of_scores = {**options, "temperature": temperature, "entropy": "entropy" in outputs}
     if support_ids is None and score_ids is None:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from harness import DEVICE, GRADIENT_BOUND, Products, assert_near, loss_and_gradients, make_batch
 
+import flce
 from flce.integrations import trl as hook
 
 OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -239,3 +240,44 @@ def test_a_missing_trl_is_named(monkeypatch):
     )
     with pytest.raises(ImportError, match="trl is not installed"):
         hook.patch_trl()
+
+
+def test_a_bad_option_is_named_at_once_and_changes_nothing(trl_utils):
+    hook.patch_trl()
+    ours = trl_utils._ChunkedLogProbFunction
+    with pytest.raises(ValueError, match="grad_samples=64 needs grad_precision='sampled'"):
+        hook.patch_trl(grad_samples=64)
+    assert trl_utils._ChunkedLogProbFunction is ours
+
+
+@pytest.mark.parametrize("ids", [(), ("support", "score")])
+def test_the_options_reach_every_call(trl_utils, ids):
+    options = {"grad_precision": "sampled", "grad_samples": 64, "max_scratch": 2**30}
+    hook.patch_trl(chunk_size=7)
+    hook.patch_trl(**options)
+    with (
+        mock.patch.object(flce, "linear_logprobs", wraps=flce.linear_logprobs) as logprobs,
+        mock.patch.object(flce, "linear_cross_entropy", wraps=flce.linear_cross_entropy) as loss,
+    ):
+        score(trl_utils, softcap=9.0, ids=ids)
+    for call in (*logprobs.call_args_list, *loss.call_args_list):
+        assert call.kwargs.items() >= {**options, "chunk_size": None}.items()
+    assert (logprobs.call_count, loss.call_count) == (2, 1)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_kernel_for_real_logits_is_not_given_lazy_ones(trl_utils, monkeypatch, masked):
+    batch = make_batch(torch.float32, 20, ignored=0)
+    (input, head, _), mask = batch.leaves(), batch.target % 3 > 0 if masked else None
+
+    def results(logits):
+        torch.manual_seed(0)
+        function = trl_utils.selective_log_softmax_and_entropy
+        return with_gradients(function(logits, batch.target, True, 0.7, mask), [input, head])
+
+    expected = results(input @ head.T)
+    hook.patch_trl()
+    monkeypatch.setattr(trl_utils, "_supports_trl_loss_kernel", lambda *_: True)  # as on a GPU
+    ours = results(flce.lazy_logits(input, head, strict=True))
+    for actual, theirs in zip(ours, expected, strict=True):
+        assert_near(actual.detach(), theirs.detach(), 1e-5)

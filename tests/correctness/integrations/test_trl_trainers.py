@@ -21,7 +21,14 @@ PROMPTS = [{"prompt": prompt} for prompt, *_ in TEXT]
 COMPLETIONS = [{"prompt": prompt, "completion": f" {good}"} for prompt, good, _ in TEXT]
 PAIRS = [{"prompt": p, "chosen": f" {good}", "rejected": f" {bad}"} for p, good, bad in TEXT]
 VOTES = [{**row, "label": at % 3 > 0} for at, row in enumerate(COMPLETIONS)]
-DATA = {"SFT": COMPLETIONS, "DPO": PAIRS, "ORPO": PAIRS, "KTO": VOTES}
+DATA = {"SFT": COMPLETIONS, "DPO": PAIRS, "ORPO": PAIRS, "CPO": PAIRS, "KTO": VOTES}
+DATA["SDFT"] = DATA["SDPO"] = [{**row, "privileged_context": "7 8"} for row in PROMPTS]
+DATA["IWOPD"] = [
+    {"messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": good}]}
+    for prompt, good, _ in TEXT
+]
+EXPERIMENTAL = {name: name.lower() for name in ("ORPO", "CPO", "SDFT", "SDPO")}
+EXPERIMENTAL |= {"OnlineDPO": "online_dpo", "IWOPD": "iw_opd"}
 SAMPLING = {"max_completion_length": 4, "temperature": 0.8}
 
 
@@ -41,21 +48,28 @@ def make_trainer(name, folder, architecture="llama", **settings):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=splitter, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
     )
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }} {% endfor %}"
     torch.manual_seed(0)
     model, other = make_model(architecture), make_model(architecture)
+    other.config.name_or_path = str(folder)  # IWOPDTrainer loads its teacher's tokenizer
+    tokenizer.save_pretrained(folder)
     given = {
         "DPO": {"ref_model": other},
         "KTO": {"ref_model": other},
         "GRPO": {"reward_funcs": reward},
         "RLOO": {"reward_funcs": reward},
+        "OnlineDPO": {"ref_model": other, "reward_funcs": reward},
+        "SDPO": {"reward_funcs": reward},
         "Distillation": {"teacher_model": other},
+        "IWOPD": {"teacher_model": other},
     }
-    package = importlib.import_module("trl.experimental.orpo" if name == "ORPO" else "trl")
+    place = f"trl.experimental.{EXPERIMENTAL[name]}" if name in EXPERIMENTAL else "trl"
+    package = importlib.import_module(place)
     # SGD, because Adam would blow the rounding of a gradient near 0 up into a whole step.
     arguments = getattr(package, f"{name}Config")(
         str(folder), per_device_train_batch_size=2, gradient_accumulation_steps=2, max_steps=2,
         optim="sgd", learning_rate=0.1, logging_steps=1, save_strategy="no", report_to=[],
-        use_cpu=True, disable_tqdm=True, **{"bf16": False, **settings},
+        disable_tqdm=True, **{"bf16": False, "use_cpu": True, **settings},
     )  # fmt: skip
     data = datasets.Dataset.from_list(DATA.get(name, PROMPTS))
     return getattr(package, f"{name}Trainer")(
@@ -64,11 +78,12 @@ def make_trainer(name, folder, architecture="llama", **settings):
     )  # fmt: skip
 
 
-def train(trainer):
+def train(trainer, evaluate=True):
     """Return all that it logs but times, and how far each parameter has moved."""
     before = [parameter.detach().clone() for parameter in trainer.model.parameters()]
     trainer.train()
-    trainer.evaluate()
+    if evaluate:
+        trainer.evaluate()
     logged = {
         (at, name): value
         for at, entry in enumerate(trainer.state.log_history)
@@ -126,6 +141,63 @@ def test_a_logit_scale_of_zero_logs_the_same_and_learns_nothing(trl_utils, tmp_p
             ours, moves = train(make_trainer("SFT", tmp_path, "cohere"))
     assert ours == pytest.approx(logged, rel=1e-4, abs=1e-6)
     assert not moves.any()
+
+
+SELF_DISTILLATION = {
+    **SAMPLING, "num_generations": 2, "distillation_mode": "sampled_token",
+    "distillation_alpha": 1.0, "distillation_topk": None, "teacher_model_kind": "live",
+}  # fmt: skip
+LAZY = [
+    ("ORPO", "llama", {}),
+    ("CPO", "gemma2", {}),
+    ("OnlineDPO", "phi", {"max_new_tokens": 4, "max_length": 16}),
+    ("SDFT", "llama", SELF_DISTILLATION),
+    ("SDPO", "granite", {**SELF_DISTILLATION, "distillation_weight": 0.5}),
+    ("IWOPD", "llama", {**SAMPLING, "distillation_objective": "iw_opd", "max_length": 16}),
+    ("SFT", "llama", {"label_smoothing_factor": 0.1}),
+]
+
+
+def assert_lazy_like_stock(folder, name, architecture, settings, bound=1e-4):
+    logged, moves = train(make_trainer(name, folder, architecture, **settings), evaluate=False)
+    patch_trl()
+    trainer = make_trainer(name, folder, architecture, **settings)
+    flce.patch(trainer.model, strict=True)
+    ours = train(trainer, evaluate=False)
+    assert moves.any()
+    assert ours[0] == pytest.approx(logged, rel=bound, abs=bound / 10, nan_ok=True)
+    assert_near(ours[1], moves, bound)
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.filterwarnings("error:patch_trl", "error:flce")
+@pytest.mark.parametrize(("name", "architecture", "settings"), LAZY)
+def test_a_trainer_that_takes_logits_gets_lazy_ones(
+    trl_utils, tmp_path, name, architecture, settings
+):
+    assert_lazy_like_stock(tmp_path, name, architecture, settings)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:patch_trl", "error:flce")
+@pytest.mark.parametrize(("name", "architecture", "settings"), LAZY)
+def test_lazy_logits_stay_out_of_trls_kernel_on_a_gpu(
+    trl_utils, tmp_path, name, architecture, settings
+):
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(True)  # other tests have chosen the CPU
+    try:
+        assert_lazy_like_stock(tmp_path, name, architecture, {**settings, "use_cpu": False}, 1e-3)
+    finally:
+        AcceleratorState._reset_state(True)
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "Distillation"])
+def test_the_hooks_options_reach_the_loss(trl_utils, tmp_path, name):
+    patch_trl(max_scratch=1)
+    with pytest.raises(ValueError, match="max_scratch=1 is too small"):
+        make_trainer(name, tmp_path, **SAMPLING if name == "Distillation" else {}).train()
 
 
 @pytest.mark.parametrize(
