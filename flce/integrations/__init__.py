@@ -1,4 +1,4 @@
-"""flce inside other libraries, built on its public functions alone."""
+"""flce inside other libraries. Each adapter calls the public losses."""
 
 import sys
 

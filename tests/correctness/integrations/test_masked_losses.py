@@ -1,12 +1,14 @@
 """The per-token losses behind `patch_megatron`, which need no Megatron."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
 from gemms import counted_gemms
-from harness import DEVICE, assert_near, make_batch
+from harness import CUBLAS, DEVICE, PORTABLE, assert_near, make_batch, on_routes
 
+import flce
 from flce import reference
 from flce.integrations.masked_losses import token_losses
 
@@ -31,17 +33,35 @@ def exact_losses(input, head, target, mask):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_any_loss_gets_its_gradients(loss):
+@on_routes(CUBLAS, PORTABLE)
+def test_any_loss_gets_its_gradients(route, loss):
     loss_of, gemms = LOSSES[loss]
     batch = make_batch(torch.float32, tokens=(40, 3))
     mask = torch.randint(4, (40, 3), device=DEVICE) / 3
     warning = pytest.warns(UserWarning, match="twice") if gemms > 3 else contextlib.nullcontext()
     with counted_gemms() as count, warning:
-        found = results(lambda *x: token_losses(*x, chunk_size=32), loss_of, batch, mask)
+        losses_of = functools.partial(token_losses, chunk_size=32, backend=route.backend)
+        found = results(losses_of, loss_of, batch, mask)
     assert count.products == gemms
     expected = results(exact_losses, loss_of, batch, mask, torch.float64)
     for value, wanted in zip(found, expected, strict=True):
         assert_near(value, wanted, 1e-5)
+
+
+def test_sampled_gradients_are_those_of_linear_logprobs():
+    batch, loss_of = make_batch(torch.float32, 20, ignored=0), LOSSES["by sequence"][0]
+    mask, options = torch.ones(20, device=DEVICE), {"grad_precision": "sampled", "grad_samples": 16}
+
+    def direct(input, head, target, mask):
+        return -flce.linear_logprobs(input, head, target, **options).logprobs
+
+    def seeded(losses_of):
+        torch.manual_seed(1)
+        return results(losses_of, loss_of, batch, mask)
+
+    found = seeded(functools.partial(token_losses, **options))
+    torch.testing.assert_close(found, seeded(direct))
+    assert not found[1].allclose(seeded(exact_losses)[1], rtol=1e-2)
 
 
 @pytest.mark.parametrize("tokens", [0, 5])

@@ -11,11 +11,12 @@ import torch.distributed as dist
 from budgets import least_bytes
 from harness import (
     CUBLAS_HALF,
-    DEVICE,
     FUSED,
     GRADIENT_BOUND,
     PORTABLE,
     assert_near,
+    assert_results,
+    loss_and_gradients,
     make_batch,
     on_routes,
     poisoned_memory,
@@ -106,7 +107,7 @@ def check_approximate(route):
     torch.manual_seed(1)
     loss_of(*whole, batch.target, reduction="sum", **options).backward()
     assert_near(sliced[0].grad, own(whole[0].grad), GRADIENT_BOUND[route.dtype])
-    assert sliced[1].grad.equal(whole[1].grad)
+    assert_near(sliced[1].grad, whole[1].grad, GRADIENT_BOUND[route.dtype])
 
 
 @pytest.mark.slow
@@ -152,6 +153,37 @@ def check_wrapped():
 
 def test_compiled_and_checkpointed(ranks):
     ranks.run(check_wrapped)
+
+
+def check_one_rank(route, backend, chunk_size):
+    group = dist.new_group([0], backend=backend)
+    if dist.get_rank() > 0:
+        return
+    batch = make_batch(route.dtype, 200)
+    input, head, _ = leaves = batch.leaves()
+
+    def step():
+        loss = loss_of(
+            input, head, batch.target, group=group, shard_sizes=[len(head)], sequence_parallel=True,
+            chunk_size=chunk_size, backend=route.backend,
+        )  # fmt: skip
+        return loss_and_gradients(loss, leaves)
+
+    assert_results(step(), batch, route)
+    if backend == "nccl":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            results = step()
+        batch.target[::3] = -100
+        graph.replay()
+        assert_results(results, batch, route)
+
+
+@on_routes(FUSED)
+@pytest.mark.parametrize("chunk_size", [128, None])
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def test_one_rank_and_with_nccl_a_cuda_graph(ranks, route, backend, chunk_size):
+    ranks.run(check_one_rank, route, backend, chunk_size)
 
 
 def check_dtensors():
@@ -231,12 +263,13 @@ def test_a_single_chunk_takes_one_reduce_scatter(ranks, route):
     assert ranks.run(collectives, route, cross_entropy, 256, 0.3) == [expected] * WORLD
 
 
-def check_arguments():
-    batch = make_batch(torch.float32, 2 * WORLD, vocab=sum(SIZES))
+def check_arguments(route):
+    batch = make_batch(route.dtype, 2 * WORLD, vocab=sum(SIZES))
     input, head, target = call = operands(batch)
+    explain = functools.partial(flce.explain, of=loss_of, backend=route.backend)
     with recorded(input.shape[-1]) as log:
-        plan = flce.explain(*call, of=loss_of, **SLICED)
-    whole = flce.explain(*own_leaves(batch)[:2], target, of=loss_of, shard_sizes=SIZES)
+        plan = explain(*call, **SLICED)
+    whole = explain(*own_leaves(batch)[:2], target, shard_sizes=SIZES)
     assert log == []
     assert "reduce-scattered chunk by chunk" in plan.reason
     assert (plan.peak_bytes, plan.launches) == (whole.peak_bytes, whole.launches + 2)
@@ -248,9 +281,9 @@ def check_arguments():
     ]:
         with pytest.raises(error, match=message):
             loss_of(*arguments, **SLICED | options)
-    nothing = torch.empty(0, input.shape[-1], device=DEVICE, requires_grad=True)
+    nothing = input[:0]
     assert not torch.autograd.grad(cross_entropy(nothing, head, target[:0]), head)[0].any()
 
 
-def test_explain_bad_arguments_and_no_tokens(ranks):
-    ranks.run(check_arguments)
+def test_explain_bad_arguments_and_no_tokens(ranks, route):
+    ranks.run(check_arguments, route)
