@@ -28,10 +28,8 @@ class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.qkv, self.out = nn.Linear(HIDDEN, 3 * HIDDEN, False), nn.Linear(HIDDEN, HIDDEN, False)
-        self.up, self.down = (
-            nn.Linear(HIDDEN, 4 * HIDDEN, False),
-            nn.Linear(4 * HIDDEN, HIDDEN, False),
-        )
+        self.up = nn.Linear(HIDDEN, 4 * HIDDEN, False)
+        self.down = nn.Linear(4 * HIDDEN, HIDDEN, False)
 
     def forward(self, states: Tensor) -> Tensor:
         qkv = self.qkv(F.rms_norm(states, (HIDDEN,))).unflatten(-1, (3, HEADS, -1))

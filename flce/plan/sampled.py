@@ -76,10 +76,8 @@ class _SampledPlanner(HeadPlanner):
         """Return the quickest forward that peaks no higher than the call with exact gradients."""
         tokens, choices = self.backend.tokens, list(self.by_rule("loss"))
         exact = self.problem.with_options(sampled=False, grad_samples=None)
-        limit, few = (
-            peak_bytes(passes_of(exact), tokens),
-            min(_FEW_TOKENS, choices[0].phases[0].tokens),
-        )
+        limit = peak_bytes(passes_of(exact), tokens)
+        few = min(_FEW_TOKENS, choices[0].phases[0].tokens)
         choices = [x for x in choices if x.phases[0].tokens >= few]
 
         def excess(choice: Choice) -> int:

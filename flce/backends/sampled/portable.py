@@ -55,10 +55,8 @@ def draw(
 def sparse_gradient(workspace: Workspace, vocab: int, k_targets: int) -> SparseGradient:
     """Fill every slot but those of K targets."""
     criterion, softmax = workspace.criterion, workspace.results.softmax
-    transform, (shift, log_total, nll) = (
-        portable.in_columns(workspace.transform),
-        softmax.split(1, 1),
-    )
+    transform = portable.in_columns(workspace.transform)
+    shift, log_total, nll = softmax.split(1, 1)
     classes, terms, *logprobs = workspace.samples.unbind(1)
     counted = criterion.target != criterion.ignore_index
     scale, of_probability, at_target = portable.gradient_factors(
@@ -67,9 +65,8 @@ def sparse_gradient(workspace: Workspace, vocab: int, k_targets: int) -> SparseG
     )  # fmt: skip
     factor, at_target = scale * of_probability, scale * at_target
     if criterion.score_factors is not None:
-        constant, of_log = (criterion.score_factors * portable.given(transform.scale, 1.0)).split(
-            1, 1
-        )
+        score_factors = criterion.score_factors * portable.given(transform.scale, 1.0)
+        constant, of_log = score_factors.split(1, 1)
         factor = factor + constant + (of_log * logprobs[0].nan_to_num(neginf=0) if logprobs else 0)
         at_target = at_target + (-nll).exp() * (constant - of_log * nll.nan_to_num(posinf=0))
     if (slope := portable.softcap_slope(shift + (log_total - nll), transform)) is not None:

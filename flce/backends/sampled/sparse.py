@@ -157,10 +157,8 @@ class TritonSparse(SparseBackend):
                 yield Call(_sum_into, (gradient.uniform, input_sum[0]))
             elif input_sum is not None:
                 yield from column_sums(inputs, gradient.uniform, scratch.groups, input_sum)
-            smoothing, blocks = (
-                input_sum and SmoothingTerm(weights, input_sum),
-                scratch.sorting.sorted_blocks,
-            )
+            smoothing = input_sum and SmoothingTerm(weights, input_sum)
+            blocks = scratch.sorting.sorted_blocks
             yield from sparse_wgrad(terms, blocks, inputs, sums, smoothing, result, self._precision)
 
 

@@ -60,10 +60,8 @@ def _find_tiles(
     running += rows[:, None] * tile_count
     for first in range(0, tile_count, _SUMMED_TILES):
         tiles = first + tl.arange(0, _SUMMED_TILES)[None, :]
-        at, mask = (
-            tiles.to(tl.int64) * stride + rows[:, None],
-            counted[:, None] & (tiles < tile_count),
-        )
+        at = tiles.to(tl.int64) * stride + rows[:, None]
+        mask = counted[:, None] & (tiles < tile_count)
         shifts = tile_shift(load_wide(statistics.peak + at, mask), target_logit[:, None])
         sums = load_wide(statistics.exp_sum + at, mask)
         sums = tl.where(sums == 0.0, 0.0, sums * exp(shifts - shift[:, None] - log_total[:, None]))
@@ -85,10 +83,8 @@ def _find_tiles(
         valid, tile = counted[:, None] & (position < last), tl.zeros(position.shape, tl.int32)
         for level in tl.static_range(LEVELS - 1, -1, -1):
             probe = tile + (1 << level)
-            passed = (
-                tl.load(running + probe - 1, valid & (probe < tile_count), INFINITY) <= position
-            )
-            tile = tl.where(passed, probe, tile)
+            passed = tl.load(running + probe - 1, valid & (probe < tile_count), INFINITY)
+            tile = tl.where(passed <= position, probe, tile)
         before = load_wide(running + tile - 1, valid & (tile > 0))
         share = (position - before) / (load_wide(running + tile, valid) - before)
         tl.store(samples + points, tl.where(valid, tile, -1).to(tl.float32), counted[:, None])

@@ -61,10 +61,8 @@ def _sparse_gradient(
     factors = gradient_factors(
         softmax, grad_output, tokens, labels, counted, counted, vocab, criterion, transform
     )
-    first, points = (
-        (samples + tokens * (LIST_ROWS * SLOTS))[:, None],
-        1 + tl.arange(0, SAMPLES)[None, :],
-    )
+    first = (samples + tokens * (LIST_ROWS * SLOTS))[:, None]
+    points = 1 + tl.arange(0, SAMPLES)[None, :]
     at = tokens[:, None] * (SLOTS + k_targets)
 
     classes = tl.load(first + points, counted[:, None], -1.0).to(tl.int32)

@@ -119,10 +119,8 @@ def _sum_windows(
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     size, count = _window_size(terms, classes, windows)
-    begin, columns = (
-        tl.program_id(0) * size,
-        tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS),
-    )
+    begin = tl.program_id(0) * size
+    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     is_whole = begin + size <= count
     first = tl.load(sorted_blocks + begin, is_whole, 0)
     if first == tl.load(sorted_blocks + begin + size - 1, is_whole, -1):
@@ -154,10 +152,8 @@ def _sparse_wgrad(
     BLOCK_TERMS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    block, columns = (
-        tl.program_id(0),
-        tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS),
-    )
+    block = tl.program_id(0)
+    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     begin, end = tl.load(terms.starts + block), tl.load(terms.starts + block + 1)
     size = _window_size(terms, classes, windows)[0]
     first_window = tl.cdiv(begin, size)
