@@ -5,12 +5,10 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 from flce import FusionError, _compat
-from flce.ops import checks
-from flce.options import Options
+from flce.lazy import patch
 
 _OPTIONS = ("max_scratch", "max_counted", "grad_precision", "grad_samples", "chunk_size", "backend")
 # These hooks free a unit's weights. They take any tensor as its output.
@@ -21,9 +19,7 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
     """Refuse a bad option when the job is set up, and not in its first step."""
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise TypeError(f"the options are {', '.join(_OPTIONS)}; got {', '.join(unknown)}")
-    options = checks.plain_values(**options)
-    checks.make_options(Options, torch.bfloat16, **options)
-    return options
+    return patch.checked_options(**options)
 
 
 def check_parameters(function: Callable[..., Any], names: Iterable[str], release: str) -> None:
