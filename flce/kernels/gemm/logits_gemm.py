@@ -207,7 +207,7 @@ def _finish_tile(
             tl.store(statistics.capped_sum + at, tl.sum(terms, 1))
     tl.store(statistics.peak + at, tile_max)
     tl.store(statistics.exp_sum + at, exp_sum)
-    if LOGS:  # before the statistics, this would spill registers
+    if out is not None and LOGS:  # before the statistics, this would spill registers
         logs = tile_logs(shifted, tile_max - tile_shift(tile_max, target_logit), exp_sum)
         out.store([j * pitch + i * BLOCK_M, 0], narrow(logs, out.dtype))
 
