@@ -371,3 +371,8 @@ def may_write(function: Any) -> bool:
 
 def is_operator(function: Any) -> bool:
     return isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OperatorBase)
+
+
+def in_function_forward() -> bool:
+    """An autograd Function's forward turns off forward mode too, which `no_grad` does not."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())

@@ -21,7 +21,7 @@ from flce import _compat
 from flce.lazy.distributed import project_any
 from flce.lazy.errors import FusionError, NeedsValues
 from flce.lazy.fallback import as_real, current
-from flce.lazy.logits import LazyLogits, lazy_among
+from flce.lazy.logits import LazyLogits, lazy_among, with_each_lazy
 from flce.lazy.state import CallState, Policy
 
 # The model's attribute that holds `patch`'s arguments. It is a plain dict, so that it pickles.
@@ -111,18 +111,20 @@ class Capture:
         self.exits.enter_context(_InPlaceOfLinear(self._project))
 
     @_compat.disable_dynamo
-    def leave_head(self, output: Any) -> None:
+    def leave_head(self, output: Any) -> Any:
+        """Return what replaces the output, or None."""
         self.exits.close()
         if self.model is None:
             self.stop()
         self.state.inside_head = False
         if output is None or any(x.memory.real is None for x in lazy_among(output)):
-            return  # None after an exception
+            return None  # the output is None after an exception
         cause = self.obstacle or "it does not return what F.linear makes"
         if self.obstacle is None and self.state.materialized_for is not None:
             cause = f"it applies {self.state.materialized_for} to the result of F.linear"
         self.state.was_used = True
         report_head(self.state.policy, self.head, cause)
+        return with_each_lazy(output, lambda logits: logits.like_itself(current(logits)))
 
 
 def report_head(policy: Policy, head: nn.Module, cause: str) -> None:
@@ -173,9 +175,10 @@ def _repeat_capture(head: nn.Module) -> None:
         del _checkpointed[head]
 
 
-def _after_head(module: nn.Module, _: Any, output: Any) -> None:
+def _after_head(module: nn.Module, _: Any, output: Any) -> Any:
     if _running.capture is not None and _running.capture.head is module:
-        _running.capture.leave_head(output)
+        return _running.capture.leave_head(output)
+    return None
 
 
 def _eager_if_capturing(

@@ -34,14 +34,15 @@ def current(logits: Any) -> Any:
     with _compat.without_subclass_functions():
         if logits.memory.real is None and logits.changes_seen != logits.memory.changes:
             _replace(logits, "a change in place through another view")
-        if logits.has_foreign_node and logits.memory.node is not logits.grad_fn:
+        if logits.has_foreign_node:
             _leave_memory(logits)
         memory = logits.memory
         if memory.real is None:
             return logits
+        # A Function has already chosen the lazy tensor's node, which knows nothing of the change.
         is_changed = memory.real.grad_fn is not memory.node or logits.changes_seen != memory.changes
-        if is_changed and logits.port is not None and not torch.is_grad_enabled():
-            logits.port.refusal = _OUTDATED  # this may be the forward of an autograd Function
+        if is_changed and logits.requires_grad and _compat.in_function_forward():
+            raise FusionError(_OUTDATED)
         return _real_view(logits)
 
 
@@ -58,13 +59,13 @@ def as_real(logits: LazyLogits) -> Tensor:
 
 def _leave_memory(logits: LazyLogits) -> None:
     """Its values must get their gradient through its own node, not as a view of its parent's."""
-    if logits.memory.real is not None:
-        logits.computed = _real_view(logits, with_own_node=False).detach()
-    if logits.parent is not None or logits.memory.real is not None:
-        was_real = logits.memory.real is not None
-        logits.parent, logits.memory, logits.changes_seen = None, Memory(), 0
-        if was_real:
-            _take_as_real(logits, logits.computed)
+    memory = logits.memory
+    if logits.parent is None and (memory.real is None or memory.lazy_node is logits.grad_fn):
+        return
+    values = None if memory.real is None else _real_view(logits, with_own_node=False).detach()
+    logits.parent, logits.memory, logits.changes_seen = None, Memory(), 0
+    if values is not None:
+        _take_as_real(logits, values)
 
 
 def _take_as_real(root: LazyLogits, real: Any) -> None:
@@ -73,7 +74,7 @@ def _take_as_real(root: LazyLogits, real: Any) -> None:
         with torch.enable_grad():
             real = ThroughOwnNode.apply(root, real)
     root.memory.real, root.computed = real, real
-    root.memory.node = real.grad_fn
+    root.memory.node, root.memory.lazy_node = real.grad_fn, root.grad_fn
 
 
 def _real_view(logits: LazyLogits, with_own_node: bool = True) -> Tensor:

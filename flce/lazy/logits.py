@@ -32,6 +32,7 @@ class Memory:
     writes: list[tuple[list[Step], "LazyLogits"]] = dataclasses.field(default_factory=list)
     real: Tensor | None = None  # once set, it replaces the lazy tensor and its views
     node: Any = None  # the grad_fn that `real` started with
+    lazy_node: Any = None  # that of the tensor which it replaced
     was_read: bool = False  # whether a gradient may come that will not pass through `real`
 
 

@@ -49,6 +49,11 @@ class Squared(torch.autograd.Function):
         return 2 * gradient * ctx.saved_tensors[0]
 
 
+class Halved(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, logits: logits.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient / 2)
+
+
 class Negated(torch.autograd.Function):
     """It works in place, and its gradient is not that of its forward."""
 
@@ -156,8 +161,12 @@ def test_a_look_at_some_rows_leaves_the_rest_lazy():
 @pytest.mark.filterwarnings("ignore:flce")
 def test_a_function_sees_a_change_in_place_or_raises():
     assert_like_real(lambda z: [z.div_(2), Squared.apply(z)][1])
-    with pytest.raises(flce.FusionError, match="make that change out of place"):
-        assert_like_real(lambda z: [z.clamp_(-1, 1), Squared.apply(z)][1])
+    for source in (torch.clone, Halved.apply):
+        assert_like_real(lambda z, source=source: [z := source(z), z.clamp_(-1, 1), loss(z)][2])
+        with pytest.raises(flce.FusionError, match="make that change out of place"):
+            assert_like_real(
+                lambda z, source=source: [z := source(z), z.clamp_(-1, 1), Squared.apply(z)][2]
+            )
 
 
 def test_the_gradient_of_lazy_logits_has_no_values():

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from harness import DEVICE, GRADIENT_BOUND, assert_near
 from patched import lazy_linear
 
+import flce
+
 CLASSES = 13  # no other dimension has this size, so a program can find the classes
 
 
@@ -91,6 +93,8 @@ class Program:
             lambda: z.sin(),
             lambda: Cubed.apply(z.clone()),
             lambda: Halved.apply(z),
+            lambda: Cubed.apply(z),
+            lambda: z.detach().mul_(0.9).shape and z,
             lambda: z.select(z.shape.index(CLASSES), 2).mul_(0.5).sum() * 0 + z,
             lambda: z.mul_(0.8),
             lambda: z.clamp_(-1, 1),
@@ -148,7 +152,7 @@ class Program:
         tensors, answers = [logits], []
         for _ in range(self.choose.randint(2, 9)):
             z = self.choose.choice(tensors[-3:])
-            kind = self.choose.choice("mmcqqv" if self.needs_values else "mmcqq")
+            kind = self.choose.choice("mmcqqvvv" if self.needs_values else "mmcqq")
             if kind == "q":
                 answers.append(self.question(z))
             else:
@@ -183,7 +187,12 @@ def check(seeds, needs_values, dtype=torch.float64, bound=1e-9, **options):
         except RuntimeError:  # autograd forbids some changes in place
             assert needs_values
             continue
-        own_layouts, ours = results(seed, linear, needs_values, dtype)
+        try:
+            own_layouts, ours = results(seed, linear, needs_values, dtype)
+        except flce.FusionError as error:
+            if "given to an autograd Function" not in str(error):
+                raise
+            continue
         assert own_layouts == layouts, seed
         for place, pair in enumerate(zip(ours, expected, strict=True)):
             assert_near(*pair, bound, what=f"result {place} of seed {seed}")

@@ -266,6 +266,7 @@ def test_a_weight_subclass_is_fused_unless_it_has_operations_of_its_own():
     [
         (lambda x, w: torch.einsum("bth,vh->btv", x, w), "does not return what F.linear makes"),
         (lambda x, w: F.linear(x, w).relu(), "applies relu"),
+        (lambda x, w: [z := F.linear(x, w), z.clamp_(-1, 1)][0], "applies clamp"),
     ],
 )
 def test_a_head_that_is_no_linear_layer_computes_its_logits(forward, cause):
