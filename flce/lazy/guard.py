@@ -22,7 +22,7 @@ class Waiting:
     def is_allowed(self, tensor: Tensor) -> bool:
         if tensor.is_cuda and self.after_backward:
             return not torch.cuda.is_current_stream_capturing()
-        return tensor.is_cpu or self.after_backward
+        return tensor.is_cpu or (self.after_backward and not tensor.is_meta)
 
 
 class Guard:

@@ -1,5 +1,6 @@
 """The logits of all of a head's tokens, as operands that the fused functions accept."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -238,8 +239,11 @@ class Head(NamedTuple):
         whole = linear_objective.linear_objective
         return self._call(whole, vocab_parallel.vocab_parallel_linear_objective, *args, **own)
 
-    def without_autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, enabled=False)  # the operands are already cast
+    def without_autocast(self) -> Any:
+        """The operands are already cast."""
+        if not torch.amp.is_autocast_available(self.device.type):
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, enabled=False)
 
     def _capped(self, logits: Tensor) -> Tensor:
         return logits if self.cap is None else logits.tanh() * self.cap

@@ -15,7 +15,7 @@ from torch import Tensor
 from flce.lazy.formula import Formula
 from flce.lazy.guard import Waiting
 from flce.lazy.head import Head, LinearTerm, place
-from flce.lazy.rows import Rows, no_rows
+from flce.lazy.rows import Rows
 from flce.lazy.shared_backward import IGNORED, SharedBackward
 from flce.ops.linear_logprobs import TokenScores
 
@@ -34,21 +34,21 @@ class _Found:
         )
         self.argmax = torch.full((head.tokens,), -1, device=head.device)
         # A pass may ignore some of the rows that it has seen, and the host cannot tell which.
-        self.seen, self.known, self.has_entropy = (no_rows(head.tokens) for _ in range(3))
+        self.seen = self.known = self.has_entropy = 0  # as `Rows.bits`
         self.copy: Head | None = None  # for many dot products
 
     def add(self, rows: Rows, results: Any, is_whole: bool) -> None:
         lse, argmax = results.lse.detach(), results.argmax
-        if self.seen.any():
+        if self.seen:
             lse = lse.where(argmax >= 0, rows.take(self.lse))
             argmax = argmax.where(argmax >= 0, rows.take(self.argmax))
         self.lse, self.argmax = rows.put(self.lse, lse), rows.put(self.argmax, argmax)
-        rows.mark(self.seen)
+        self.seen |= rows.bits
         if is_whole:
-            rows.mark(self.known)
+            self.known |= rows.bits
         if is_whole and getattr(results, "entropy", None) is not None:
             self.entropy = rows.put(self.entropy, results.entropy.detach())
-            rows.mark(self.has_entropy)
+            self.has_entropy |= rows.bits
 
 
 @dataclasses.dataclass
@@ -91,7 +91,7 @@ class Passes:
         if keeps:
             found.add(rows, result, is_whole=False)
             return result.loss, result.argmax
-        rows.mark(found.seen)
+        found.seen |= rows.bits
         return result, None
 
     def scores(
@@ -122,12 +122,10 @@ class Passes:
             return TokenScores(logprobs, lse, entropies, argmax)
         graph = self._graph_for(head)
         if ids is None and not entropy and graph.ordinary is not None:
-            (own_rows, scores), asked = graph.ordinary, no_rows(head.tokens)
-            own_rows.mark(asked)
-            if rows.are_in(asked):
-                return TokenScores(
-                    logprobs, rows.take(own_rows.put(found.lse, scores.lse)), None, argmax
-                )
+            own_rows, scores = graph.ordinary
+            if rows.are_in(own_rows.bits):
+                lse = rows.take(own_rows.put(found.lse, scores.lse))
+                return TokenScores(logprobs, lse, None, argmax)
         graph.shared = graph.shared or SharedBackward(head, self.options)
         scores = graph.shared.attach(rows, ids, ignore_index, logprobs, lse, entropies)
         return TokenScores(scores[0], scores[1], scores[2], argmax)
@@ -154,7 +152,7 @@ class Passes:
     def _takes_ordinary_call(self, head: Head, found: _Found, is_piece: bool) -> bool:
         if self.alone:
             return True
-        if is_piece or found.seen.any():
+        if is_piece or found.seen:
             return False
         self.ordinary_calls += _is_trained(head)
         return not _is_trained(head) or self.ordinary_calls <= _MOST_ORDINARY_CALLS
@@ -171,13 +169,13 @@ class Passes:
             return
         may_wait = self.waiting.is_allowed(found.argmax)
         if may_wait and not entropy and (rows.take(found.argmax) >= 0).all():
-            rows.mark(found.known)
+            found.known |= rows.bits
             return
-        if not self.alone and (is_piece or (found.seen.any() and not rows.are_in(found.seen))):
+        if not self.alone and (is_piece or (found.seen and not rows.are_in(found.seen))):
             rows = Rows.first((head.tokens,), head.device)  # the others are likely to follow
             found.copy = found.copy or head.each(_copied)
         target, own = rows.ids.new_zeros(rows.count), {}
-        if found.seen.any() and not entropy:
+        if found.seen and not entropy:
             target = target.masked_fill(rows.take(found.argmax) >= 0, IGNORED)
             own = {"max_counted": "count"} if may_wait else {}
         found.add(rows, self._pass(head, rows, target[:, None], entropy=entropy, **own), True)

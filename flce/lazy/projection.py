@@ -60,8 +60,8 @@ def project(
     fits = weight.ndim == 2 and input.shape[-1:] == weight.shape[1:] and weight.numel() > 0
     if not fits or dtype != dtype_under_autocast(weight) or input.device != weight.device:
         raise NeedsValues("its input does not fit its weight")
-    if input.is_meta or (bias is not None and bias.shape != weight.shape[:1]):
-        raise NeedsValues("its operands have no values, or its bias is no vector")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise NeedsValues("its bias is no vector over the classes")
     # A head that trains may not have its input changed before backward, so a check is enough.
     is_trained = weight.requires_grad and torch.is_grad_enabled()
     hidden = input.to(dtype, copy=not is_trained).reshape(-1, input.shape[-1]).contiguous()

@@ -30,7 +30,7 @@ class Rows:
     def span(self) -> slice | None:
         """Return the rows as a slice, if they are consecutive."""
         flat = self.host.flatten()
-        start = int(flat[0]) if self.count else 0
+        (start,) = flat[:1].tolist() or [0]
         run = torch.arange(start, start + self.count, device="cpu")
         return slice(start, start + self.count) if torch.equal(flat, run) else None
 
@@ -49,16 +49,12 @@ class Rows:
             return values
         return table.index_copy(0, self.ids.flatten(), values)
 
-    def are_in(self, mask: Tensor) -> bool:
-        return bool(mask[self.span or self.host].all())
+    @functools.cached_property
+    def bits(self) -> int:
+        """Return the rows as a set: an integer with a byte for each row."""
+        if self.span is not None:
+            return int.from_bytes(b"\1" * self.count, "little") << 8 * self.span.start
+        return int.from_bytes(bytes(self.host.flatten().bincount().tolist()), "little")
 
-    def meet(self, mask: Tensor) -> bool:
-        return bool(mask[self.span or self.host].any())
-
-    def mark(self, mask: Tensor) -> None:
-        mask[self.span or self.host] = True
-
-
-def no_rows(count: int) -> Tensor:
-    """Return an empty set of rows, as a mask on the host."""
-    return torch.zeros(count, dtype=torch.bool, device="cpu")
+    def are_in(self, bits: int) -> bool:
+        return self.bits & bits == self.bits

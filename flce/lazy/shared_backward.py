@@ -4,6 +4,8 @@ Each question's backward only notes its upstream gradients. The last node then m
 once, in three GEMMs, as the gradient of the sum of all scores times their upstream gradients.
 """
 
+import collections
+import itertools
 import operator
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from torch import Tensor
 from flce import _compat
 from flce.lazy.gradient import apply_keeping, gradients_of, keep, kept
 from flce.lazy.head import Head
-from flce.lazy.rows import Rows, no_rows
+from flce.lazy.rows import Rows
 
 IGNORED = -(2**31)  # no target, and unlikely to be a mistaken one
 
@@ -77,7 +79,7 @@ class _Gradients(torch.autograd.Function):
 def _total(head: Head, requests: list[_Request], options: Any) -> Tensor:
     """Return a sum whose gradient is the one that the requests ask for."""
     of_lse, of_entropy = (_summed(head, requests, name) for name in ("of_lse", "of_entropy"))
-    tables = [_targets(head, layer) for layer in _layers(head, requests)]
+    tables = [_targets(head, layer) for layer in _layers(requests)]
     if others := [gradient for gradient in (of_lse, of_entropy) if gradient is not None]:
         # A token counts only if it has a target, so give it one of weight 0.
         zeros = torch.zeros_like(others[0])[:, None]
@@ -116,19 +118,16 @@ def _summed(head: Head, requests: list[_Request], name: str) -> Any:
     return total
 
 
-def _layers(head: Head, requests: list[_Request]) -> list[list[_Request]]:
+def _layers(requests: list[_Request]) -> list[list[_Request]]:
     """Group the requests with targets, so that those of a group are alike and share no row."""
-    layers: list[tuple[Any, Tensor, list[_Request]]] = []
-    for request in requests:
-        if request.of_logprobs is None:
-            continue
-        kind = request.ids.shape[1], request.ignore_index
-        layer = next((x for x in layers if x[0] == kind and not request.rows.meet(x[1])), None)
-        if layer is None:
-            layers.append(layer := (kind, no_rows(head.tokens), []))
-        request.rows.mark(layer[1])
-        layer[2].append(request)
-    return [members for *_, members in layers]
+    layers: dict[Any, list[_Request]] = {}
+    taken: dict[Any, int] = collections.defaultdict(int)
+    for request in (each for each in requests if each.of_logprobs is not None):
+        keys = ((request.ids.shape[1], request.ignore_index, at) for at in itertools.count())
+        key = next(key for key in keys if not taken[key] & request.rows.bits)
+        taken[key] |= request.rows.bits
+        layers.setdefault(key, []).append(request)
+    return list(layers.values())
 
 
 def _targets(head: Head, layer: list[_Request]) -> tuple[Tensor, Tensor]:

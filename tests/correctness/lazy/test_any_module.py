@@ -77,6 +77,12 @@ def test_without_its_head_the_linear_layers_are_listed(head, error):
         flce.patch(Plain(), head=head)
 
 
+def test_a_model_on_the_meta_device():
+    model = flce.patch(Plain().to("meta"), head="out", strict=True)
+    outside(model, *[x.to("meta") for x in make_inputs().values()]).backward()
+    assert model.out.weight.grad.shape == (VOCAB, 16)
+
+
 def test_a_loss_inside_beside_the_logits():
     def loss(model, ids, labels):
         logits, value = model(ids, labels)

@@ -82,12 +82,11 @@ def check(style, architecture):
         stock = make_model(architecture)
         model = flce.patch(parallelize(copy.deepcopy(stock), style), strict=name != "values")
         assert_alike(results(model, loss), results(stock, loss))
+    # Without gradients, transformers 5.17 needs shards of one size.
+    stock.resize_token_embeddings(99, mean_resizing=False)
+    model = flce.patch(parallelize(copy.deepcopy(stock), style), loss_only=True).eval()
     with torch.no_grad():
-        outputs = (
-            flce.patch(model, loss_only=True).eval()(**make_inputs(0)),
-            stock(**make_inputs(0)),
-        )
-    assert_near(outputs[0].loss, outputs[1].loss, 1e-5)
+        assert_near(model(**make_inputs(0)).loss, stock(**make_inputs(0)).loss, 1e-5)
 
 
 @pytest.mark.quick_cases(1)
