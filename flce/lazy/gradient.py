@@ -35,9 +35,7 @@ class Valueless(Tensor):
 
     @staticmethod
     def __new__(cls, shape: torch.Size, dtype: torch.dtype, device: torch.device, **of: Any) -> Any:
-        tensor = _compat.make_wrapper_subclass(cls, shape, dtype=dtype, device=device, **of)
-        _compat.refuse_pointer(tensor)
-        return tensor
+        return _compat.make_wrapper_subclass(cls, shape, dtype=dtype, device=device, **of)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         shape, kind = tuple(self.shape), type(self).__name__

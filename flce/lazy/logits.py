@@ -61,6 +61,7 @@ class LazyLogits(Valueless):
             meta.shape, meta.dtype, device, strides=meta.stride(),
             storage_offset=meta.storage_offset(),
         )  # fmt: skip
+        _compat.refuse_pointer(logits)
         logits.formula, logits.state, logits.meta, logits.parent = formula, state, meta, parent
         logits.memory = Memory() if parent is None else parent[0].memory
         logits.changes_seen, logits.port, logits.computed = logits.memory.changes, None, None

@@ -66,7 +66,8 @@ def project(
     is_trained = weight.requires_grad and torch.is_grad_enabled()
     hidden = input.to(dtype, copy=not is_trained).reshape(-1, input.shape[-1]).contiguous()
     guard = Guard("input", hidden, state.waiting) if _compat.is_view_of(hidden, input) else None
-    key = id(weight), id(bias), dtype, torch.is_grad_enabled(), _compat.checkpoint_phase()
+    trains_bias = bias is not None and bias.requires_grad and torch.is_grad_enabled()
+    key = id(weight), id(bias), dtype, is_trained, trains_bias, _compat.checkpoint_phase()
     earlier = state.parameters.get(key)
     if earlier is not None and _are_unchanged(earlier, weight, bias):
         (hidden,) = _started(state, hidden)

@@ -1,7 +1,6 @@
 """TRL's trainers from end to end, with the hook and without."""
 
 import contextlib
-import importlib
 import warnings
 from unittest import mock
 
@@ -64,7 +63,7 @@ def make_trainer(name, folder, architecture="llama", **settings):
         "IWOPD": {"teacher_model": other},
     }
     place = f"trl.experimental.{EXPERIMENTAL[name]}" if name in EXPERIMENTAL else "trl"
-    package = importlib.import_module(place)
+    package = pytest.importorskip(place)  # TRL 1.21 has no OnlineDPOTrainer
     # SGD, because Adam would blow the rounding of a gradient near 0 up into a whole step.
     arguments = getattr(package, f"{name}Config")(
         str(folder), per_device_train_batch_size=2, gradient_accumulation_steps=2, max_steps=2,

@@ -109,6 +109,18 @@ def test_on_each_backend(route, name):
         assert_near(*pair, GRADIENT_BOUND[route.dtype])
 
 
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("name", ["mean, accuracy", "lse, mean"])
+def test_classes_masked_with_the_least_number(route, name):
+    (head, target), results = operands(route.dtype), []
+    wide = [x.detach().float().requires_grad_() for x in head]
+    for z, leaves in ((lazy_linear(*head, backend=route.backend), head), (F.linear(*wide), wide)):
+        z[..., 150:] = torch.finfo(route.dtype).min
+        results.append(torch.autograd.grad(LOSSES[name][0](z, target % 150), leaves))
+    for pair in zip(*results, strict=True):
+        assert_near(*pair, GRADIENT_BOUND[route.dtype])
+
+
 @pytest.mark.parametrize("name", ["lse, mean", "pieces"])
 def test_float16_under_a_loss_scale(name):
     (head, target), loss = operands(torch.float16), LOSSES[name][0]
