@@ -1,5 +1,6 @@
 """The manual's examples run, its commands parse, and its links lead somewhere."""
 
+import collections
 import re
 import shlex
 
@@ -30,9 +31,17 @@ def test_every_page_with_examples_has_a_test_here():
 
 def test_the_readme_example():
     hidden, head, labels = small_head()
-    loss = run_examples("README.md", hidden=hidden, head=head, labels=labels)["loss"]
+    loss = run_examples("README.md", "import flce", hidden=hidden, head=head, labels=labels)["loss"]
     assert_near(loss, reference.linear_cross_entropy(hidden, head.weight, labels), 1e-5)
     assert head.weight.grad.any()
+
+
+def test_the_readmes_one_line():
+    hidden, head, labels = small_head()
+    model = torch.nn.Sequential(collections.OrderedDict(lm_head=head))
+    given = {"flce": flce, "F": torch.nn.functional, "model": model, "ids": hidden}
+    loss = run_examples("README.md", "patch", labels=labels, **given)["loss"]
+    assert_near(loss, reference.linear_cross_entropy(hidden, head.weight, labels), 1e-5)
 
 
 def test_the_api_examples():
