@@ -89,7 +89,9 @@ def test_a_divergence_raises():
 
 @pytest.mark.parametrize("value", ["FP8", "bf16", True, torch.float8_e4m3fn], ids=str)
 def test_another_value_raises(value):
-    with pytest.raises(ValueError, match=r"grad_precision must be one of \(None, 'fp8'\)"):
+    with pytest.raises(
+        ValueError, match=r"grad_precision must be one of \(None, 'fp8', 'sampled'\)"
+    ):
         explained(grad_precision=value)
 
 
