@@ -53,6 +53,7 @@ class Curves:
 
 def plot(source: Path, picture: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
 
     runs: dict[str, dict[str, list[Any]]] = {}
     for row in csv.DictReader(source.read_text().splitlines()):
@@ -67,7 +68,8 @@ def plot(source: Path, picture: Path) -> None:
                 label = name if seed == "0" else None
                 axes.plot(*zip(*points, strict=True), f"C{color}.-", linewidth=1, label=label)
         axes.set(title=title, xlabel="tokens trained on")
-        axes.legend(title="one line a seed")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    figure.axes[0].legend(title="one line a seed")
     figure.savefig(picture, dpi=110)
 
 
