@@ -61,6 +61,7 @@ class HeadBackend(abc.ABC):
         self.tokens, (self.classes, self.hidden) = problem.tokens, problem.operands[1].shape
         self.dtype, self.weight_dtype = self.options.compute_dtype, problem.operands[1].dtype
         self.vocab = self.options.vocab or self.classes  # of all shards
+        self.shard = range(self.options.first_class, self.options.first_class + self.classes)
         self.widest_shard = (
             self.options.largest_shard or self.classes
         )  # it sets every rank's chunks

@@ -1,6 +1,6 @@
 """What the fused and cublas backends share: E in tiles, and a recorded program for each pass.
 
-This file has their buffers and their costs, and `tiled_steps` has their launches.
+This file has their buffers and their costs, and `tiled_pass` and `tiled_steps` their launches.
 """
 
 import abc
@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from flce.backends.base import BYTES_A_SECOND, FLOPS, HeadBackend
-from flce.backends.tiled_steps import Chunking, TiledSteps, record_pass, record_phase
+from flce.backends.tiled_pass import Chunking, record_pass, record_phase
+from flce.backends.tiled_steps import TiledSteps
 from flce.integers import ceil_div, even_size, round_up
 from flce.kernels.config import GEMM, SUMMED_ROWS
 from flce.kernels.gemm.chunk import TokenOrder

@@ -1,18 +1,16 @@
-"""The launches of the fused and cublas backends: the kernels around their three GEMMs.
+"""One phase's launches on the fused and cublas backends: the kernels around their three GEMMs.
 
 Nothing here touches a tensor. It lists steps over the plan's buffers, for a `Program`.
 """
 
 import abc
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from flce.backends import float16
 from flce.backends.steps import PhaseSteps
-from flce.integers import ceil_div, round_up, split
+from flce.integers import ceil_div, round_up
 from flce.kernels.config import GEMM, tiles_of
 from flce.kernels.gemm import gathered_targets
 from flce.kernels.gemm.chunk import Chunk, TokenOrder, order_tokens
@@ -27,85 +25,16 @@ from flce.kernels.gemm.recompute_gemm import row_factors
 from flce.kernels.gemm.rescale import ExpSlice, rescale_slice
 from flce.kernels.gemm.scale_rows import scale_rows
 from flce.kernels.gemm.score_gradients import apply_score_gradients
-from flce.kernels.gemm.sort_targets import sort_targets
 from flce.kernels.gemm.tiles import Exps
 from flce.kernels.gemm.wgrad import SmoothingTerm
-from flce.kernels.rows.totals import smoothing_weights, total_tokens
 from flce.operands import Array
 from flce.runtime import shards
-from flce.runtime.launch import RUN, TOKENS, Call, Dynamic, Step, TokenRange, host_call
-from flce.runtime.passes import PassPlan, Phase, PlacedPhase, Run, WgradSlice
+from flce.runtime.launch import RUN, Call, Dynamic, Step, TokenRange, host_call
+from flce.runtime.passes import PassPlan, Phase, Run, WgradSlice
 from flce.runtime.workspace import Buffer
 
 
-class Chunking(NamedTuple):
-    """How many chunks a call needs of a phase. The first `evened` take only `size` tokens."""
-
-    chunks: int
-    evened: int = 0
-    size: int = 1
-
-    def of(self, tokens: int, phase: Phase) -> list[range]:
-        first = min(self.evened * self.size, tokens)
-        stop = min(tokens, first + (self.chunks - self.evened) * phase.tokens)
-        return [*split(range(first), self.size), *split(range(first, stop), phase.tokens)]
-
-
-def record_pass(plan: PassPlan, chunkings: Sequence[Chunking]) -> list[Step]:
-    """Without any chunking, this lists only the steps before and after the phases."""
-    backend: Any = plan.backend
-    workspace, steps = plan.workspace, [] if plan.schedule == "wgrad" else list(_begin(plan))
-    for placed, chunking in zip(plan.phases, chunkings, strict=False):
-        steps += record_phase(plan, placed, chunking)
-    if plan.schedule == "loss":
-        steps += _target_logprobs(plan, TokenRange(0, TOKENS, plan.problem.tokens))
-    if workspace.totals is not None:
-        steps.append(total_tokens(workspace.totals, workspace.criterion, TOKENS))
-    return backend.steps.finished(steps)
-
-
-def record_phase(plan: PassPlan, placed: PlacedPhase, chunking: Chunking) -> list[Step]:
-    backend: Any = plan.backend
-    recorder = backend.steps(plan, placed.phase, placed.scratch, [])
-    recorder.run(chunking.of(plan.problem.tokens, placed.phase))
-    return recorder.steps
-
-
-def complete_criterion(plan: PassPlan) -> Iterator[Step]:
-    """Yield what makes the smoothing weights, and picks the first of K targets."""
-    workspace, options = plan.workspace, plan.problem.options
-    criterion, bias = workspace.criterion, workspace.head.bias
-    if criterion.smoothing_weight is not None:
-        if workspace.whole_bias is not None:
-            yield host_call(shards.join_classes, bias, workspace.whole_bias, options)
-        yield smoothing_weights(workspace.whole_bias or bias, criterion)
-    if workspace.targets is not None:
-        everyone = TokenRange(0, TOKENS, plan.problem.tokens)
-        vocab = options.vocab or len(workspace.head.weight)
-        yield gathered_targets.first_targets(workspace.targets, criterion, everyone, vocab)
-
-
-def _begin(plan: PassPlan) -> Iterator[Step]:
-    """Yield what needs every token or every class."""
-    workspace, options = plan.workspace, plan.problem.options
-    criterion, vocab = workspace.criterion, options.vocab or len(workspace.head.weight)
-    everyone = TokenRange(0, TOKENS, plan.problem.tokens)
-    yield from complete_criterion(plan)
-    if (keys := workspace.own.sorted_targets) is not None:
-        yield sort_targets(workspace.targets.ids, everyone, options.ignore_index, keys)
-    order = TokenOrder(workspace.order, workspace.own.counts)
-    yield order_tokens(
-        criterion, workspace.transform.temperatures, order, everyone, vocab, workspace.mean,
-        options.reduction == "mean",
-        Dynamic(_most_counted) if options.counting == "promised" else TOKENS,
-    )  # fmt: skip
-    if plan.may_redo:
-        yield Call(Tensor.zero_, (workspace.excess_error,))
-    if workspace.unit is not None:
-        yield Call(float16.lift, float16.lift_arguments(workspace, options))
-
-
-def _target_logprobs(plan: PassPlan, tokens: TokenRange) -> list[Step]:
+def target_logprobs(plan: PassPlan, tokens: TokenRange) -> list[Step]:
     """List what makes the log-probabilities of K targets, once these tokens' softmax is known."""
     workspace, options = plan.workspace, plan.problem.options
     if workspace.targets is None:
@@ -120,10 +49,6 @@ def _target_logprobs(plan: PassPlan, tokens: TokenRange) -> list[Step]:
 
 def _add_up_rows(values: Tensor, start: int, stop: int, options: Any) -> None:
     shards.add_up(values[start:stop], options)
-
-
-def _most_counted(run: Run) -> int:
-    return run.most_counted
 
 
 def _chunk_bound(run: Run, index: int, which: str) -> int:
@@ -147,8 +72,7 @@ class TiledSteps(PhaseSteps):
         self.vocab, self.adds = self.backend.vocab, False  # to earlier chunks' dW
         self.has_objective = self.options.objective and phase.kind == "softmax"
         # The GEMMs number the classes by the rows of the weight that they read.
-        first = self.options.first_class
-        self.shard_criterion = self.criterion.of_classes(range(first, first + classes))
+        self.shard_criterion = self.criterion.of_classes(self.backend.shard)
         if phase.with_dgrad:
             partials = scratch.shared.recast(torch.float32, (phase.split_k_rows, hidden))
             self.split_k = SplitK(partials, self.chosen_splits())
@@ -278,7 +202,7 @@ class TiledSteps(PhaseSteps):
 
     def _objective(self, classes: range) -> None:
         workspace, scratch = self.workspace, self.scratch
-        self.steps += _target_logprobs(self.plan, self.tokens)
+        self.steps += target_logprobs(self.plan, self.tokens)
         self.steps.append(host_call(Run.call_objective, RUN, self.index, workspace.exchange))
         self.steps.append(
             apply_score_gradients(

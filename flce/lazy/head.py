@@ -12,6 +12,7 @@ from torch import Tensor
 from flce.lazy.errors import NeedsValues
 from flce.lazy.guard import Guard
 from flce.ops import linear_cross_entropy, linear_logprobs, linear_objective, vocab_parallel
+from flce.ops.shard_layout import dtensor_sizes
 
 _ROW_MULTIPLE = 8  # the fused backend's TMA loads need rows of a multiple of 16 bytes
 _FOR_EVERY_CALL = ("max_scratch", "grad_precision", "grad_samples", "chunk_size", "backend")
@@ -26,8 +27,7 @@ class Shards(NamedTuple):
 
     @property
     def sizes(self) -> list[int]:
-        most = -(-self.classes // self.mesh.size())  # a DTensor is cut as by torch.chunk
-        return [max(0, min(most, self.classes - at * most)) for at in range(self.mesh.size())]
+        return dtensor_sizes(self.classes, self.mesh.size())
 
     def own_part(self, vector: Tensor) -> Tensor:
         return vector.split(self.sizes)[self.mesh.get_local_rank()]

@@ -83,8 +83,13 @@ def _layout_of(weight: Any, given: "dist.ProcessGroup | None") -> tuple[Any, lis
         raise ValueError(
             f"group must have the ranks of linear_weight's mesh, {ranks(group)}, got {ranks(given)}"
         )
-    most = ceil_div(vocab, group.size())  # a DTensor is cut as by torch.chunk
-    return group, [max(0, min(most, vocab - rank * most)) for rank in range(group.size())]
+    return group, dtensor_sizes(vocab, group.size())
+
+
+def dtensor_sizes(rows: int, ranks: int) -> list[int]:
+    """Return each rank's number of rows. A DTensor is cut as by torch.chunk."""
+    most = ceil_div(rows, ranks)
+    return [max(0, min(most, rows - rank * most)) for rank in range(ranks)]
 
 
 def _rows(name: str, tensor: Any, weight: Any) -> Any:

@@ -7,7 +7,7 @@ from flce.backends.base import FLOPS
 from flce.integers import even_size
 from flce.options import Options
 from flce.plan.objective import passes_of
-from flce.plan.planner import CACHED_PLANS, Choice, HeadPlanner
+from flce.plan.planner import Choice, HeadPlanner
 from flce.plan.search import Phases, Search
 from flce.problem import Problem
 from flce.runtime.passes import NOTHING, PassPlan, Phase, Schedule, peak_bytes
@@ -31,7 +31,6 @@ def samples_to_draw(options: Options, vocab: int, hidden: int, k_targets: int) -
     return DEFAULT_SAMPLES if pays else None
 
 
-@functools.lru_cache(maxsize=CACHED_PLANS)
 def plan_sampled(problem: Problem) -> PassPlan:
     """Return the forward that draws the samples, or the backward over them."""
     return _SampledPlanner(problem).plan()

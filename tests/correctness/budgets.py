@@ -12,7 +12,6 @@ import flce.backends.matmul  # before `planning_for` replaces a function that it
 from flce.bench.measure import CpuMeter, GpuMeter, Step
 from flce.plan import ranges
 from flce.plan.linear import plan_linear
-from flce.plan.sampled import plan_sampled
 from flce.problem import Device
 from flce.runtime.program import PROGRAMS
 from flce.runtime.workspace import FREE_ROWS, buffers_of
@@ -46,7 +45,6 @@ def forget_plans():
         ranges.plan_with_objective,
         ranges._cached,
         plan_linear,
-        plan_sampled,
     ):
         cached.cache_clear()
     PROGRAMS.programs.clear()

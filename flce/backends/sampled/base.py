@@ -26,7 +26,6 @@ class SparseBackend(HeadBackend):
     def __init__(self, problem: Problem, name: BackendName, reason: str) -> None:
         super().__init__(problem, name, reason)
         self.slots = 1 + problem.k_targets + self.options.grad_samples  # of a token
-        self.shard = range(self.options.first_class, self.options.first_class + self.classes)
 
     def gemms(self, phase: Phase) -> float:
         return (phase.with_dgrad + self.wants_weight) * self.slots / self.vocab

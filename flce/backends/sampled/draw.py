@@ -20,8 +20,7 @@ from flce.runtime.workspace import floats
 class _DrawSteps(TiledSteps):
     def run(self, chunks: Iterable[range]) -> None:
         super().run(chunks)
-        samples, first = self.workspace.samples, self.options.first_class
-        shard = range(first, first + self.backend.classes)
+        samples, shard = self.workspace.samples, self.backend.shard
         self.steps.append(pack_samples(samples, self.workspace.results, self.criterion, shard))
         if self.options.shards:
             self.steps.append(host_call(join_corrections, samples, self.options))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flce.backends.sampled.base import SparseBackend, add_k_targets
 from flce.backends.tiled import MOST_ROUNDED_SMOOTHING
-from flce.backends.tiled_steps import complete_criterion
+from flce.backends.tiled_pass import complete_criterion
 from flce.backends.workspaces import cross_entropy_workspace
 from flce.integers import MIB, ceil_div
 from flce.kernels.config import SUMMED_ROWS
