@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 TESTS := $(BIN)/pytest tests/correctness -n auto --maxprocesses 12 --dist worksteal
 MAIN_PACKAGES := torch|triton|numpy|transformers|trl|peft|accelerate|deepspeed|liger.kernel|pytest|mypy|ruff
+# make turns every failure into its own status 2, so say when the gate's was 125.
+EXPLAIN = || { status=$$?; [ $$status -ne 125 ] || \
+	echo 'The gate could not tell. Run it again when nothing else uses the GPU.' >&2; exit $$status; }
 
 .PHONY: run test test-slow lint static static-values gate baseline newest
 
@@ -26,10 +29,10 @@ static-values: .venv/.dev
 	$(BIN)/pytest tests/perf -m static --renew-static
 
 gate: .venv/.dev  ## needs a GPU
-	$(BIN)/pytest tests/perf --benchmark-compare
+	$(BIN)/pytest tests/perf --benchmark-compare $(EXPLAIN)
 
 baseline: .venv/.dev  ## needs a GPU
-	$(BIN)/pytest tests/perf --renew-baseline
+	$(BIN)/pytest tests/perf --renew-baseline $(EXPLAIN)
 
 newest: | $(BIN)/pip  ## move .venv to the newest PyTorch, and print the versions
 	$(BIN)/pip install --quiet --upgrade --requirement requirements.txt --editable '.[dev]'

@@ -52,7 +52,11 @@ jobs:
           make .venv/.dev
           .venv/bin/pytest tests/perf --gate-against "$(git merge-base "$BASE" HEAD)" \
             --gate-summary results/gate/summary.md --benchmark-json results/gate/gate.json \
-            --junitxml results/gate/gate.xml
+            --junitxml results/gate/gate.xml || status=$?
+          if [ "${status:-0}" -eq 125 ]; then
+            echo "::error::The gate could not tell, since the GPU was disturbed. Run this job again."
+          fi
+          exit "${status:-0}"
         env:
           BASE: ${{ github.event.pull_request.base.sha }}
       - name: Publish the summary

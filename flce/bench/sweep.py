@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 
 from flce.bench import traces
+from flce.bench.accuracy import DRAWS, reference_results
 from flce.bench.errors import BenchError
 from flce.bench.measure import BACKLOG_BYTES, Meter, Step, queued
 from flce.bench.peers import backend_of
-from flce.bench.verify import DRAWS, eager_results, verify
+from flce.bench.verify import verify
 from flce.bench.workloads import Inputs, LossFunction, Mode, Operation, Workload, copy_of, loss_step
 
 FLOOR = "floor"
@@ -107,7 +108,8 @@ def _working(results: list[Result]) -> list[Result]:
 def _verified(
     operation: Operation, workload: Workload, inputs: Inputs, checks: dict[str, Result]
 ) -> dict[str, LossFunction]:
-    expected, functions = eager_results(operation, workload, inputs), {}
+    eager = operation.providers["eager"](workload)
+    expected, functions = reference_results(eager, inputs, operation.per_token), {}
     for name, check in checks.items():
         if name != FLOOR:
             with _noting_failure(check):

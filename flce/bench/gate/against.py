@@ -60,9 +60,9 @@ class Base:
     def wait(self) -> None:
         self.cases, self.selected = map(set, self._answer("does not import"))
 
-    def sample(self, test: str) -> Sample:
+    def sample(self, test: str, with_errors: bool) -> Sample:
         self.meter.release()
-        return Sample(**self._ask("sample", test))
+        return Sample(**self._ask("sample", (test, with_errors)))
 
     def compile_seconds(self, kernels: Sequence[str]) -> dict[str, tuple[float, float]]:
         return self._ask("compile", kernels)

@@ -36,6 +36,7 @@ class BaseServer:
         self.cases: dict[str, pytest.Item] = {}
         self.problems: list[str] = []
         self.sample: dict[str, Any] | None = None
+        self.with_errors = False
 
     def pytest_addoption(self, parser: pytest.Parser) -> None:
         add_options(parser)  # the base's configuration may name them
@@ -51,11 +52,13 @@ class BaseServer:
 
     @pytest.fixture
     def gate(self, _gate_run: None) -> Callable[..., None]:
-        from .meter import take_sample  # late, so a conftest.py can configure PyTorch first
+        from .meter import seed, take_sample  # late: a conftest.py may configure PyTorch first
 
-        def measure(step: Any, calibration: Any, *limit: Any, **limits: Any) -> None:
-            self.sample = take_sample(self.meter, step, calibration)._asdict()
+        def measure(step: Any, calibration: Any, *_: Any, errors: Any = None, **__: Any) -> None:
+            errors = errors if self.with_errors else None
+            self.sample = take_sample(self.meter, step, calibration, errors)._asdict()
 
+        seed()
         return measure
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -97,8 +100,9 @@ class BaseServer:
         self.meter.start()
         return list(self.cases), selected
 
-    def _sample(self, test: str) -> dict[str, Any]:
+    def _sample(self, request: tuple[str, bool]) -> dict[str, Any]:
         """Run the whole test, so that it holds no memory while the other side measures."""
+        test, self.with_errors = request
         item, self.sample, self.problems = self.cases[test], None, []
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         for name in ("last_exc", "last_value", "last_traceback"):  # they hold a failure's tensors

@@ -11,7 +11,7 @@ from flce.bench.files import write_atomically
 from flce.bench.gate.figures import Figures
 from flce.bench.run_file import Entry, cases_of, reading
 
-RESULT_KEY, RENEWED = "flce_result", "renewed"  # or "passed", "partial" or "failed"
+RESULT_KEY, RENEWED = "flce_result", "renewed"  # or "passed", "partial", "undecided" or "failed"
 RENEW = "record one with --renew-baseline"
 _NUMBER = "[0-9][0-9][0-9][0-9]"
 # pytest-benchmark shows these in its table.

@@ -12,6 +12,8 @@ TIME_LIMIT = 0.04
 MEMORY_LIMIT = 0.01
 HOST_LIMIT = 0.75
 COMPILE_LIMIT = 0.5
+# An error may grow by a share of itself, plus what another order of float32 sums can change.
+ERROR_LIMIT, ERROR_SLACK = 0.2, 1e-5
 # How much one kernel may grow, and how much it may add to the call, as fractions of the case's time
 # limit. A kernel fails only if it exceeds both, because small kernels jitter more.
 KERNEL_GROWTH, KERNEL_COST = 0.75, 0.25
@@ -27,10 +29,12 @@ GATED = {  # by figure: its name in messages
     "compilations": "compilations",
     "compile_ratio": "cold compile time / calibration",
     "kernel_seconds": "each kernel's time",
+    "errors": "accuracy",
 }
 
 
 class Change(NamedTuple):
+    figure: str  # a key of GATED
     what: str
     old: float
     new: float
@@ -39,6 +43,8 @@ class Change(NamedTuple):
 
     @property
     def fraction(self) -> float:
+        if self.figure == "errors":  # over its limit just where the error is over `_most_error`
+            return ERROR_LIMIT * (self.new - self.old) / (_most_error(self.old) - self.old)
         return self.new / self.old - 1 if self.old else math.inf if self.new else 0.0
 
     @property
@@ -48,24 +54,30 @@ class Change(NamedTuple):
     @property
     def gained(self) -> bool:
         # A kernel also looks quicker beside a slower one.
-        return self.what in GATED.values() and self.fraction < -self.limit
+        return self.figure != "kernel_seconds" and self.fraction < -self.limit
 
     def __str__(self) -> str:
         if not self.limit:
             return f"{self.what}: baseline {self.old}, now {self.new}"
+        if self.figure == "errors":
+            limit = _most_error(self.old)
+            return f"{self.what}: baseline {self.old:.3g}, now {self.new:.3g}, limit {limit:.3g}"
         return (
             f"{self.what}: baseline {self.old:.4g}{self.unit}, now {self.new:.4g}{self.unit}, "
             f"change {self.fraction:+.1%}, limit {round(100 * self.limit, 1):g}%"
         )
 
 
+def _most_error(baseline: float) -> float:
+    return baseline * (1 + ERROR_LIMIT) + ERROR_SLACK
+
+
 def changes(old: Figures, new: Figures, time_limit: float) -> list[Change]:
     """Return one for each gated figure that both have."""
+    peaks = (old.peak_bytes / MIB, new.peak_bytes / MIB)
     found = [
-        Change(GATED["time_ratio"], old.time_ratio, new.time_ratio, time_limit),
-        Change(
-            GATED["peak_bytes"], old.peak_bytes / MIB, new.peak_bytes / MIB, MEMORY_LIMIT, " MiB"
-        ),
+        Change("time_ratio", GATED["time_ratio"], old.time_ratio, new.time_ratio, time_limit),
+        Change("peak_bytes", GATED["peak_bytes"], *peaks, MEMORY_LIMIT, " MiB"),
     ]
     limits = {"launches": 0, "syncs": 0, "compilations": 0, "compile_ratio": COMPILE_LIMIT}
     if not old.syncs:  # with a sync, the host's time includes the GPU's
@@ -73,7 +85,10 @@ def changes(old: Figures, new: Figures, time_limit: float) -> list[Change]:
     for name, limit in limits.items():
         before, now = getattr(old, name), getattr(new, name)
         if before is not None and now is not None:
-            found.append(Change(GATED[name], before, now, limit))
+            found.append(Change(name, GATED[name], before, now, limit))
+    for name, before in (old.errors or {}).items():
+        if (now := (new.errors or {}).get(name)) is not None:
+            found.append(Change("errors", f"error of {name}", before, now, ERROR_LIMIT))
     if new.time_ratio >= old.time_ratio:  # a quicker call may move work between its kernels
         found += _kernel_changes(old, new, time_limit)
     return found
@@ -86,7 +101,20 @@ def _kernel_changes(old: Figures, new: Figures, time_limit: float) -> Iterator[C
         if 0 < share <= _MOST_KERNEL_SHARE and (now := shares.get(name, 1)) < 1:
             limit = time_limit * max(KERNEL_GROWTH, KERNEL_COST / share)
             what = f"kernel {_short(name)} / the other kernels"
-            yield Change(what, share / (1 - share), now / (1 - now), limit)
+            yield Change("kernel_seconds", what, share / (1 - share), now / (1 - now), limit)
+
+
+def ungated(old: Figures, new: Figures) -> list[str]:
+    """Name the figures that were measured, but that the reference lacks."""
+    lacking = [x for x in GATED if getattr(old, x) is None and getattr(new, x) is not None]
+    if old.errors is not None and (new.errors or {}).keys() - old.errors.keys():
+        lacking.append("errors")
+    return [GATED[name] for name in lacking]
+
+
+def lost_errors(old: Figures, new: Figures) -> list[str]:
+    lost = [name for name in old.errors or () if name not in (new.errors or ())]
+    return [f"no longer measures the error of {', '.join(lost)}"] if lost else []
 
 
 def renamed_kernels(old: Figures, new: Figures) -> list[str]:

@@ -26,6 +26,7 @@ class Figures(NamedTuple):
     compile_seconds: float | None = None
     compile_ratio: float | None = None
     kernel_compile_seconds: dict[str, float] | None = None
+    errors: dict[str, float] | None = None
 
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value is not None}
@@ -36,8 +37,8 @@ class Figures(NamedTuple):
         for name in cls._fields:
             if name in info or name not in cls._field_defaults:
                 entry = info[name]
-                if name.startswith("kernel_"):
-                    figures[name] = {kernel: entry[kernel].number() for kernel in entry.typed(dict)}
+                if name.startswith("kernel_") or name == "errors":
+                    figures[name] = {key: entry[key].number() for key in entry.typed(dict)}
                 else:
                     figures[name] = entry.number()
         if not figures["time_ratio"]:
@@ -45,7 +46,7 @@ class Figures(NamedTuple):
         return cls(**figures)
 
 
-def pooled(samples: Sequence[Sample]) -> Figures:
+def pooled(samples: Sequence[Sample], errors: dict[str, float] | None) -> Figures:
     """Pool the calls of all samples, so that a retry cannot pass a slow case by luck."""
     kernels = collections.defaultdict(list)
     for sample in samples:
@@ -60,6 +61,7 @@ def pooled(samples: Sequence[Sample]) -> Figures:
         host_ratio=statistics.median(each.host_ratio for each in samples),
         kernel_seconds={name: statistics.fmean(seconds) for name, seconds in kernels.items()},
         compilations=len(samples[-1].triton_kernels),
+        errors=errors,
     )
 
 

@@ -1,10 +1,11 @@
 """The gate's measurements on a GPU, which make up one sample of a case."""
 
 import functools
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,11 @@ WINDOW_SECONDS = 1.0
 PROFILE_SECONDS = 0.5
 HOST_SECONDS = 0.15
 _MOST_CALLS = 50
+# Each takes about 0.2 ms on an H100: longer than its launch, shorter than another process's turn.
+_PROBE_BYTES, _PROBES = 2**28, 160
+_LARGEST_ERROR = 0.5  # beyond it, the function or its reference is wrong
+
+Errors = Callable[[], Mapping[str, float]]
 
 
 class Sample(NamedTuple):
@@ -30,6 +36,8 @@ class Sample(NamedTuple):
     syncs: int
     sync_places: list[str]
     triton_kernels: dict[str, str]  # names by hash
+    spread: float  # of its times; see `_spread`
+    errors: dict[str, float] | None
 
 
 class GateMeter(GpuMeter):
@@ -66,6 +74,16 @@ class GateMeter(GpuMeter):
                 quickest[at] = min(quickest[at], time.perf_counter() - began)
         return quickest[0], quickest[1]
 
+    def probe_seconds(self) -> list[float]:
+        """Return the durations of equal, short kernels, with any gap between them."""
+        buffer = torch.zeros(_PROBE_BYTES // 4, device=self.device)
+        ends = [torch.cuda.Event(enable_timing=True) for _ in range(_PROBES + 1)]
+        for end in ends:
+            buffer.add_(1)
+            end.record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(ends)]
+
     def profile(self, step: Step, calls: int) -> KernelProfile:
         return profile_calls(functools.partial(record_events, step.__call__, calls), calls)
 
@@ -93,7 +111,30 @@ def _as_step(work: Any) -> Step:
     return Step(work.run, work.prepare) if hasattr(work, "prepare") else Step(work)
 
 
-def take_sample(meter: GateMeter, step: Step, calibration: Step) -> Sample:
+def seed() -> None:
+    """Give a case the same random inputs and draws in every run, whatever ran before it."""
+    torch.manual_seed(0)
+
+
+def _spread(calls: Sequence[float], probes: Sequence[float]) -> float:
+    """Return the calls' interquartile range or the probes' mean delay, relative to their median.
+
+    A steady load slows all long calls alike. It shows in the probes, of which it delays a few.
+    """
+    low, median, high = statistics.quantiles(calls, method="inclusive")
+    return max((high - low) / median, statistics.fmean(probes) / statistics.median(probes) - 1)
+
+
+def _measured(errors: Errors) -> dict[str, float]:
+    seed()
+    found = {name: float(error) for name, error in errors().items()}
+    for name, error in found.items():
+        if not 0 <= error < _LARGEST_ERROR:
+            raise BenchError(f"disagrees with its reference: the error of {name} is {error:.3g}")
+    return found
+
+
+def take_sample(meter: GateMeter, step: Step, calibration: Step, errors: Errors | None) -> Sample:
     step, calibration = _as_step(step), _as_step(calibration)
     calibration()
     step()
@@ -101,6 +142,7 @@ def take_sample(meter: GateMeter, step: Step, calibration: Step) -> Sample:
     reference, seconds = meter.window([calibration, step], WINDOW_SECONDS)
     if not all(0 < duration < math.inf for duration in (*reference, *seconds)):
         raise BenchError("a call of the step or of its calibration took no measurable time")
+    spread = _spread(seconds, meter.probe_seconds())
 
     def calls_in(budget: float) -> int:
         return min(max(LEAST_CALLS, round(budget / statistics.median(seconds))), _MOST_CALLS)
@@ -109,6 +151,10 @@ def take_sample(meter: GateMeter, step: Step, calibration: Step) -> Sample:
     host, host_calibration = meter.host_seconds(step, calls_in(HOST_SECONDS))
     peak_bytes = meter.peak_bytes(step)
     sync_places, triton_kernels = meter.watch(step)
+    found = None
+    if errors is not None:  # last, so that neither its work nor its memory is in another figure
+        found = _measured(errors)
+        meter.release()
     return Sample(
         seconds=seconds,
         time_ratios=[ours / theirs for ours, theirs in zip(seconds, reference, strict=True)],
@@ -120,4 +166,6 @@ def take_sample(meter: GateMeter, step: Step, calibration: Step) -> Sample:
         syncs=max(profile.syncs, len(sync_places)),
         sync_places=sync_places,
         triton_kernels=triton_kernels,
+        spread=spread,
+        errors=found,
     )

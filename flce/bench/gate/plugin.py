@@ -11,7 +11,7 @@ import torch
 from flce.bench.errors import BenchError
 from flce.bench.gate import baselines
 from flce.bench.gate.changes import TIME_LIMIT
-from flce.bench.gate.meter import GateMeter
+from flce.bench.gate.meter import Errors, GateMeter, seed
 from flce.bench.gate.options import add_options, is_case, is_ordinary_benchmark, is_static
 from flce.bench.gate.reference import Extension, Reference, Revision, StoredRun
 from flce.bench.gate.run import NO_CASE, Failure, GateRun
@@ -195,14 +195,21 @@ def _gate_run(request: pytest.FixtureRequest) -> GateRun:
 
 @pytest.fixture
 def gate(request: pytest.FixtureRequest, _gate_run: GateRun, benchmark: Any) -> Callable[..., None]:
-    """Return `gate(step, calibration, time_limit=...)`, which a perf test calls once."""
+    """Return `gate(step, calibration, time_limit=..., errors=...)`, which a case calls once."""
     if benchmark.disabled:
         pytest.skip("benchmarks are disabled")
 
-    def measure(step: Step, calibration: Step, time_limit: float = TIME_LIMIT) -> None:
+    def measure(
+        step: Step,
+        calibration: Step,
+        time_limit: float = TIME_LIMIT,
+        *,
+        errors: Errors | None = None,
+    ) -> None:
         try:
-            _gate_run.measure(request.node.nodeid, benchmark, step, calibration, time_limit)
+            _gate_run.measure(request.node.nodeid, benchmark, step, calibration, time_limit, errors)
         except BenchError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
 
+    seed()
     return measure

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import shlex
-from collections.abc import Callable
 from pathlib import Path
 
 import pytest
@@ -11,10 +10,10 @@ import pytest
 from flce.bench.errors import BenchError
 from flce.bench.gate import baselines
 from flce.bench.gate.against import Base
-from flce.bench.gate.changes import GATED
 from flce.bench.gate.figures import Figures
+from flce.bench.gate.judge import Sampler
 from flce.bench.gate.markdown import code
-from flce.bench.gate.meter import GateMeter, Sample
+from flce.bench.gate.meter import GateMeter
 from flce.bench.gate.selection import Selection
 from flce.bench.gate.storage import Storage, load_for_comparison
 
@@ -48,7 +47,7 @@ class Reference:
         self.meter.start()
         return {}
 
-    def of(self, test: str) -> Figures | Callable[[], Sample] | None:
+    def of(self, test: str) -> Figures | Sampler | None:
         return None
 
     def check(self, test: str) -> None:
@@ -74,10 +73,6 @@ class StoredRun(Reference):
             self.notes.append("The reference does not say whether its own run passed.")
         elif self.run.result not in (baselines.RENEWED, "passed"):
             self.notes.append(f"The reference's own run is marked {code(str(self.run.result))}.")
-        cases = self.run.cases.values()
-        lacking = [GATED[x] for x in GATED if any(getattr(case, x) is None for case in cases)]
-        if lacking:
-            self.notes.append(f"Not gated, since the reference lacks them: {', '.join(lacking)}.")
 
     def start(self, selection: Selection) -> dict[str, str]:
         with self.storage.for_cases():
@@ -136,7 +131,7 @@ class Revision(Reference):
             for test in selection.lost(self.base.selected)
         }
 
-    def of(self, test: str) -> Callable[[], Sample] | None:
+    def of(self, test: str) -> Sampler | None:
         return functools.partial(self.base.sample, test) if test in self.base.cases else None
 
     def check(self, test: str) -> None:

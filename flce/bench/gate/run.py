@@ -1,6 +1,5 @@
 """One pytest run on a GPU: what was measured, and what must fail because it was not."""
 
-import functools
 import math
 from collections.abc import Generator
 from pathlib import Path
@@ -12,13 +11,14 @@ from flce.bench.errors import BenchError
 from flce.bench.gate import baselines, checkout
 from flce.bench.gate.imports import stray_import
 from flce.bench.gate.judge import Outcome, add_compile_times, judge
-from flce.bench.gate.meter import take_sample
+from flce.bench.gate.meter import Errors, Sample, take_sample
 from flce.bench.gate.reference import Reference
 from flce.bench.gate.selection import Selection
-from flce.bench.gate.summary import summary_lines, write_summary
+from flce.bench.gate.summary import UNDECIDED, summary_lines, write_summary
 from flce.bench.measure import Step
 
 NO_CASE = "a case must take `gate` as an argument, and not be marked static"
+COULD_NOT_TELL = 125  # the exit status on which `git bisect run` skips a commit
 
 
 class Failure(pytest.Item):
@@ -48,11 +48,18 @@ class GateRun:
         self.commit, self.is_whole = checkout.Commit(), False
         self.outcomes: dict[str, Outcome] = {}
         self.extra_info: dict[str, dict[str, Any]] = {}  # pytest-benchmark's, of each case
-        self.passed: dict[str, bool] = {}
+        self.undecided: set[str] = set()
+        self.verdicts: dict[str, str] = {}
         self.notes: list[str] = []
 
     def measure(
-        self, test: str, benchmark: Any, step: Step, calibration: Step, time_limit: float
+        self,
+        test: str,
+        benchmark: Any,
+        step: Step,
+        calibration: Step,
+        time_limit: float,
+        errors: Errors | None,
     ) -> None:
         if test not in self.selection.collected:
             raise BenchError(NO_CASE)
@@ -60,7 +67,12 @@ class GateRun:
             raise BenchError("a case may call gate() only once")
         if not (isinstance(time_limit, int | float) and 0 < time_limit < math.inf):
             raise BenchError(f"time_limit must be a positive number, got {time_limit!r}")
-        sample = functools.partial(take_sample, self.meter, step, calibration)
+        if not (errors is None or callable(errors)):
+            raise BenchError(f"errors must be a function that returns them, got {errors!r}")
+
+        def sample(with_errors: bool) -> Sample:
+            return take_sample(self.meter, step, calibration, errors if with_errors else None)
+
         outcome = judge(sample, self.reference.of(test), time_limit, self.renewing)
         self.outcomes[test], self.extra_info[test] = outcome, benchmark.extra_info
         _record(benchmark, outcome)
@@ -68,6 +80,9 @@ class GateRun:
         if lines := outcome.complaints():
             outcome.failures += lines
             raise BenchError("\n".join(lines))
+        if outcome.doubt:
+            self.undecided.add(test)
+            raise BenchError(outcome.doubt)
 
     def start(self) -> dict[str, str]:
         """Get ready to measure. Return a failure message for each missing case."""
@@ -100,8 +115,12 @@ class GateRun:
             how = "skipped or expected to fail" if report.skipped else "never called gate()"
             report.outcome, report.longrepr = "failed", f"{how}, which {self.strict_flag} forbids"
             vars(report).pop("wasxfail", None)
-        if report.failed or (report.when == "call" and report.passed):
-            self.passed[item.nodeid] = report.passed
+        if report.failed:
+            is_own = report.when == "call" and not isinstance(item, Failure)
+            is_undecided = is_own and item.nodeid in self.undecided
+            self.verdicts[item.nodeid] = UNDECIDED if is_undecided else "FAILED"
+        elif report.when == "call" and report.passed:
+            self.verdicts[item.nodeid] = "passed"
         return report
 
     @pytest.hookimpl(wrapper=True)
@@ -134,6 +153,10 @@ class GateRun:
         result = "failed"
         if session.exitstatus == pytest.ExitCode.OK:
             result = "passed" if self.is_whole and not (unmeasured or self.extending) else "partial"
+        elif session.exitstatus == pytest.ExitCode.TESTS_FAILED:
+            undecided = list(self.verdicts.values()).count(UNDECIDED)
+            if 0 < undecided == session.testsfailed:  # any real failure comes first
+                result, session.exitstatus = "undecided", COULD_NOT_TELL
         if self.outcomes and (now := self._commit()) != self.commit:  # it moved during the run
             self.commit = (
                 now._replace(dirty=True) if now.id == self.commit.id else checkout.Commit()
@@ -145,7 +168,7 @@ class GateRun:
             path = self.reference.shown(storage.write_baseline(self.extending))
             done = "Extended" if self.extending else "Renewed"
             self.notes.append(f"{done} {path}, for {self.commit}.")
-        elif self.renewing and self.passed:
+        elif self.renewing and self.verdicts:
             self.notes.append("The baseline is unchanged: not every case was measured and passed.")
         write_summary(self.config, self._summary())
         storage.save_kinds_apart()
@@ -155,10 +178,10 @@ class GateRun:
     def _summary(self) -> list[str]:
         heading = f"On {self.meter.name}, {self.commit}"
         notes = [*self.reference.notes, *self.notes]
-        return summary_lines(heading, self.reference, self.outcomes, self.passed, notes)
+        return summary_lines(heading, self.reference, self.outcomes, self.verdicts, notes)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if self.passed or self.notes:
+        if self.verdicts or self.notes:
             terminalreporter.section("perf gate")
             for line in self._summary():
                 terminalreporter.line(line)

@@ -1,5 +1,6 @@
 """The gate's results as one Markdown page, for the terminal and for a workflow's summary."""
 
+import collections
 import os
 import statistics
 from collections.abc import Mapping, Sequence
@@ -8,15 +9,17 @@ from pathlib import Path
 import pytest
 
 from flce.bench.files import write_atomically
-from flce.bench.gate.changes import GATED, renamed_kernels
+from flce.bench.gate.changes import renamed_kernels, ungated
 from flce.bench.gate.judge import Outcome
 from flce.bench.gate.markdown import code, table
 from flce.bench.gate.reference import Reference
 from flce.bench.measure import MIB
 
+UNDECIDED = "COULD NOT TELL"
 _HEADINGS = [
     "case", "ms", "/ calibration", "change", "peak MiB", "change", "worst kernel", "launches",
-    "syncs", "host ms", "change", "compile s", "change", "result",
+    "syncs", "host ms", "change", "compile s", "change", "largest error", "worst change",
+    "spread", "result",
 ]  # fmt: skip
 
 
@@ -24,20 +27,18 @@ def summary_lines(
     heading: str,
     reference: Reference,
     outcomes: Mapping[str, Outcome],
-    passed: Mapping[str, bool],
+    verdicts: Mapping[str, str],
     notes: Sequence[str],
 ) -> list[str]:
     against = code(reference.name) if reference.name else "nothing"
-    rows = [
-        [_name(test), *_cells(outcomes.get(test)), "passed" if ok else "FAILED"]
-        for test, ok in passed.items()
-    ]
+    rows = [[_name(test), *_cells(outcomes.get(test)), word] for test, word in verdicts.items()]
     lines = [f"{heading}, against {against}:", "", *table(_HEADINGS, rows)]
     failures = [(test, line) for test, outcome in outcomes.items() for line in outcome.failures]
+    doubts = [(test, outcome.doubt) for test, outcome in outcomes.items() if outcome.doubt]
     gains = [
         (test, str(change))
         for test, outcome in outcomes.items()
-        for change in outcome.changes
+        for change in outcome.judged_changes
         if change.gained
     ]
     renamed = dict.fromkeys(
@@ -47,11 +48,21 @@ def summary_lines(
         for line in renamed_kernels(outcome.reference, outcome.figures)
     )
     keep = "" if reference.base else "; keep them with --renew-baseline"
-    for title, entries in (("Regressions:", failures), (f"Large gains{keep}:", gains)):
+    sections = {"Regressions:": failures, "Times not judged:": doubts, f"Large gains{keep}:": gains}
+    for title, entries in sections.items():
         if entries:
             lines += ["", title, *(f"- {_name(test)}: {code(line)}" for test, line in entries)]
     if renamed:
         lines += ["", "Kernels matched by their place:", *(f"- {code(x)}" for x in renamed)]
+    lacking = collections.Counter(
+        name for x in outcomes.values() if x.reference for name in ungated(x.reference, x.figures)
+    )
+    if lacking:
+        names = (
+            name if count == len(outcomes) else f"{name} ({count} of {len(outcomes)} cases)"
+            for name, count in lacking.items()
+        )
+        lines += ["", f"Not gated, since the reference lacks them: {', '.join(names)}."]
     return [*lines, *(line for note in notes for line in ("", note))]
 
 
@@ -69,12 +80,13 @@ def _name(test: str) -> str:
 def _cells(outcome: Outcome | None) -> list[str]:
     if outcome is None:
         return [""] * (len(_HEADINGS) - 2)
-    figures, changes = outcome.figures, {change.what: change for change in outcome.changes}
-    kernels = [change for what, change in changes.items() if what not in GATED.values()]
-    worst = max(kernels, key=lambda change: change.fraction / change.limit, default=None)
+    figures = outcome.figures
+    ranked = sorted(outcome.changes, key=lambda change: change.fraction / (change.limit or 1))
+    nearest = {change.figure: change for change in ranked}  # to its limit, of each figure
+    kernel = nearest.get("kernel_seconds")
 
     def moved(figure: str) -> str:
-        return f"{changes[GATED[figure]].fraction:+.1%}" if GATED[figure] in changes else ""
+        return f"{nearest[figure].fraction:+.1%}" if figure in nearest else ""
 
     return [
         f"{1e3 * statistics.median(outcome.seconds):.4g}",
@@ -82,11 +94,14 @@ def _cells(outcome: Outcome | None) -> list[str]:
         moved("time_ratio"),
         f"{figures.peak_bytes / MIB:.1f}",
         moved("peak_bytes"),
-        f"{worst.fraction:+.1%} of {worst.limit:.1%}" if worst else "",
+        f"{kernel.fraction:+.1%} of {kernel.limit:.1%}" if kernel else "",
         str(figures.launches),
         str(figures.syncs),
         f"{1e3 * (figures.host_seconds or 0):.3g}",
         moved("host_ratio"),
         "" if figures.compile_seconds is None else f"{figures.compile_seconds:.1f}",
         moved("compile_ratio"),
+        f"{max(figures.errors.values()):.1e}" if figures.errors else "",
+        moved("errors"),
+        f"{max(sample.spread for sample in outcome.samples):.0%}",
     ]

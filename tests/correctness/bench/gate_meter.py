@@ -13,6 +13,8 @@ class Cost:
     launches: int = 4
     syncs: int = 0
     host: float = 3e-4
+    error: float = 2e-3
+    load: float = 0  # another process's share of the card
     compiles: dict = field(default_factory=lambda: {"one": 2.0, "two": 1.0})
 
     def slow_down(self, kernel, factor):
@@ -34,6 +36,7 @@ class SuppliedMeter:
             large=Cost(0.020, 1000, compiles={"one": 2.0, "three": 4.0}),
             marked=Cost(0.030, 10),
         )
+        self.loads, self.jitter = [], 0  # the loads of the next samples
         self.hiccups, self.compile_hiccups, self.windows, self.compiled = [], [], [], []
 
     def _cost(self, step):
@@ -51,9 +54,17 @@ class SuppliedMeter:
 
     def window(self, steps, seconds):
         calibration, case = map(self._cost, steps)
+        self.load = case.load
         self.windows.append(steps[1].run())
         hiccup = self.hiccups.pop(0) if self.hiccups else 1
-        return [[each * self.slowness] * 5 for each in (calibration.seconds, case.seconds * hiccup)]
+        return [
+            [each * self.slowness * (1 + self.jitter * side / 2) for side in (-1, -1, 0, 1, 1)]
+            for each in (calibration.seconds, case.seconds * hiccup)
+        ]
+
+    def probe_seconds(self):
+        load = self.loads.pop(0) if self.loads else self.load
+        return [2e-4] * 9 + [2e-4 + 2e-3 * load / (1 - load)]
 
     def peak_bytes(self, step):
         return self._cost(step).mib * 2**20

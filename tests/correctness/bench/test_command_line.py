@@ -10,12 +10,13 @@ import torch
 from matplotlib import pyplot
 
 from flce.bench import charts, plot
+from flce.bench.accuracy import DRAWS
 from flce.bench.errors import BenchError
 from flce.bench.measure import CpuMeter, Step
 from flce.bench.operations import OPERATIONS
 from flce.bench.operations.linear_cross_entropy import eager
 from flce.bench.results import read_rows
-from flce.bench.verify import DRAWS, verify
+from flce.bench.verify import verify
 from flce.bench.workloads import Workload
 
 QUICK = "bench --device cpu --window 0.001 --rounds 1 --csv results.csv --vocab 200"
@@ -256,7 +257,7 @@ def test_queued_calls_get_rows_of_their_own(flce, rows):
 
 def test_random_gradients_are_verified_by_their_mean():
     inputs = (torch.ones(4096, requires_grad=True),)
-    expected = [torch.tensor(4096.0), torch.ones(4096)]
+    expected = {"loss": torch.tensor(4096.0), "gradient 1": torch.ones(4096)}
 
     def noisy(input, bias=0.0):
         return input.sum() + ((input - input.detach()) * (0.1 * torch.randn(4096) + bias)).sum()

@@ -1,5 +1,7 @@
 """--gate-against, on real repositories and with a real second process."""
 
+import os
+import re
 import shlex
 import shutil
 import sys
@@ -19,7 +21,8 @@ import losses
 @pytest.mark.parametrize("case", losses.COSTS)
 def test_loss(gate, case):
     losses.log(case)
-    gate(lambda: losses.COSTS[case], lambda: Cost(0.01))
+    errors = lambda: {"loss": losses.COSTS[case].error}
+    gate(lambda: losses.COSTS[case], lambda: Cost(0.01), errors=errors)
 """
 KERNELS = """
 from gate_meter import Cost
@@ -30,6 +33,7 @@ def log(case):
         print({side!r}, case, file=file)
 """
 AGAINST = ("speed", "--gate-against", "HEAD")
+FAKE_GPU = "import gate_meter, flce.bench.gate.plugin as p; p.find_meter = gate_meter.SuppliedMeter"
 # What an editable install puts on sys.meta_path, in every process.
 EDITABLE = """
 import sys
@@ -94,6 +98,7 @@ def test_each_fault_fails_and_is_named_with_both_sides_measured_again(project):
     faults = {
         "kernel": ("Cost().slow_down('two', 1.05)", "kernel two / the other kernels"),
         "memory": ("Cost(mib=102)", "peak memory"),
+        "error": ("Cost(error=3e-3)", "error of loss"),
         "sync": ("Cost(syncs=1)", "host syncs"),
         "compile": ("Cost(compiles=dict(one=2.0, two=5.0))", "cold compile time / calibration"),
     }
@@ -104,6 +109,42 @@ def test_each_fault_fails_and_is_named_with_both_sides_measured_again(project):
     named = {test: line.split(":")[0] for test, line in project.verdicts(*AGAINST).items()}
     assert named == {f"test_loss[{name}]": what for name, (_, what) in faults.items()}
     assert project.log.read_text().count("base kernel") == 3
+
+
+@pytest.mark.slow
+def test_a_disturbed_base_without_errors(project):
+    project.write("speed/test_speed.py", SUITE.replace(", errors=errors", ""))
+    project.write_kernels("base", "dict(a=Cost(load=0.5), b=Cost())")
+    project.commit()
+    project.write("speed/test_speed.py", SUITE)
+    project.write_kernels("head", "dict(a=Cost(), b=Cost(error=0.1))")
+    result = project.run(*AGAINST)
+    assert result.ret == 125
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(["Not gated, since the reference lacks them: accuracy."])
+
+
+@pytest.mark.exhaustive
+def test_the_manuals_bisection_finds_the_commit_past_those_that_it_cannot_judge(
+    project, monkeypatch
+):
+    root = Path(__file__).parents[3]
+    manual = (root / "docs/gate.md").read_text()
+    (recipe,) = re.findall(r"```sh\n(export good=.*?)```", manual, re.DOTALL)
+    project.write("speed/conftest.py", FAKE_GPU)
+    shutil.copy(Path(__file__).with_name("gate_meter.py"), project.outside)
+    commits = []
+    for cost in ["", "", "does not import", "load=0.5", "", "0.04", "0.04", "0.04"]:
+        project.write_kernels("any", f"dict(test_many_chunks=Cost({cost}))")
+        commits.append(project.commit())
+    monkeypatch.setenv("PYTHONPATH", f"{project.outside}{os.pathsep}{root}")
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    recipe = recipe.replace("HEAD~20", "HEAD~7").replace("tests/perf", "speed")
+    result = project.pytester.run("sh", "-ec", recipe)
+    result.stdout.fnmatch_lines([f"{commits[5]} is the first bad commit"])
+    result.stdout.fnmatch_lines(["*could not tell*"])
+    assert project.git("rev-parse", "HEAD") == commits[-1]
 
 
 @pytest.mark.slow
@@ -232,8 +273,7 @@ def test_flce_itself_against_a_revision_without_this_gate(project):
     project.commit()
     copy_flce()
     project.write("flce/side.py", "MIB = 102")
-    fake = "import gate_meter, flce.bench.gate.plugin as p; p.find_meter = gate_meter.SuppliedMeter"
-    project.write("speed/conftest.py", fake)
+    project.write("speed/conftest.py", FAKE_GPU)
     shutil.copy(Path(__file__).with_name("gate_meter.py"), project.outside)
     result = project.pytester.runpytest_subprocess(*AGAINST)
     result.stdout.fnmatch_lines(["peak memory: baseline 100 MiB, now 102 MiB, *"])

@@ -188,8 +188,9 @@ def test_a_launched_kernel_is_compiled_from_nothing_whatever_the_cache_holds(tmp
 
 REAL_CASE = """
 import torch, flce
+from flce.bench.accuracy import loss_case
 from flce.bench.operations.cross_entropy import floor, make_inputs
-from flce.bench.workloads import Workload, loss_step
+from flce.bench.workloads import Workload
 
 def test_real(gate):
     inputs = make_inputs(Workload(1024, 0, 32768), torch.device("cuda"))
@@ -199,7 +200,8 @@ def test_real(gate):
         {extra}
         return value
 
-    gate(loss_step(loss, inputs, "full"), floor(inputs, "full"), time_limit=10)
+    case = loss_case(loss, torch.nn.functional.cross_entropy, inputs, floor(inputs, "full"))
+    gate(**case, time_limit=1000)  # other tests may share the GPU
 """
 
 
@@ -215,6 +217,7 @@ def test_a_real_gpu_gives_every_figure_and_shows_a_sync(pytester, monkeypatch):
     figures = run["benchmarks"][0]["extra_info"]
     assert run["machine_info"]["gpu"] == torch.cuda.get_device_name()
     assert figures["syncs"] == 0 < figures["compilations"] <= figures["launches"]
+    assert figures["errors"]["loss"] < 1e-5 < figures["errors"]["gradient 1"] < 5e-3
     assert figures["kernel_compile_seconds"].keys() <= figures["kernel_seconds"].keys()
     pytester.makepyfile(test_real=REAL_CASE.format(extra="value.item()"))
     result = pytester.runpytest_subprocess("--benchmark-compare")

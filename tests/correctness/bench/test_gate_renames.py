@@ -83,7 +83,7 @@ def test_no_renaming_of_real_kernels_changes_a_limit(path):
                 name + "_new" * (generator.random() < part): x for name, x in seconds.items()
             }
             new = old._replace(kernel_seconds=renamed)
-            assert [x[1:] for x in changes(old, new, TIME_LIMIT)] == [x[1:] for x in expected]
+            assert [x[2:] for x in changes(old, new, TIME_LIMIT)] == [x[2:] for x in expected]
             assert not unmatched_kernels(old, new, TIME_LIMIT)
 
 

@@ -77,6 +77,18 @@ def test_a_measurement_that_never_starts_fails_the_required_check(tmp_path, even
     assert (results["measure"], results[REQUIRED]) == ("skipped", "failure")
 
 
+@pytest.mark.parametrize("status", [0, 1, 125])
+def test_a_gate_that_could_not_tell_fails_the_job_and_says_so(tmp_path, status):
+    (tools := tmp_path / ".venv/bin").mkdir(parents=True)
+    for name, ending in {"make": 0, "git": 0, "pytest": status}.items():
+        (tools / name).write_text(f"#!/bin/sh\nexit {ending}\n")
+        (tools / name).chmod(0o755)
+    command = ["bash", "-ec", WORKFLOWS["gate.yml"]["jobs"]["measure"]["steps"][1]["run"]]
+    environment = {"PATH": f"{tools}{os.pathsep}{os.defpath}"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.returncode, "could not tell" in done.stdout) == (status, status == 125)
+
+
 def test_no_other_job_reports_under_the_required_name():
     jobs = [(file, *job) for file, each in WORKFLOWS.items() for job in each["jobs"].items()]
     assert [file for file, name, job in jobs if job.get("name", name) == REQUIRED] == ["gate.yml"]

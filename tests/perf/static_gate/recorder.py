@@ -35,7 +35,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def gate(request):
-    def trace(step, calibration, *_, **__):
+    def trace(step, calibration, *_, errors=None, **__):
+        assert errors, "a case of this suite must give gate() its errors; see docs/gate.md"
         with absent_gpu.Trace():
             step()  # the gate, too, measures a warm step
         with absent_gpu.Trace() as _traces[request.node.nodeid]:
