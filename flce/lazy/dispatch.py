@@ -30,12 +30,12 @@ _WITHOUT_VALUES = frozenset({
 
 
 def run_function(function: Any, args: Any, kwargs: Any) -> Any:
-    name = getattr(function, "__name__", str(function))
+    name = getattr(function, "__name__", None) or str(function)
     if name == "__get__":
         name = getattr(function.__self__, "__name__", None) or function.__self__.fget.__name__
         name = "own grad" if name == "grad" else name  # not torch.autograd.grad
     with _compat.without_subclass_functions():
-        lazy = lazy_among((args, kwargs))
+        lazy = lazy_among((*args, *kwargs.values()))
         if not lazy or (name in _WITHOUT_VALUES and lazy[0].memory.real is None):
             return function(*args, **kwargs)
         if name in ("own grad", "requires_grad_") and lazy[0].is_leaf:
@@ -44,15 +44,17 @@ def run_function(function: Any, args: Any, kwargs: Any) -> Any:
     if leaves_inference:  # what is kept for later operations must be fit for autograd
         with torch.inference_mode(False), torch.no_grad():
             return run_function(function, args, kwargs)
-    result = _by_rule(function, name, *with_each_lazy((args, kwargs), current))
+    stays_lazy = all(current(logits) is logits for logits in lazy)
+    if not stays_lazy:
+        args, kwargs = with_each_lazy((args, kwargs), current)
+        stays_lazy = bool(lazy_among((args, kwargs)))
+    result = _by_rule(function, name, args, kwargs) if stays_lazy else function(*args, **kwargs)
     # An autograd Function that works in place must return the very object that it was given.
     is_in_place = name.endswith("_") and not torch.is_grad_enabled()
     return lazy[0] if is_in_place and result is current(lazy[0]) else result
 
 
 def _by_rule(function: Any, name: str, args: Any, kwargs: Any) -> Any:
-    if not lazy_among((args, kwargs)):
-        return function(*args, **kwargs)
     try:
         # Another library's function or operator may have the name of a rule.
         if _compat.is_operator(function) or not _is_pytorchs(function):

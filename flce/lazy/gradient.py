@@ -135,37 +135,41 @@ class Start(torch.autograd.Function):
 
 
 class Link(torch.autograd.Function):
-    """Give a lazy tensor its node. The inputs are its lazy sources, and then its formula's."""
+    """Give lazy tensors of one head a node. The inputs are their lazy sources, then the head's."""
 
     @staticmethod
-    def forward(
-        ctx: Any, made: tuple[Tensor, Formula, Port], sources: list[Port], *inputs: Tensor
-    ) -> Tensor:
-        logits, formula, ctx.port = made
-        ctx.sources = sources
+    def forward(ctx: Any, made: Sequence[Any], sources: list[Port], *inputs: Tensor) -> Any:
+        ctx.ports, ctx.sources = [logits.port for logits in made], sources
         ctx.set_materialize_grads(False)
-        keep(ctx, formula)
-        if logits is inputs[0]:
-            ctx.mark_dirty(logits)
-        return logits
+        keep(ctx, [logits.formula for logits in made])
+        if made[0] is inputs[0]:
+            ctx.mark_dirty(made[0])
+        return tuple(made)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        port, of_operands = ctx.port, [None] * (len(ctx.needs_input_grad) - 2 - len(ctx.sources))
-        if port.expected_in == _compat.backward_id() and not isinstance(gradient, LazyGradient):
-            _refuse_gradient("replaces")
-        if gradient is None:
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        dense: dict[int, Tensor] = {}
+        for at, (port, gradient) in enumerate(zip(ctx.ports, gradients, strict=True)):
+            if port.expected_in == _compat.backward_id() and not isinstance(gradient, LazyGradient):
+                _refuse_gradient("replaces")
+            if gradient is not None and (values := _dense_part(gradient)) is not None:
+                if port.refusal is not None:
+                    raise FusionError(port.refusal)
+                dense[at] = values
+        if all(gradient is None for gradient in gradients):
             return (None,) * len(ctx.needs_input_grad)
-        if (dense := _dense_part(gradient)) is not None:
-            if port.refusal is not None:
-                raise FusionError(port.refusal)
-            formula = kept(ctx)
-            of_operands = gradients_of(
-                formula.head,
-                lambda head: formula._replace(head=head).compute(dense.dtype).to(dense.device),
-                dense,
-            )
+        of_operands: list[Any] = [None] * (len(ctx.needs_input_grad) - 2 - len(ctx.sources))
+        for at, values in dense.items():
+            pairs = zip(of_operands, _through(kept(ctx)[at], values), strict=True)
+            of_operands = [new if total is None else total + new for total, new in pairs]
         return None, None, *[source.placeholder() for source in ctx.sources], *of_operands
+
+
+def _through(formula: Formula, gradient: Tensor) -> list[Any]:
+    def values(head: Head) -> Tensor:
+        return formula._replace(head=head).compute(gradient.dtype).to(gradient.device)
+
+    return gradients_of(formula.head, values, gradient)
 
 
 class End(torch.autograd.Function):

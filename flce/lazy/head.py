@@ -1,7 +1,7 @@
 """The logits of all of a head's tokens, as operands that the fused functions accept."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from flce.lazy.errors import NeedsValues
 from flce.lazy.guard import Guard
+from flce.lazy.rows import Rows
 from flce.ops import linear_cross_entropy, linear_logprobs, linear_objective, vocab_parallel
 from flce.ops.shard_layout import dtensor_sizes
 
@@ -113,13 +114,13 @@ class LinearTerm(NamedTuple):
             logits = F.linear(hidden, weight) + bias
         return logits if self.factor == 1 else logits * self.factor
 
-    def logits_at(self, ids: Tensor) -> Tensor:
+    def logits_at(self, tokens: Rows, ids: Tensor) -> Tensor:
         """Return the logit of one class for each token, from a dot product."""
         if self.weight_guard is None:
             rows = self.weight.index_select(0, ids)
         else:
             rows = self.weight_guard.checked_rows(self.weight, ids)
-        logits = (self.widened(self.hidden) * rows).sum(1)
+        logits = (self.widened(tokens.take(self.hidden)) * rows).sum(1)
         logits = logits if self.bias is None else logits + self.bias.index_select(0, ids)
         return logits if self.factor == 1 else logits * self.factor
 
@@ -129,7 +130,7 @@ class LinearTerm(NamedTuple):
         return torch.float64 if self.weight.dtype == torch.float64 else torch.float32
 
     def widened(self, operand: Tensor) -> Tensor:
-        return operand.to(self.wide_dtype)
+        return operand if operand.dtype == self.wide_dtype else operand.to(self.wide_dtype)
 
 
 class Head(NamedTuple):
@@ -155,8 +156,9 @@ class Head(NamedTuple):
     def requires_grad(self) -> bool:
         return any(x.requires_grad for x in self.tensors())
 
-    def tensors(self) -> Iterator[Tensor]:
-        return (x for term in self.terms for x in term[:3] if isinstance(x, Tensor))
+    def tensors(self) -> list[Tensor]:
+        operands = [(term.hidden, term.weight, term.bias) for term in self.terms]
+        return [x for three in operands for x in three if x is not None]
 
     def values_key(self) -> Any:
         """Return a key that heads with the same values share. Keep the head with it."""
@@ -219,9 +221,9 @@ class Head(NamedTuple):
             first, *others = (term.compute(self.shards) for term in self.terms)
             return self._capped(sum(others, first))
 
-    def logits_at(self, ids: Tensor) -> Tensor:
+    def logits_at(self, tokens: Rows, ids: Tensor) -> Tensor:
         """The caller checks the hidden states."""
-        first, *others = (term.logits_at(ids) for term in self.terms)
+        first, *others = [term.logits_at(tokens, ids) for term in self.terms]
         return self._capped(sum(others, first))
 
     def cross_entropy(self, target: Tensor, options: Mapping[str, Any], **own: Any) -> Any:

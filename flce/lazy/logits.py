@@ -1,6 +1,7 @@
 """Lazy logits: a tensor without values, which follows a formula through PyTorch's operations."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
@@ -15,6 +16,7 @@ from flce.lazy.gradient import End, Link, Port, Valueless, apply_keeping, layout
 from flce.lazy.state import CallState
 
 Step = Callable[[Tensor], Tensor]  # a view, to repeat on real logits
+_CONTAINERS = frozenset({tuple, list, dict})
 
 # The nodes of autograd Functions that hand a gradient on as it is. Wrappers use them as hooks.
 _PASSING_ON = frozenset({
@@ -69,15 +71,7 @@ class LazyLogits(Valueless):
 
     def linked(self, *sources: "LazyLogits") -> "LazyLogits":
         """Give the tensor a node for its present formula, after the nodes of its sources."""
-        if not (torch.is_grad_enabled() and self.formula.head.requires_grad):
-            return self
-        sources, policy = tuple(x for x in sources if x.requires_grad), self.state.policy
-        for source in sources:
-            source.memory.was_read |= source.memory is not self.memory
-        ports, cause = [x.port for x in sources], "an autograd Function takes the logits' gradient"
-        self.port = Port(layout(self), policy.dropped(cause) if policy.loss_options else None)
-        made = self, self.formula, self.port
-        return apply_keeping(Link, made, ports, *sources, *self.formula.head.tensors())
+        return linked_together([self], *sources)[0]
 
     @property
     def has_foreign_node(self) -> bool:
@@ -173,6 +167,21 @@ class LazyLogits(Valueless):
         return _dispatch().run_operator(operator, args, kwargs or {})
 
 
+def linked_together(made: Sequence[LazyLogits], *sources: LazyLogits) -> tuple[LazyLogits, ...]:
+    """Give one node to tensors that share their head and their memory, as a split's pieces do."""
+    if not (made and torch.is_grad_enabled() and (first := made[0]).formula.head.requires_grad):
+        return tuple(made)
+    sources, policy = tuple(x for x in sources if x.requires_grad), first.state.policy
+    for source in sources:
+        source.memory.was_read |= source.memory is not first.memory
+    ports, cause = [x.port for x in sources], "an autograd Function takes the logits' gradient"
+    refusal = policy.dropped(cause) if policy.loss_options else None
+    for logits in made:
+        logits.port = Port(layout(logits), refusal)
+    return apply_keeping(Link, made, ports, *sources, *first.formula.head.tensors())
+
+
+@functools.cache
 def _dispatch() -> Any:
     return import_module("flce.lazy.dispatch")  # its rules import this module
 
@@ -191,10 +200,14 @@ def lazy_among(value: Any) -> list[LazyLogits]:
     """Return the lazy tensors in nested tuples, lists and dicts."""
     if isinstance(value, LazyLogits):
         return [value]
-    if type(value) in (tuple, list, dict):
-        values = value.values() if type(value) is dict else value
-        return [x for each in values for x in lazy_among(each)]
-    return []
+    found: list[LazyLogits] = []
+    if type(value) in _CONTAINERS:
+        for each in value.values() if type(value) is dict else value:
+            if (kind := type(each)) in _CONTAINERS:
+                found += lazy_among(each)
+            elif issubclass(kind, LazyLogits):
+                found.append(each)
+    return found
 
 
 def with_each_lazy(value: Any, change: Callable[[LazyLogits], Any]) -> Any:

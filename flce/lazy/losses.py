@@ -39,14 +39,18 @@ def _cross_entropy(
     own = _with_options(state, reduction, label_smoothing, device)
     own |= {"ignore_index": ignore_index, "weight": None if weight is None else weight.to(device)}
     wants_stats = state.inside_forward and state.policy.options.get("return_stats", False)
-    result = state.passes.cross_entropy(formula, target, state.leaves or wants_stats, **own)
-    loss, argmax = result or _from_scores(state.passes, formula, target, **own)
+    passes = state.passes
+    result = passes.cross_entropy(formula, target, state.leaves or wants_stats, **own)
+    loss, argmax = result or (_from_scores(passes, formula, target, **own), None)
     if wants_stats and state.predictions is None:
+        if argmax is None:
+            with torch.no_grad():
+                argmax = passes.scores(formula).argmax
         state.predictions = argmax.masked_fill(target == ignore_index, -1), target.clone()
     state.losses += 1
     dtype = torch.promote_types(logits.dtype, torch.float32)
     if reduction == "none":
-        losses = loss.view(formula.rows.shape)
+        losses = loss if len(formula.rows.shape) == 1 else loss.view(formula.rows.shape)
         return answer(logits, f"a {name} of each token", losses, dtype, copy=False)
     return logits.answer(loss.to(logits.device, dtype))
 
@@ -91,12 +95,15 @@ def _from_scores(
     label_smoothing: float,
     z_loss: float,
     divisor: Any,
-) -> tuple[Tensor, Tensor]:
-    """Return `linear_cross_entropy`'s loss and the argmax, from results that calls can share."""
-    scores = passes.scores(formula, target.long()[:, None], ignore_index)
-    losses = -scores.logprobs.view(-1)
+) -> Tensor:
+    """Return `linear_cross_entropy`'s loss, from results that calls can share."""
+    if label_smoothing or z_loss:
+        scores = passes.scores(formula, target.long(), ignore_index)
+        losses = -scores.logprobs
+    else:
+        losses = passes.losses(formula, target.long(), ignore_index)
     if weight is None and not (label_smoothing or z_loss or reduction == "mean"):
-        return losses if reduction == "none" else losses.sum(), scores.argmax
+        return losses if reduction == "none" else losses.sum()
     counts = counted = target != ignore_index
     if weight is not None:
         counts = weight[target.long() * counted].where(counted, 0).to(losses.dtype)
@@ -111,7 +118,7 @@ def _from_scores(
     if reduction == "mean":
         total = counts.sum() if divisor is None else torch.as_tensor(divisor)
         losses = losses / total.where(total != 0, 1)
-    return losses, scores.argmax
+    return losses
 
 
 RULES: dict[str, Rule] = dict.fromkeys(["cross_entropy", "nll_loss"], _cross_entropy)

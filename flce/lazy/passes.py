@@ -5,13 +5,14 @@ find a target's logit by a dot product. They share one backward, and so do the p
 """
 
 import dataclasses
-import operator
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from flce.lazy.draw import Draw
 from flce.lazy.formula import Formula
 from flce.lazy.guard import Waiting
 from flce.lazy.head import Head, LinearTerm, place
@@ -28,7 +29,7 @@ class _Found:
     """The detached results of earlier passes. The argmax is -1 where there are none."""
 
     def __init__(self, head: Head) -> None:
-        self.operands = list(head.tensors())  # so that no other tensor gets their addresses
+        self.operands = head.tensors()  # so that no other tensor gets their addresses
         self.lse = self.entropy = torch.zeros(
             head.tokens, dtype=head.terms[0].wide_dtype, device=head.device
         )
@@ -36,6 +37,12 @@ class _Found:
         # A pass may ignore some of the rows that it has seen, and the host cannot tell which.
         self.seen = self.known = self.has_entropy = 0  # as `Rows.bits`
         self.copy: Head | None = None  # for many dot products
+        self.draw: Draw | None = None  # for the shared backward
+
+    @functools.cached_property
+    def zero(self) -> Tensor:
+        """A number in its place would cost `where` a launch."""
+        return self.lse.new_zeros(())
 
     def add(self, rows: Rows, results: Any, is_whole: bool) -> None:
         lse, argmax = results.lse.detach(), results.argmax
@@ -72,6 +79,9 @@ class Passes:
         self._graphs: dict[Any, _Graph] = {}
         self._calls: dict[Any, list[LinearTerm]] = {}  # of the head, by weight, until merged
         self._merged: dict[Any, tuple[LinearTerm, Tensor, int]] = {}  # by each call's input
+        # The pieces of a split have one head, and so are spared its keys.
+        self._latest_found: tuple[Any, Any] = None, None
+        self._latest_graph: tuple[Any, Any] = None, None
 
     def note_call(self, term: LinearTerm) -> None:
         self._calls.setdefault(place(term.weight), []).append(term)
@@ -81,9 +91,11 @@ class Passes:
 
         Without `keeps`, the call finds no lse and no argmax.
         """
+        has_no_scores = own["label_smoothing"] and own["weight"] is not None
+        if formula.is_piece and not (self.alone or has_no_scores):
+            return None
         head, rows, is_piece = self._located(formula)
         found = self._found_for(head)
-        has_no_scores = own["label_smoothing"] and own["weight"] is not None
         if not (self._takes_ordinary_call(head, found, is_piece) or has_no_scores):
             return None
         own |= {"return_stats": keeps, "max_counted": self.options.get("max_counted")}
@@ -94,10 +106,25 @@ class Passes:
         found.seen |= rows.bits
         return result, None
 
+    def losses(self, formula: Formula, target: Tensor, ignore_index: int) -> Tensor:
+        """Return each token's cross-entropy, or 0 if it is ignored.
+
+        This runs for each piece of a split, in seven launches and none in backward. With more, 128
+        pieces would overflow CUDA's queue, and the GPU would wait for the host.
+        """
+        head, rows, is_piece = self._located(formula)
+        found = self._found_for(head)
+        with torch.no_grad():
+            self._find(head, rows, found, is_piece, entropy=False)
+            losses = self._losses(head, rows, found, target, ignore_index)
+        if not _is_trained(head):
+            return losses
+        return self._shared(head, found).attach(rows, target, ignore_index, losses)[0]
+
     def scores(
         self,
         formula: Formula,
-        ids: Tensor | None = None,  # (rows, K)
+        ids: Tensor | None = None,  # (rows,) or (rows, K)
         ignore_index: int = IGNORED,
         entropy: bool = False,
     ) -> Any:
@@ -115,20 +142,16 @@ class Passes:
             self._find(head, rows, found, is_piece, entropy)
             lse, argmax = rows.take(found.lse), rows.take(found.argmax)
             entropies = rows.take(found.entropy) if entropy else None
-            logprobs: Any = None
-            if ids is not None:
-                logprobs = self._logprobs(head, rows, found, ids, ignore_index, lse)
-        if not is_trained:
-            return TokenScores(logprobs, lse, entropies, argmax)
-        graph = self._graph_for(head)
-        if ids is None and not entropy and graph.ordinary is not None:
-            own_rows, scores = graph.ordinary
-            if rows.are_in(own_rows.bits):
-                lse = rows.take(own_rows.put(found.lse, scores.lse))
-                return TokenScores(logprobs, lse, None, argmax)
-        graph.shared = graph.shared or SharedBackward(head, self.options)
-        scores = graph.shared.attach(rows, ids, ignore_index, logprobs, lse, entropies)
-        return TokenScores(scores[0], scores[1], scores[2], argmax)
+            losses = None if ids is None else self._losses(head, rows, found, ids, ignore_index)
+        if is_trained:
+            ordinary = self._graph_for(head).ordinary
+            if ids is None and not entropy and ordinary and rows.are_in(ordinary[0].bits):
+                lse = rows.take(ordinary[0].put(found.lse, ordinary[1].lse))
+            else:
+                attach = self._shared(head, found).attach
+                losses, lse, entropies = attach(rows, ids, ignore_index, losses, lse, entropies)
+        logprobs: Any = None if losses is None else 0 - losses
+        return TokenScores(logprobs, lse, entropies, argmax)
 
     def sum_of_logits(self, formula: Formula) -> Tensor:
         head, rows, _ = self._located(formula)
@@ -159,11 +182,13 @@ class Passes:
 
     def _pass(self, head: Head, rows: Rows, ids: Tensor, **own: Any) -> Any:
         own.setdefault("ignore_index", IGNORED)
-        scores = head.on_tokens(rows.take).logprobs(ids.squeeze(1), self.options, **own)
+        target = ids.squeeze(1) if ids.ndim == 2 else ids
+        scores = head.on_tokens(rows.take).logprobs(target, self.options, **own)
         return scores._replace(logprobs=scores.logprobs.view(ids.shape))
 
     def _find(self, head: Head, rows: Rows, found: _Found, is_piece: bool, entropy: bool) -> None:
         """Run a pass, unless the rows have their results already."""
+        found.draw = found.draw or Draw(head, self.options)
         have = found.has_entropy if entropy else found.known
         if rows.are_in(have):
             return
@@ -178,23 +203,22 @@ class Passes:
         if found.seen and not entropy:
             target = target.masked_fill(rows.take(found.argmax) >= 0, IGNORED)
             own = {"max_counted": "count"} if may_wait else {}
-        found.add(rows, self._pass(head, rows, target[:, None], entropy=entropy, **own), True)
+        found.add(rows, self._pass(head, rows, target, entropy=entropy, **own), True)
 
-    def _logprobs(
-        self, head: Head, rows: Rows, found: _Found, ids: Tensor, ignore_index: int, lse: Tensor
+    def _losses(
+        self, head: Head, rows: Rows, found: _Found, ids: Tensor, ignore_index: int
     ) -> Tensor:
-        if head.shards is not None or ids.shape[1] > _MOST_DOT_PRODUCTS or not rows.count:
-            return self._pass(head, rows, ids, ignore_index=ignore_index).logprobs
-        ignored = None if ignore_index == IGNORED else ids == ignore_index
-        ids = ids if ignored is None else ids.masked_fill(ignored, 0)
+        """Return minus the log-probabilities of `ids`, which has the shape (rows,) or (rows, K)."""
+        is_many = ids.numel() > _MOST_DOT_PRODUCTS * rows.count
+        if head.shards is not None or is_many or not rows.count:
+            return 0 - self._pass(head, rows, ids, ignore_index=ignore_index).logprobs
         own = found.copy or head.each(lambda term: term.with_hidden(term.checked_hidden()))
-        own, parts = own.on_tokens(rows.take), []
-        for start in range(0, rows.count, _DOT_ROWS):
-            take = operator.itemgetter(slice(start, start + _DOT_ROWS))
-            part = own.on_tokens(take)
-            parts.append(_joined([part.logits_at(x)[:, None] for x in take(ids).unbind(1)], 1))
-        logprobs = _joined(parts, 0) - lse[:, None]
-        return logprobs if ignored is None else logprobs.masked_fill_(ignored, 0)
+        lse = rows.take(found.lse)
+        lse = lse[:, None] if ids.ndim == 2 else lse
+        if ignore_index == IGNORED:
+            return lse - _logits_at(own, rows, ids)
+        counted = ids != ignore_index
+        return (lse - _logits_at(own, rows, ids * counted)).where(counted, found.zero)
 
     def _located(self, formula: Formula) -> tuple[Head, Rows, bool]:
         """Treat many calls of one head as the pieces of a single call."""
@@ -207,7 +231,9 @@ class Passes:
             for call in self._calls.pop(place(term.weight)):
                 self._merged[place(call.hidden), call.hidden_guard] = call, joined, start
                 start += len(call.hidden)
-        if others or (key := (place(term.hidden), term.hidden_guard)) not in self._merged:
+        if others or not self._merged:
+            return head, rows, formula.is_piece
+        if (key := (place(term.hidden), term.hidden_guard)) not in self._merged:
             return head, rows, formula.is_piece
         call, joined, start = self._merged[key]
         if term.hidden.requires_grad and term.hidden is not call.hidden:
@@ -216,13 +242,22 @@ class Passes:
         return head._replace(terms=(term,)), rows.changed(lambda own: own + start), True
 
     def _found_for(self, head: Head) -> _Found:
-        key = head.values_key()
-        if key not in self._found:
-            self._found[key] = _Found(head)
-        return self._found[key]
+        if self._latest_found[0] is not head:
+            if (key := head.values_key()) not in self._found:
+                self._found[key] = _Found(head)
+            self._latest_found = head, self._found[key]
+        return self._latest_found[1]
 
     def _graph_for(self, head: Head) -> _Graph:
-        return self._graphs.setdefault(head.graph_key(), _Graph(head))
+        if self._latest_graph[0] is not head:
+            self._latest_graph = head, self._graphs.setdefault(head.graph_key(), _Graph(head))
+        return self._latest_graph[1]
+
+    def _shared(self, head: Head, found: _Found) -> SharedBackward:
+        graph = self._graph_for(head)
+        assert found.draw is not None
+        graph.shared = graph.shared or SharedBackward(head, self.options, found.draw)
+        return graph.shared
 
 
 def _copied(term: LinearTerm) -> LinearTerm:
@@ -237,5 +272,11 @@ def _is_trained(head: Head) -> bool:
     return torch.is_grad_enabled() and head.requires_grad
 
 
-def _joined(parts: list[Tensor], dim: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+def _logits_at(head: Head, rows: Rows, ids: Tensor) -> Tensor:
+    if ids.ndim == 2:
+        columns = [_logits_at(head, rows, column) for column in ids.unbind(1)]
+        return torch.stack(columns, 1) if len(columns) > 1 else columns[0][:, None]
+    if rows.count <= _DOT_ROWS:
+        return head.logits_at(rows, ids)
+    parts = zip(*(x.flatten().split(_DOT_ROWS) for x in (rows.host, rows.ids, ids)), strict=True)
+    return torch.cat([head.logits_at(Rows(host, own, rows.arange), x) for host, own, x in parts])

@@ -32,9 +32,12 @@ def logits_first(rule: Rule) -> Rule:
     def checked(function: Any, *args: Any, **kwargs: Any) -> Any:
         if not args and "input" in kwargs:
             args = (kwargs.pop("input"),)
-        if not (args and isinstance(args[0], LazyLogits)) or lazy_among((args[1:], kwargs)):
+        if not (args and isinstance(args[0], LazyLogits)):
             raise NeedsValues
-        kwargs = {_NUMPYS_NAMES.get(name, name): value for name, value in kwargs.items()}
+        if lazy_among((*args[1:], *kwargs.values())):
+            raise NeedsValues
+        if not kwargs.keys().isdisjoint(_NUMPYS_NAMES):
+            kwargs = {_NUMPYS_NAMES.get(name, name): value for name, value in kwargs.items()}
         if not takes(len(args), *kwargs):
             raise NeedsValues
         return rule(function, *args, **kwargs)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from flce import _compat
+from flce.lazy.draw import Draw
 from flce.lazy.gradient import apply_keeping, gradients_of, keep, kept
 from flce.lazy.head import Head
 from flce.lazy.rows import Rows
@@ -22,23 +23,24 @@ IGNORED = -(2**31)  # no target, and unlikely to be a mistaken one
 
 class _Request(NamedTuple):
     rows: Rows
-    ids: Any  # (rows, K), or None
+    ids: Any  # (rows,), (rows, K) or None
     ignore_index: int
-    of_logprobs: Any
-    of_lse: Any
-    of_entropy: Any
+    of_losses: Any
+    of_lse: Any = None
+    of_entropy: Any = None
 
 
 _Requests = dict[int, list[_Request]]  # by backward, since one may have ended early
 
 
 class SharedBackward:
-    def __init__(self, head: Head, options: Any) -> None:
+    def __init__(self, head: Head, options: Any, draw: Draw) -> None:
         self.requests: _Requests = {}
-        self.token = apply_keeping(_Gradients, head, options, self.requests, *head.tensors())
+        settings = options, draw, self.requests
+        self.token = apply_keeping(_Gradients, head, settings, *head.tensors())
 
     def attach(self, rows: Rows, ids: Tensor | None, ignore_index: int, *scores: Any) -> Any:
-        """Make detached log-probabilities, lse and entropies differentiable. Any may be None."""
+        """Make detached losses, lse and entropies differentiable. Any may be None."""
         return _Question.apply(self.token, (self.requests, rows, ignore_index), ids, scores)
 
 
@@ -61,9 +63,9 @@ class _Question(torch.autograd.Function):
 
 class _Gradients(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, head: Head, options: Any, requests: _Requests, *_: Tensor) -> Tensor:
+    def forward(ctx: Any, head: Head, settings: Any, *_: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.options, ctx.requests = options, requests
+        ctx.options, ctx.draw, ctx.requests = settings
         keep(ctx, head)
         return torch.empty(0, device=head.device)
 
@@ -72,8 +74,9 @@ class _Gradients(torch.autograd.Function):
         requests = ctx.requests.pop(_compat.backward_id(), None)
         if requests is None:
             return (None,) * len(ctx.needs_input_grad)
-        gradients = gradients_of(kept(ctx), lambda head: _total(head, requests, ctx.options))
-        return None, None, None, *gradients
+        with ctx.draw.again():
+            gradients = gradients_of(kept(ctx), lambda head: _total(head, requests, ctx.options))
+        return None, None, *gradients
 
 
 def _total(head: Head, requests: list[_Request], options: Any) -> Tensor:
@@ -95,10 +98,10 @@ def _total(head: Head, requests: list[_Request], options: Any) -> Tensor:
     ids, weights, of_lse, of_entropy = per_row
     if ids.ndim == 1 and of_lse is None and of_entropy is None:
         return head.cross_entropy(
-            ids, options, token_weights=-weights, reduction="sum", ignore_index=IGNORED
+            ids, options, token_weights=weights, reduction="sum", ignore_index=IGNORED
         )
     return head.objective(
-        ids, _weighted_scores, weights, of_lse, of_entropy, options=options,
+        ids, _weighted_scores, -weights, of_lse, of_entropy, options=options,
         ignore_index=IGNORED, entropy=of_entropy is not None,
     )[0]  # fmt: skip
 
@@ -122,8 +125,8 @@ def _layers(requests: list[_Request]) -> list[list[_Request]]:
     """Group the requests with targets, so that those of a group are alike and share no row."""
     layers: dict[Any, list[_Request]] = {}
     taken: dict[Any, int] = collections.defaultdict(int)
-    for request in (each for each in requests if each.of_logprobs is not None):
-        keys = ((request.ids.shape[1], request.ignore_index, at) for at in itertools.count())
+    for request in (each for each in requests if each.of_losses is not None):
+        keys = ((request.ids.shape[1:], request.ignore_index, at) for at in itertools.count())
         key = next(key for key in keys if not taken[key] & request.rows.bits)
         taken[key] |= request.rows.bits
         layers.setdefault(key, []).append(request)
@@ -135,7 +138,9 @@ def _targets(head: Head, layer: list[_Request]) -> tuple[Tensor, Tensor]:
     rows = torch.cat([request.rows.ids.flatten() for request in layer])
     ids = torch.cat([request.ids for request in layer])
     ids = ids.masked_fill(ids == layer[0].ignore_index, IGNORED)
-    weights = torch.cat([request.of_logprobs for request in layer]).masked_fill(ids == IGNORED, 0)
+    weights = torch.cat([request.of_losses for request in layer]).masked_fill(ids == IGNORED, 0)
+    if ids.ndim == 1:
+        ids, weights = ids[:, None], weights[:, None]
     shape = head.tokens, ids.shape[1]
     return (
         ids.new_full(shape, IGNORED).index_copy_(0, rows, ids),

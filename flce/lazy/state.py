@@ -1,6 +1,7 @@
 """What the lazy logits of one call share, and how they report that they had to be computed."""
 
 import dataclasses
+import functools
 import inspect
 import os
 import warnings
@@ -26,7 +27,7 @@ class Policy:
     strict: bool = False
     warned: set[Any] = dataclasses.field(default_factory=set)
 
-    @property
+    @functools.cached_property
     def loss_options(self) -> str:
         """Name the options that change the loss, if any are set."""
         return " and ".join(x for x in ("z_loss", "label_smoothing") if self.options.get(x))

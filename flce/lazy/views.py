@@ -10,7 +10,7 @@ from flce import _compat
 from flce.lazy import indexing, questions
 from flce.lazy.errors import NeedsValues
 from flce.lazy.formula import Form, Formula
-from flce.lazy.logits import LazyLogits, dense_like
+from flce.lazy.logits import LazyLogits, dense_like, linked_together
 from flce.lazy.rows import Rows
 from flce.lazy.rules import Rule, dimension, logits_first
 
@@ -80,12 +80,13 @@ def _split(function: Any, logits: LazyLogits, *args: Any, **kwargs: Any) -> Any:
     axis = formula.axis - (drops and dim < formula.axis)
     rows = formula.rows.changed(lambda rows: rows.unsqueeze(formula.axis))
     pieces = []
-    for at, (meta, *own) in enumerate(zip(metas, split(rows.host), split(rows.ids), strict=True)):
-        own_rows = Rows(*own).changed(lambda rows: rows.squeeze(axis))
+    parts = zip(metas, split(rows.host), split(rows.ids), strict=True)
+    for at, (meta, host, ids) in enumerate(parts):
+        own_rows = Rows(host.squeeze(axis), ids.squeeze(axis), rows.arange)
         piece = formula._replace(rows=own_rows, axis=axis, is_piece=len(metas) > 1)
         step: Any = lambda real, at=at: split(real)[at]  # noqa: E731
-        pieces.append(logits.view_with(piece, meta, step))
-    return tuple(pieces)
+        pieces.append(LazyLogits.of(piece, logits.state, meta, logits.device, (logits, step)))
+    return linked_together(pieces, logits)
 
 
 @logits_first

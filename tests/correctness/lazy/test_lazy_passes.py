@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from harness import DEVICE, GRADIENT_BOUND, assert_near
 from patched import lazy_linear
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import flce
@@ -142,6 +143,109 @@ def test_the_options_reach_every_call(name):
         assert_near(*pair, 1e-2)  # only terms under 1 / 4096 are drawn
     assert seen
     assert all(each.items() >= options.items() for each in seen)
+
+
+SAMPLED = {"grad_precision": "sampled", "grad_samples": 16}
+
+
+def all_equal(tensors, others):
+    return all(torch.equal(*pair) for pair in zip(tensors, others, strict=True))
+
+
+@pytest.mark.parametrize("name", ["pieces", "lse, mean"])
+def test_a_shared_backward_takes_the_draw_of_its_forward(name):
+    head, target = operands()
+
+    def loss(seed):
+        torch.manual_seed(seed)
+        return LOSSES[name][0](lazy_linear(*head, **SAMPLED), target)
+
+    value = loss(0)
+    first = torch.autograd.grad(value, head, retain_graph=True)
+    assert not all_equal(torch.autograd.grad(loss(1), head), first)
+    assert all_equal(torch.autograd.grad(value, head), first)
+    value = loss(0)
+    next_numbers = torch.rand(8, device=DEVICE)
+    assert all_equal(torch.autograd.grad(value, head), first)
+    torch.autograd.grad(loss(0), head)
+    assert torch.equal(torch.rand(8, device=DEVICE), next_numbers)  # backward takes none
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_keeps_the_draw_of_a_shared_backward(reentrant):
+    head, target = operands()
+
+    def loss(*head):
+        lse = lazy_linear(*head, **SAMPLED).logsumexp(-1)
+        return F.dropout(lse * target, 0.5).mean()  # the mask shows how far the generator has come
+
+    def gradients(run):
+        torch.manual_seed(0)
+        leaves = [x.detach().requires_grad_() for x in head]
+        run(*leaves).backward()
+        return [x.grad for x in leaves]
+
+    checkpointed = gradients(lambda *head: checkpoint(loss, *head, use_reentrant=reentrant))
+    assert all_equal(checkpointed, gradients(loss))
+
+
+@pytest.mark.gpu
+def test_each_replay_draws_anew_for_a_shared_backward():
+    head, target = operands(torch.bfloat16)
+
+    def step():
+        leaves = [x.detach().requires_grad_() for x in head]
+        value = in_pieces(lazy_linear(*leaves, **SAMPLED), target)
+        return [torch.autograd.grad(value, leaves, retain_graph=True)[1] for _ in range(2)]
+
+    step()  # compiles the kernels
+    graph, replays = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        first, second = step()
+    for _ in range(2):
+        graph.replay()
+        assert torch.equal(first, second)
+        replays.append(first.clone())
+    assert not torch.equal(*replays)
+
+
+class Launches(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        self.count += isinstance(result, torch.Tensor) and not operator.is_view
+        return result
+
+
+def test_a_piece_takes_seven_launches():
+    """Those of 128 pieces then fit into CUDA's queue."""
+    (head, target), counts = operands(), []
+    for size in (24, 8):
+        with Launches() as launches:
+            logits = lazy_linear(*head).flatten(0, 1)
+            pairs = zip(logits.split(size), target.flatten().split(size), strict=True)
+            loss = torch.cat([F.cross_entropy(*pair, reduction="none") for pair in pairs]).mean()
+            torch.autograd.grad(loss, head)
+        counts.append(launches.count)
+    assert counts[1] - counts[0] == 7 * (12 - 4)
+
+
+def test_pieces_whose_gradients_have_values():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, z: 2 * z)
+        backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+    def loss(z):
+        first, second, third, _ = z.split(6, 1)
+        foreign = Doubled.apply(first).square().mean() + Doubled.apply(third).sin().mean()
+        return foreign + mean(second, target[:, :6]) + mean(third, target[:, :6])
+
+    head, target = operands()
+    with pytest.warns(UserWarning, match="needs the values"):
+        ours = torch.autograd.grad(loss(lazy_linear(*head, strict=False)), head)
+    for pair in zip(ours, torch.autograd.grad(loss(F.linear(*head)), head), strict=True):
+        assert_near(*pair, 1e-5)
 
 
 class Chunked(torch.nn.Module):
