@@ -5,12 +5,13 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from flce import FusionError, _compat
 from flce.lazy import patch
+from flce.lazy.calls import FOR_EVERY_CALL
 
-_OPTIONS = ("max_scratch", "max_counted", "grad_precision", "grad_samples", "chunk_size", "backend")
+_OPTIONS = (*FOR_EVERY_CALL, "max_counted")
 # These hooks free a unit's weights. They take any tensor as its output.
 _SHARDING = ("torch.distributed.fsdp.", "megatron.core.distributed.")
 
@@ -20,6 +21,12 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise TypeError(f"the options are {', '.join(_OPTIONS)}; got {', '.join(unknown)}")
     return patch.checked_options(**options)
+
+
+def equal_shards(weight: Tensor, group: Any, whole_gradient: bool | None) -> dict[str, Any]:
+    """Return the options for a head of which each rank of `group` holds as many rows."""
+    sizes = [len(weight)] * group.size()
+    return {"group": group, "shard_sizes": sizes, "whole_gradient": whole_gradient}
 
 
 def check_parameters(function: Callable[..., Any], names: Iterable[str], release: str) -> None:

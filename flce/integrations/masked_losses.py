@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import flce
+from flce.lazy.calls import call
 from flce.ops.run import is_capturing
 
 _IGNORED = -100
@@ -26,18 +27,13 @@ def token_losses(
     **options: Any,
 ) -> Tensor:
     """Return each token's cross-entropy, or 0 where `mask` is. A `group` shards the vocabulary."""
-    logprobs_of: Any = flce.linear_logprobs
-    objective_of: Any = flce.linear_objective
-    if "group" in options:
-        logprobs_of = flce.vocab_parallel_linear_logprobs
-        objective_of = flce.vocab_parallel_linear_objective
     if mask is not None:
         labels = labels.masked_fill(mask == 0, _IGNORED)
     # A frozen head and sampled gradients cost the same under any loss.
     gains = weight.requires_grad and options.get("grad_precision") != "sampled"
     may_wait = may_wait and not is_capturing(hidden.device)
     if mask is None or not (gains and may_wait and torch.is_grad_enabled()):
-        return 0 - logprobs_of(hidden, weight, labels, **options).logprobs
+        return 0 - call(flce.linear_logprobs, hidden, weight, labels, **options).logprobs
     weights = mask.detach().float().masked_fill(labels == _IGNORED, 0)
     latest: dict[str, Tensor] = {}
 
@@ -45,7 +41,7 @@ def token_losses(
         latest["logprobs"] = scores.logprobs  # those of the last call keep their gradient
         return (scores.logprobs * weights).sum()
 
-    total, _ = objective_of(hidden, weight, labels, masked_sum, **options)
+    total, _ = call(flce.linear_objective, hidden, weight, labels, masked_sum, **options)
     return _ThroughSum.apply(total, latest.pop("logprobs"), weights)
 
 

@@ -13,7 +13,7 @@ from megatron.core.tensor_parallel.layers import ColumnParallelLinear
 from torch import Tensor, nn
 
 from flce import FusionError, _compat
-from flce.integrations.adapter import checked_options, name_of, with_method
+from flce.integrations.adapter import checked_options, equal_shards, name_of, with_method
 from flce.integrations.masked_losses import token_losses
 
 Model = TypeVar("Model", bound=nn.Module | Sequence[nn.Module])
@@ -122,12 +122,8 @@ def _losses(options: dict[str, Any], /, **given: Any) -> Tensor:
     ) -> Tensor:  # fmt: skip
         own = {"linear_bias": bias, "logit_scale": given["scale_logits"](1.0)}
         if tp_group is not None and tp_group.size() > 1:
-            own |= {
-                "group": tp_group,
-                "shard_sizes": [len(weight)] * tp_group.size(),
-                "whole_gradient": allreduce_dgrad or sequence_parallel,
-                "sequence_parallel": sequence_parallel,
-            }
+            own |= equal_shards(weight, tp_group, allreduce_dgrad or sequence_parallel)
+            own["sequence_parallel"] = sequence_parallel
         # The steps before a capture must run, and so compile, the kernels that it will record.
         may_wait = given["config"].cuda_graph_impl != "full_iteration"
         return token_losses(input, weight, labels, mask, may_wait, **own, **options)

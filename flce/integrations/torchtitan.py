@@ -10,7 +10,14 @@ from torchtitan.components.loss import IGNORE_INDEX, ChunkedLossWrapper
 from torchtitan.distributed.spmd_types import spmd_mesh_group
 
 import flce
-from flce.integrations.adapter import check_parameters, checked_options, name_of, with_method
+from flce.integrations.adapter import (
+    check_parameters,
+    checked_options,
+    equal_shards,
+    name_of,
+    with_method,
+)
+from flce.lazy.calls import call
 
 _RELEASE = "torchtitan 0.4"
 # By name, since importing a model takes seconds.
@@ -82,7 +89,6 @@ class FusedLoss(ChunkedLossWrapper):
     def _summed_loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
         head, group = self.lm_head, spmd_mesh_group("tp")
         weight = head.weight
-        loss_of: Any = flce.linear_cross_entropy
         options = {"linear_bias": head.bias, "ignore_index": IGNORE_INDEX, **self.options}
         if name_of(type(head).forward) in _CAPPED_HEADS:
             options |= {"logit_scale": head.output_multiplier, "softcap": head.output_soft_cap_temp}
@@ -93,11 +99,11 @@ class FusedLoss(ChunkedLossWrapper):
                     f"part of the head's {head.out_features} rows, got {len(weight)}"
                 )
             # The final norm's backward adds up the ranks' gradients of the hidden states.
-            sizes = [len(weight)] * group.size()
-            options |= {"group": group, "shard_sizes": sizes, "whole_gradient": False}
-            loss_of = flce.vocab_parallel_linear_cross_entropy
+            options |= equal_shards(weight, group, whole_gradient=False)
         with spmd.no_typecheck():
-            loss = loss_of(hidden, weight, labels, reduction="sum", **options)
+            loss = call(
+                flce.linear_cross_entropy, hidden, weight, labels, reduction="sum", **options
+            )
         if spmd.is_type_checking():
             spmd.assert_type(loss, {"dp": spmd.P, "cp": spmd.P, "tp": spmd.I})
         return loss

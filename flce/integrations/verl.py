@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 import flce
-from flce.integrations.adapter import check_parameters, checked_options
+from flce.integrations.adapter import check_parameters, checked_options, equal_shards
+from flce.lazy.calls import call
 
 _RELEASE = "verl 0.9"
 _REDUCTIONS = ("none", "sum", "mean")
@@ -75,15 +76,9 @@ def linear_cross_entropy(
         raise ValueError(f"reduction must be one of {_REDUCTIONS}, got {reduction!r}")
     hidden, labels = hidden.reshape(-1, hidden.shape[-1]), labels.flatten()
     options |= {"temperature": temperature, "entropy": True}
-    if dist_process_group is None:
-        scores = flce.linear_logprobs(hidden, weight, labels, **options)
-    else:
-        sizes = [len(weight)] * dist_process_group.size()
-        scores = flce.vocab_parallel_linear_logprobs(
-            hidden, weight, labels, group=dist_process_group, shard_sizes=sizes,
-            whole_gradient=whole_gradient, **options,
-        )  # fmt: skip
-    assert scores.entropy is not None
+    if dist_process_group is not None:
+        options |= equal_shards(weight, dist_process_group, whole_gradient)
+    scores = call(flce.linear_logprobs, hidden, weight, labels, **options)
     if reduction.lower() == "none":
         return scores.logprobs, scores.entropy
     return getattr(scores.logprobs, reduction.lower())(), scores.entropy

@@ -9,15 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flce.lazy.calls import FOR_EVERY_CALL, call
 from flce.lazy.errors import NeedsValues
 from flce.lazy.guard import Guard
 from flce.lazy.rows import Rows
-from flce.ops import linear_cross_entropy, linear_logprobs, linear_objective, vocab_parallel
+from flce.ops.linear_cross_entropy import linear_cross_entropy
+from flce.ops.linear_logprobs import linear_logprobs
+from flce.ops.linear_objective import linear_objective
 from flce.ops.shard_layout import dtensor_sizes
 
 _ROW_MULTIPLE = 8  # the fused backend's TMA loads need rows of a multiple of 16 bytes
-_FOR_EVERY_CALL = ("max_scratch", "grad_precision", "grad_samples", "chunk_size", "backend")
-_FOR_A_CROSS_ENTROPY = (*_FOR_EVERY_CALL, "accum_dtype", "recompute")
+_FOR_A_CROSS_ENTROPY = (*FOR_EVERY_CALL, "accum_dtype", "recompute")
 
 
 class Shards(NamedTuple):
@@ -227,19 +229,14 @@ class Head(NamedTuple):
         return self._capped(sum(others, first))
 
     def cross_entropy(self, target: Tensor, options: Mapping[str, Any], **own: Any) -> Any:
-        own = {name: options[name] for name in _FOR_A_CROSS_ENTROPY if name in options} | own
-        whole = linear_cross_entropy.linear_cross_entropy
-        return self._call(whole, vocab_parallel.vocab_parallel_linear_cross_entropy, target, **own)
+        given = _among(options, _FOR_A_CROSS_ENTROPY)
+        return self._call(linear_cross_entropy, target, **given | own)
 
     def logprobs(self, target: Tensor, options: Mapping[str, Any], **own: Any) -> Any:
-        own = {name: options[name] for name in _FOR_EVERY_CALL if name in options} | own
-        whole = linear_logprobs.linear_logprobs
-        return self._call(whole, vocab_parallel.vocab_parallel_linear_logprobs, target, **own)
+        return self._call(linear_logprobs, target, **_among(options, FOR_EVERY_CALL) | own)
 
     def objective(self, *args: Any, options: Mapping[str, Any], **own: Any) -> Any:
-        own = {name: options[name] for name in _FOR_EVERY_CALL if name in options} | own
-        whole = linear_objective.linear_objective
-        return self._call(whole, vocab_parallel.vocab_parallel_linear_objective, *args, **own)
+        return self._call(linear_objective, *args, **_among(options, FOR_EVERY_CALL) | own)
 
     def without_autocast(self) -> Any:
         """The operands are already cast."""
@@ -250,7 +247,7 @@ class Head(NamedTuple):
     def _capped(self, logits: Tensor) -> Tensor:
         return logits if self.cap is None else logits.tanh() * self.cap
 
-    def _call(self, whole: Any, sharded: Any, *args: Any, **options: Any) -> Any:
+    def _call(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
         for term in self.terms:
             term.checked_hidden(), term.checked_weight()
         if self.shards is not None:
@@ -261,9 +258,9 @@ class Head(NamedTuple):
             if bias is not None and self.cap is not None:
                 # The model's tanh maps a bias of -inf to -cap, but flce's softcap keeps it -inf.
                 bias = bias.clamp_min(torch.finfo(bias.dtype).min)
-            return (whole if self.shards is None else sharded)(
-                hidden, weight, *args, linear_bias=bias, logit_scale=factor * (self.cap or 1.0),
-                softcap=self.cap, **options,
+            return call(
+                function, hidden, weight, *args, linear_bias=bias,
+                logit_scale=factor * (self.cap or 1.0), softcap=self.cap, **options,
             )  # fmt: skip
 
     def _concatenated(self) -> LinearTerm:
@@ -282,6 +279,10 @@ class Head(NamedTuple):
             for parts in (hiddens, weights)
         )
         return main._replace(hidden=hidden, weight=weight)
+
+
+def _among(options: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: options[name] for name in names if name in options}
 
 
 def place(tensor: Tensor) -> tuple[Any, ...]:

@@ -24,10 +24,10 @@ def passes():
     """Yield a list that gets the number of tokens that count in each fused call."""
     counts, call = [], Head._call
 
-    def counting(head, whole, sharded, target, *args, **options):
+    def counting(head, function, target, *args, **options):
         counted = target.view(len(target), -1) != options.get("ignore_index", -100)
         counts.append(int(counted.any(1).sum()))
-        return call(head, whole, sharded, target, *args, **options)
+        return call(head, function, target, *args, **options)
 
     with mock.patch.object(Head, "_call", counting):
         yield counts
