@@ -1,5 +1,7 @@
 """A loss for torchtitan's job config, in place of its `ChunkedLossWrapper`."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,8 +20,11 @@ from flce.integrations.adapter import (
     with_method,
 )
 from flce.lazy.calls import call
+from flce.ops.checks import dtype_under_autocast
+from flce.plan.planner import OverBudget
 
 _RELEASE = "torchtitan 0.4"
+_WRAPPERS_CHUNKS = ChunkedLossWrapper.Config().num_chunks
 # By name, since importing a model takes seconds.
 _LOSSES = {
     "torchtitan.components.loss.CrossEntropyLoss.__call__",
@@ -64,6 +69,7 @@ class FusedLoss(ChunkedLossWrapper):
         if (loss := name_of(self.loss_fn.__call__)) not in _LOSSES:
             raise flce.FusionError(f"loss_fn must be CrossEntropyLoss or MTPLoss, got {loss}")
         self.loss_fn.fn = _already_summed
+        self._too_small: set[int] = set()  # budgets that no schedule fits
 
     def set_lm_head(self, lm_head: nn.Module) -> None:
         _check_head(lm_head)
@@ -100,13 +106,38 @@ class FusedLoss(ChunkedLossWrapper):
                 )
             # The final norm's backward adds up the ranks' gradients of the hidden states.
             options |= equal_shards(weight, group, whole_gradient=False)
+        loss_of = functools.partial(
+            call, flce.linear_cross_entropy, hidden, weight, labels, reduction="sum", **options
+        )
         with spmd.no_typecheck():
-            loss = call(
-                flce.linear_cross_entropy, hidden, weight, labels, reduction="sum", **options
-            )
+            loss = self._within_budget(loss_of, default_scratch(hidden, weight))
         if spmd.is_type_checking():
             spmd.assert_type(loss, {"dp": spmd.P, "cp": spmd.P, "tp": spmd.I})
         return loss
+
+    def _within_budget(self, loss_of: Callable[..., Tensor], budget: int) -> Tensor:
+        """Keep to the budget or else take the least, unless an option decides on the memory."""
+        options = self.options
+        is_chosen = "max_scratch" in options or options.get("chunk_size") is not None
+        if is_chosen or options.get("grad_precision") == "fp8":
+            return loss_of()
+        if budget > 0 and budget not in self._too_small:
+            try:
+                return loss_of(max_scratch=budget)
+            except OverBudget:  # on every rank, and before any kernel has run
+                self._too_small.add(budget)
+        return loss_of(max_scratch="least")
+
+
+def default_scratch(hidden: Tensor, weight: Tensor) -> int:
+    """Return the bytes within which flce peaks below the default wrapper.
+
+    That holds a chunk's logits and their gradient, where flce holds its scratch and a whole dX.
+    One and a half chunks fit the softmax of one, which keeps the head at three GEMMs.
+    """
+    logits = hidden.shape[:-1].numel() * len(weight) * dtype_under_autocast(hidden).itemsize
+    chunk = logits // _WRAPPERS_CHUNKS
+    return min(3 * chunk // 2, 2 * chunk - hidden.nbytes)
 
 
 def _already_summed(loss: Tensor, labels: Tensor, **_: Any) -> Tensor:

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from budgets import H100, explained_on, meta_call
 from gemms import counted_gemms
 from harness import DEVICE, assert_near
 from manual import run_examples
@@ -143,6 +144,51 @@ def check_multi_token_prediction():
 
 def test_multi_token_prediction_a_frozen_decoder_and_validation(pair):
     pair.run(check_multi_token_prediction)
+
+
+def check_the_default_budget():
+    import torchtitan_jobs  # noqa: F401
+
+    from flce.integrations.torchtitan import default_scratch
+
+    for sizes in [(8192, 2048, 128256), (16384, 4096, 128256), (32768, 1024, 151936)]:
+        hidden, head, _ = meta_call(*sizes)
+        plan = explained_on(H100, *sizes, max_scratch=default_scratch(hidden, head))
+        logits_of_a_chunk = 2 * sizes[0] * sizes[2] // 8
+        assert plan.products == 3
+        assert plan.peak_bytes - head.nbytes < 2 * logits_of_a_chunk
+
+
+def check_budgets_of_calls():
+    import torchtitan_jobs  # noqa: F401
+
+    def budgets(tokens, hidden, classes, **options):
+        head, labels = torch.nn.Linear(hidden, classes), torch.randint(classes, (tokens,))
+        call = head, torch.randn(tokens, hidden, requires_grad=True), labels
+        losses = [config.build() for config in stock_and_fused(options=options)]
+        with mock.patch.object(flce, "linear_cross_entropy", wraps=loss_of) as spy:
+            expected, *found = (step(loss_fn, *call) for loss_fn in (*losses, losses[1]))
+        for each in found:
+            assert_same(each, expected)
+        return [each.kwargs.get("max_scratch") for each in spy.call_args_list]
+
+    def step(loss_fn, head, hidden, labels):
+        loss_fn.set_lm_head(head)
+        hidden.grad = head.weight.grad = None
+        (loss := loss_fn(hidden, labels, torch.tensor(7))[0]).backward()
+        return {"loss": loss.detach(), "dX": hidden.grad, "dW": head.weight.grad}
+
+    loss_of = flce.linear_cross_entropy
+    assert budgets(512, 8, 1024) == [3 * 2**17] * 2
+    assert budgets(8, 2, 16) == [64, "least", "least"]  # nothing fits
+    assert budgets(64, 32, 16) == ["least"] * 2  # dX alone is larger than two chunks
+    assert budgets(8, 2, 16, max_scratch=2**30) == [2**30] * 2
+    assert budgets(8, 2, 16, max_scratch=None) == budgets(8, 2, 16, chunk_size=4) == [None] * 2
+
+
+def test_it_peaks_below_the_wrapper_unless_told_otherwise(pair):
+    pair.run(check_the_default_budget)
+    pair.run(check_budgets_of_calls)
 
 
 def check_refusals():
