@@ -89,8 +89,12 @@ def main() -> None:
     print(*args.shape, "on", torch.cuda.get_device_name() if has_gpu else "the CPU")
     for name, functions in pairs(grad_precision=args.grad_precision).items():
         steps = [loss_step(function, inputs, "full") for function in functions]
-        for step in steps:
-            step()  # compiles the kernels
+        try:
+            for step in steps:
+                step()  # compiles the kernels
+        except ValueError as refusal:  # FP8 does not serve every loss
+            print(f"  {name:35} {refusal}")
+            continue
         times: list[list[float]] = [[], []]
         for side in (0, 1, 1, 0):
             times[side] += meter.window([steps[side]], args.seconds)[0]

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, GRADIENT_BOUND, assert_near
+from harness import DEVICE, FUSED, GRADIENT_BOUND, assert_near, on_routes
 from patched import lazy_linear
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -143,6 +143,16 @@ def test_the_options_reach_every_call(name):
         assert_near(*pair, 1e-2)  # only terms under 1 / 4096 are drawn
     assert seen
     assert all(each.items() >= options.items() for each in seen)
+
+
+@on_routes(FUSED)
+def test_pieces_with_fp8_gradients(route):
+    head, target = operands(route.dtype)
+    wide = [x.detach().float().requires_grad_() for x in head]
+    logits = lazy_linear(*head, backend=route.backend, grad_precision="fp8")
+    values = [in_pieces(z, target) for z in (logits, F.linear(*wide))]
+    for pair in zip(*map(torch.autograd.grad, values, (head, wide)), strict=True):
+        assert_near(*pair, GRADIENT_BOUND[route.dtype])
 
 
 SAMPLED = {"grad_precision": "sampled", "grad_samples": 16}
