@@ -9,18 +9,21 @@ from flce.ops.jsd import jsd, linear_jsd
 from flce.ops.linear_cross_entropy import linear_cross_entropy
 from flce.ops.linear_logprobs import TokenScores, linear_logprobs
 from flce.ops.linear_objective import linear_objective
-from flce.ops.reduction import LossStats
+from flce.ops.linear_topk import TopK, linear_topk
+from flce.ops.reduction import DistillationStats, LossStats
 from flce.ops.vocab_parallel import (
     vocab_parallel_linear_cross_entropy,
     vocab_parallel_linear_logprobs,
     vocab_parallel_linear_objective,
 )
+from flce.ops.vocab_parallel_jsd import vocab_parallel_linear_jsd
 from flce.plan.explanation import Plan
 
 __version__ = "0.2.0"
 
 __all__ = [
     "CrossEntropyLoss",
+    "DistillationStats",
     "FusionError",
     "JSDLoss",
     "LinearCrossEntropyLoss",
@@ -28,6 +31,7 @@ __all__ = [
     "LossStats",
     "Plan",
     "TokenScores",
+    "TopK",
     "cross_entropy",
     "explain",
     "jsd",
@@ -36,9 +40,11 @@ __all__ = [
     "linear_jsd",
     "linear_logprobs",
     "linear_objective",
+    "linear_topk",
     "patch",
     "unpatch",
     "vocab_parallel_linear_cross_entropy",
+    "vocab_parallel_linear_jsd",
     "vocab_parallel_linear_logprobs",
     "vocab_parallel_linear_objective",
 ]

@@ -8,7 +8,7 @@ from torch import Tensor
 from flce.ops.cross_entropy import cross_entropy
 from flce.ops.jsd import jsd, linear_jsd
 from flce.ops.linear_cross_entropy import linear_cross_entropy
-from flce.ops.reduction import LossStats
+from flce.ops.reduction import DistillationStats, LossStats
 from flce.options import Backend, ChunkSize, GradPrecision, MaxCounted, MaxScratch, Reduction
 
 
@@ -152,6 +152,8 @@ class LinearJSDLoss(_Loss):
         "max_counted": None,
         "grad_precision": None,
         "cross_entropy_weight": 0.0,
+        "return_stats": False,
+        "recompute": False,
     }
 
     def __init__(
@@ -162,6 +164,7 @@ class LinearJSDLoss(_Loss):
         cross_entropy_weight: float = 0.0,
         ignore_index: int = -100,
         reduction: Reduction = "mean",
+        return_stats: bool = False,
         student_logit_scale: float = 1.0,
         student_softcap: float | None = None,
         teacher_logit_scale: float = 1.0,
@@ -171,6 +174,7 @@ class LinearJSDLoss(_Loss):
         grad_precision: GradPrecision = None,
         chunk_size: ChunkSize = None,
         accum_dtype: torch.dtype | None = None,
+        recompute: bool = False,
         backend: Backend = "auto",
     ) -> None:
         super().__init__(locals())
@@ -185,8 +189,9 @@ class LinearJSDLoss(_Loss):
         *,
         student_bias: Tensor | None = None,
         teacher_bias: Tensor | None = None,
+        token_weights: Tensor | None = None,
         divisor: float | Tensor | None = None,
-    ) -> Tensor:
+    ) -> Tensor | DistillationStats:
         return linear_jsd(
             student_input,
             student_weight,
@@ -195,6 +200,7 @@ class LinearJSDLoss(_Loss):
             target,
             student_bias=student_bias,
             teacher_bias=teacher_bias,
+            token_weights=token_weights,
             divisor=divisor,
             **self._options(),
         )

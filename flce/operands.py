@@ -16,10 +16,16 @@ from flce.options import DivergenceOptions, Options
 Array = Any  # a tensor, or a plan's `Buffer`
 Wanted = tuple[bool, ...]  # the gradients of the input, the weight and the bias
 GRADIENTS = ("grad_input", "grad_weight", "grad_bias")
-# What `linear_jsd` saves of each token to recompute its gradient: each side's largest logit and
-# log-total, and the gradient's sum in log(q). A cross-entropy adds one over its softmax's total,
-# and its gradient at the target.
-SAVED_OF_A_DIVERGENCE, SAVED_OF_A_CROSS_ENTROPY = 5, 2
+# What `linear_jsd` sums over each token's classes: the divergence's terms, and their gradient in
+# log(q). A cross-entropy adds the exponentials of the other classes, and the target's distance from
+# the largest logit.
+SUMS_OF_A_DIVERGENCE, SUMS_OF_A_CROSS_ENTROPY = 2, 2
+# What it saves of each token for the gradient: each side's largest logit and log-total, and that
+# gradient's sum. A cross-entropy adds one over its softmax's total, and its gradient at the target.
+SAVED_OF_A_DIVERGENCE = 7
+# Without a target, dX gets back what rounding took from the logit gradient's sum through the median
+# of so many rows of W. That has any mean which the rows share, and no outlier's size.
+SAMPLED_ROWS = 15
 # The most that float16's underflow takes from a number. Unlike rounding errors, that is never added
 # back to dX: it may sum to a row's whole tail, and no single row of W can stand for that.
 FLOAT16_UNDERFLOW = 2.0**-25
@@ -64,14 +70,15 @@ class Results(NamedTuple):
     loss: Array = None  # or the log-probabilities, among scores
     lse: Array = None
     entropy: Array = None
-    argmax: Array = None
+    argmax: Array = None  # or the classes of the top k
     z_loss: Array = None
     counted: Array = None
+    divergence: Array = None
     # For backward:
     softmax: Array = None
     samples: Array = None
     scale: Array = None  # one over the mean's divisor, or 1
-    unit: Array = None  # in float16, what the precomputed gradients are multiples of
+    unit: Array = None  # in float16, what each precomputed gradient is a multiple of
     saved: Any = None  # the bytes of a saved E, and then a function that runs wgrad over them
     most_counted: Any = None  # the number that max_counted="count" has read
     grad_input: Array = None
@@ -102,9 +109,10 @@ def precomputes(operands: Any, wanted: Wanted, options: Any, with_budget: bool) 
         return False
     if isinstance(options, DivergenceOptions):
         # In float16, gradients made ahead of the loss scale would underflow.
-        return options.reduction != "none" and options.compute_dtype != torch.float16
-    if operands.linear_weight is None or options.has_k_targets:  # K upstream gradients a token
-        return False
+        waits = options.recompute or options.compute_dtype == torch.float16
+        return options.reduction != "none" and not waits
+    if operands.linear_weight is None or options.has_k_targets or options.top_k:
+        return False  # the last two have K upstream gradients a token
     if with_budget and options.compute_dtype == torch.float16:  # it would hold them in float32
         return False
     # A row of dX belongs to one token, so that token's own grad_output can still scale it.
@@ -147,17 +155,21 @@ def result_shapes(
     wide = options.loss_dtype
     shapes = gradient_shapes(operands, wanted) if with_gradients else Results()
     if with_gradients and options.compute_dtype == torch.float16:
-        # No scale is safe for a float16 sum before the loss scale is known.
+        # The loss scale is still unknown. See `HeadBackend.sums_in_float16` for the exception.
         shapes = Results._make(x and x._replace(dtype=wide) for x in shapes)
-        shapes = shapes._replace(unit=Shape(wide))
+        shapes = shapes._replace(unit=Shape(wide, (len(GRADIENTS),)))
     k = () if operands.gather_ids is None else (operands.gather_ids.shape[-1],)
     reduced, a_token = Shape(wide, k, options.reduction == "none"), Shape(wide, by_token=True)
     has_scale = with_gradients or options.reduction == "mean"
     shapes = shapes._replace(loss=reduced, scale=Shape(wide) if has_scale else None)
+    classes = Shape(torch.int64, (options.top_k,) if options.top_k else (), by_token=True)
     if not isinstance(options, Options):
-        return shapes
+        stats = {"divergence": a_token, "entropy": a_token, "argmax": classes}
+        return shapes._replace(**stats) if options.return_stats else shapes
     if options.has_statistics:
-        shapes = shapes._replace(lse=a_token, argmax=a_token._replace(dtype=torch.int64))
+        shapes = shapes._replace(lse=a_token, argmax=classes)
+    if options.top_k:
+        shapes = shapes._replace(loss=classes._replace(dtype=wide))
     if options.return_stats:
         shapes = shapes._replace(z_loss=reduced, counted=Shape(torch.int64))
     if options.grad_samples and any(wanted):
@@ -206,7 +218,7 @@ class Transform(NamedTuple):
 class Criterion(NamedTuple):
     """What turns a token's softmax into its loss. Every tensor is dense."""
 
-    target: Tensor  # (N,) int64
+    target: Array  # (N,) int64; None counts every token
     ignore_index: int
     class_weight: Tensor | None = None  # (V,)
     token_weights: Tensor | None = None  # (N,)
@@ -269,9 +281,9 @@ class Mixture(NamedTuple):
 class Distillation(NamedTuple):
     """What turns the GEMM outputs of a student and a teacher into their loss."""
 
-    student: Transform
+    student: Transform  # both have the temperature folded in
     teacher: Transform
-    inverse_temperature: float
+    temperature: float  # which the cross-entropy undoes
     mixture: Mixture
     # Both are None for the divergence alone.
     cross_entropy_weight: float | None
@@ -287,6 +299,7 @@ class TokenResults(NamedTuple):
     softmax: Array
     argmax: Array = None  # (N,) int64
     entropy: Array = None  # (N,)
+    divergence: Array = None  # (N,), before any weight or cross-entropy
 
 
 class GatheredTargets(NamedTuple):

@@ -20,6 +20,9 @@ class BaseOptions:
     compute_dtype: torch.dtype
     reduction: str = "mean"
     ignore_index: int = -100
+    temperature: float = 1.0
+    return_stats: bool = False
+    recompute: bool = False
     chunk_size: int | None = None
     least_memory: bool = False  # chunk_size="auto"
     accum_dtype: torch.dtype | None = None
@@ -35,6 +38,7 @@ class BaseOptions:
     traced: bool = False  # an operator or a checkpoint must know the results' shapes beforehand
     checkpoint: str = ""  # which run of an activation checkpoint it is: "forward" or "recompute"
     has_k_targets: bool = False  # there are K targets a token
+    top_k: int = 0  # forward picks so many targets itself: each token's likeliest classes
     objective: bool = False  # one runs inside the pass
     # Of a head whose rows are spread over the ranks of a process group:
     shards: int = 0
@@ -53,6 +57,10 @@ class BaseOptions:
     def loss_dtype(self) -> torch.dtype:
         return torch.float64 if self.compute_dtype == torch.float64 else torch.float32
 
+    def tempered(self, logit_scale: float, softcap: float | None) -> tuple[float, float | None]:
+        """c * tanh(s * z / c) / t is the same softcap with the scale s / t and the cap c / t."""
+        return logit_scale / self.temperature, softcap and softcap / self.temperature
+
 
 @dataclass(frozen=True)
 class Options(BaseOptions):
@@ -62,10 +70,7 @@ class Options(BaseOptions):
     logit_scale: float = 1.0
     softcap: float | None = None
     z_loss: float = 0.0
-    return_stats: bool = False
-    recompute: bool = False
     inplace_backward: bool = False
-    temperature: float = 1.0
     scores: bool = False  # the results are `TokenScores`
     entropy: bool = False
 
@@ -76,8 +81,7 @@ class Options(BaseOptions):
 
     @property
     def scale_and_cap(self) -> tuple[float, float | None]:
-        """c * tanh(s * z / c) / t is the same softcap with the scale s / t and the cap c / t."""
-        return self.logit_scale / self.temperature, self.softcap and self.softcap / self.temperature
+        return self.tempered(self.logit_scale, self.softcap)
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,6 @@ class DivergenceOptions(BaseOptions):
     """Of the Jensen-Shannon divergences. `compute_dtype` is the student's."""
 
     beta: float = 0.5
-    temperature: float = 1.0
     student_logit_scale: float = 1.0
     student_softcap: float | None = None
     teacher_logit_scale: float = 1.0

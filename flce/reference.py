@@ -120,6 +120,24 @@ def logprobs(
     )
 
 
+def linear_topk(
+    input: Tensor,
+    linear_weight: Tensor,
+    k: int,
+    *,
+    linear_bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+) -> tuple[Tensor, Tensor]:
+    logits = F.linear(input, linear_weight, linear_bias)
+    logits = transform_logits(logits, logit_scale, softcap, _masked_by(linear_bias))
+    if isinstance(temperature, Tensor):
+        temperature = temperature.to(logits.dtype)[..., None]
+    indices = logits.argsort(dim=-1, descending=True, stable=True)[..., :k]
+    return (logits / temperature).log_softmax(-1).gather(-1, indices), indices
+
+
 def jsd(
     log_q: Tensor,
     log_p: Tensor,
@@ -128,6 +146,7 @@ def jsd(
     beta: float = 0.5,
     ignore_index: int = -100,
     reduction: str = "mean",
+    token_weights: Tensor | None = None,
 ) -> Tensor:
     counted = log_q.new_ones(log_q.shape[:-1], dtype=torch.bool)
     if target is not None:
@@ -143,6 +162,8 @@ def jsd(
     else:
         log_m = torch.logaddexp(log_p + math.log(beta), log_q + math.log1p(-beta))
         losses = beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
+    if token_weights is not None:
+        losses = losses * token_weights[counted]
     if reduction == "none":
         return losses.new_zeros(counted.shape).masked_scatter(counted, losses)
     return losses.sum() / (max(1, len(losses)) if reduction == "mean" else 1)

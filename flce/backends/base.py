@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from flce.backends.workspaces import cross_entropy_workspace
+from flce.backends.workspaces import cross_entropy_workspace, divergence_workspace
 from flce.integers import ceil_div, round_up
 from flce.kernels.config import GEMM
 from flce.operands import (
@@ -53,7 +53,6 @@ class HeadBackend(abc.ABC):
     runs_kernels = True  # or else every step is plain PyTorch
     shares_memory = True  # buffers may be views of one tensor, or of dW
     has_lean_default = False  # schedules with less scratch can be as quick as the usual one
-    stores_logs = False  # in place of E, for sampling: see `tile_logs`
     needs_recompute = False  # a "softmax" phase cannot make this problem's gradients
 
     def __init__(self, problem: Problem, name: BackendName, reason: str) -> None:
@@ -152,6 +151,12 @@ class HeadBackend(abc.ABC):
         """Return whether a phase's gradients may turn out wrong or inexact, and be made again."""
         return phase.kind == "softmax" and self.options.objective and self.chunks(phase) > 1
 
+    def tokens_for_logits(self, most_logits: int) -> int:
+        """Return the tokens of a chunk that holds at most so many logits, if it can."""
+        multiple = GEMM.block_n if self.is_tiled else GEMM.block_m
+        tokens = most_logits // self.widest_shard
+        return min(max(GEMM.block_m, tokens - tokens % multiple), _RECOMPUTED_TOKENS)
+
     def softmax_chunks(self, choices: Iterable[int]) -> Iterable[int]:
         """Return the numbers of tokens near these that a "softmax" phase can take."""
         if not self.options.objective:
@@ -222,21 +227,33 @@ class HeadBackend(abc.ABC):
     # The memory of a whole pass
 
     @staticmethod
-    def read_weight(problem: Problem, memory: Allocator) -> Buffer:
+    def read_weight(problem: Problem, memory: Allocator, of_teacher: bool = False) -> Buffer:
         """A shard's place in memory must not send its rank to another backend than the others."""
-        options = problem.options
-        return memory.weight(problem.operands[1], options.compute_dtype, bool(options.shards))
+        operands, options = problem.operands, problem.options
+        if of_teacher:
+            return memory.weight(
+                operands.teacher_weight, options.teacher_dtype, bool(options.shards)
+            )
+        return memory.weight(operands.linear_weight, options.compute_dtype, bool(options.shards))
+
+    def read_head(self, memory: Allocator, of_teacher: bool = False) -> Head:
+        operands, weight = self.problem.operands, self.read_weight(self.problem, memory, of_teacher)
+        input, bias = operands.input, operands.linear_bias
+        if of_teacher:
+            input, bias = operands.teacher_input, operands.teacher_bias
+        can_align = weight.shape[1] * input.dtype.itemsize % ALIGNMENT == 0
+        rows = memory.rows(input, realign=self.is_tiled and can_align)
+        return Head(
+            rows, weight, memory.dense(bias, weight.dtype if self.options.autocast else None)
+        )
 
     def workspace(self, memory: Allocator, made: Results, schedule: Schedule) -> Workspace:
-        problem, (input, _, bias) = self.problem, self.problem.operands[:3]
-        can_align = self.hidden * input.dtype.itemsize % ALIGNMENT == 0
-        head = Head(
-            memory.rows(input, realign=self.is_tiled and can_align),
-            self.read_weight(problem, memory),
-            memory.dense(bias, self.dtype if self.options.autocast else None),
-        )
         owner = SAVED if schedule == "save" and self.is_tiled else SCRATCH
-        workspace = cross_entropy_workspace(problem, memory, head, made, owner)
+        head = self.read_head(memory)
+        if self.problem.operands.teacher_weight is not None:
+            teacher = self.read_head(memory, of_teacher=True)
+            return divergence_workspace(self.problem, memory, head, teacher, made)
+        workspace = cross_entropy_workspace(self.problem, memory, head, made, owner)
         terms = self.error_terms
         return workspace._replace(excess_error=memory.new(torch.float32, terms) if terms else None)
 
@@ -245,9 +262,9 @@ class HeadBackend(abc.ABC):
         """The length of `excess_error`."""
         return self.tokens * self.options.objective
 
-    def for_search(self, workspace: Workspace, memory: Allocator) -> Workspace:
-        """Add what "recompute" phases need of the phase before them."""
-        return workspace
+    def sums_in_float16(self, chunks: int) -> bool:
+        """Return whether forward adds up dW in float16, at a scale that it chooses itself."""
+        return False
 
     def lay_out(self, schedule: Schedule, phases: Sequence[Phase], is_searched: bool) -> PassPlan:
         """Without phases, this gives all that any phases would come on top of.
@@ -258,10 +275,10 @@ class HeadBackend(abc.ABC):
         shapes = result_shapes(problem.operands, problem.wanted, self.options, schedule != "loss")
         if schedule == "save":
             shapes = shapes._replace(grad_weight=None, grad_bias=None)
+        if shapes.unit and phases and self.sums_in_float16(self.chunks(phases[0])):
+            shapes = shapes._replace(grad_weight=shapes.grad_weight._replace(dtype=torch.float16))
         made = memory.results(shapes, self._accumulators(shapes, None if is_searched else phases))
         workspace = self.workspace(memory, made, schedule)
-        if is_searched and schedule != "loss":
-            workspace = self.for_search(workspace, memory)
         if self.is_tiled or self.compacts:
             order = memory.per_token(torch.int64, owner=SAVED if schedule == "save" else SCRATCH)
             workspace = workspace._replace(order=order)
@@ -332,7 +349,7 @@ class HeadBackend(abc.ABC):
             or bool(workspace.unit or options.shards or self.compacts)
             or (options.reduction == "none" and any(problem.wanted))
         )
-        of_targets = problem.k_targets * _NUMBERS_A_TARGET
+        of_targets = (problem.k_targets or options.top_k) * _NUMBERS_A_TARGET
         numbers = of_targets + options.objective * _NUMBERS_OF_AN_OBJECTIVE
         if self.compacts and not self.is_tiled:
             numbers += _NUMBERS_TO_COMPACT + of_targets

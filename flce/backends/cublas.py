@@ -12,7 +12,7 @@ import torch
 from flce.backends import matmul
 from flce.backends.base import BYTES_A_SECOND
 from flce.backends.tiled import MOST_ROUNDED_SMOOTHING, WRITE_STEPS_A_BYTE, Scratch, TiledBackend
-from flce.backends.tiled_steps import TiledSteps
+from flce.backends.tiled_steps import Projection, TiledSteps
 from flce.integers import ceil_div, round_up, split
 from flce.kernels.config import GEMM
 from flce.kernels.gemm import cublas_epilogues as epilogues
@@ -73,25 +73,38 @@ class CublasSteps(TiledSteps):
     def _tiles(self, first: int, count: int) -> epilogues.Tiles:
         return epilogues.Tiles(Dynamic(_grid, (count, *self._own_chunk)), first, count)
 
+    def _project(self, projection: Projection, classes: range, out: Array) -> None:
+        weight = projection.weight[classes.start : classes.stop]
+        widens = self.plan.problem.device.widens(weight.dtype)
+        self._multiply(
+            matmul.logits(projection.rows.inputs, weight, out[:, : len(classes)], widens)
+        )
+
     def _logits(self, classes: range) -> Iterable[epilogues.Tiles]:
         """Store a slice's logits part by part. Yield each part's tiles, for its epilogue."""
-        logits, inputs = self.scratch.own.logits, self.scratch.rows.inputs
+        logits = self.scratch.own.logits
         for part in split(classes, logits.shape[1]):
-            weight, out = self.head.weight[part.start : part.stop], logits[:, : len(part)]
-            self._multiply(matmul.logits(inputs, weight, out, self.backend.widens))
+            self._project(self.projection, part, logits)
             first = (part.start - classes.start) // GEMM.block_n
             yield self._tiles(first, ceil_div(len(part), GEMM.block_n))
 
-    def logits_gemm(self, classes: range, out: Array) -> None:
-        mode, scratch = self.backend.gradient_mode, self.scratch
-        out = None if mode == "from logits" else out
-        by_peak = out is not None and mode == "from exps"
+    def logits_gemm(self, projection: Projection, classes: range, out: Array) -> None:
+        rows, _, transform, statistics = projection
+        if (stored := self.backend.stored) == "logits":
+            tiles, logits = self._tiles(0, len(out)), _matrix(out, len(out) * GEMM.block_n)
+            self._project(projection, classes, logits)
+            self.steps.append(
+                epilogues.logit_tiles(
+                    tiles, self.chunk, rows, logits, classes, transform, statistics
+                )
+            )
+            return
+        out = None if self.backend.gradient_mode == "from logits" else out
         for tiles in self._logits(classes):
             self.steps.append(
                 epilogues.exp_tiles(
-                    tiles, self.chunk, scratch.rows, scratch.own.logits, classes, self.transform,
-                    self.shard_criterion, self.statistics, out, not self.has_objective, by_peak,
-                    scratch.rounding if by_peak else None, self.backend.stores_logs,
+                    tiles, self.chunk, rows, self.scratch.own.logits, classes, transform,
+                    self.shard_criterion, statistics, out, not self.has_objective, stored,
                 )
             )  # fmt: skip
 
@@ -109,18 +122,11 @@ class CublasSteps(TiledSteps):
             self._gradient_tiles(tiles, classes, out)
 
     def finish_gradient(self, classes: range) -> None:
-        scratch, exps = self.scratch, self.exps(classes)
-        from_logits, tiles = self.backend.gradient_mode == "from logits", self._tiles(0, len(exps))
-        self.row_factors(scratch.rounding if from_logits else None)
-        if from_logits:
-            self._gradient_tiles(tiles, classes, exps)
-            return
-        self.steps.append(
-            epilogues.rescale_tiles(
-                tiles, self.chunk, scratch.rows, scratch.row_factors, self.statistics.peak, classes,
-                self.transform, self.shard_criterion, exps, scratch.rounding,
-            )
-        )  # fmt: skip
+        if self.backend.gradient_mode != "from logits":
+            return super().finish_gradient(classes)
+        self.row_factors(self.scratch.rounding)
+        exps = self.exps(classes)
+        return self._gradient_tiles(self._tiles(0, len(exps)), classes, exps)
 
     def dgrad_gemm(self, exps: Array, weight: Array) -> None:
         out, add, widens = self.split_k.partials, not self.is_first_slice, self.backend.widens
@@ -156,7 +162,7 @@ class CublasBackend(TiledBackend):
         return Buffer(self.dtype, (tiles, rows, GEMM.block_n), strides)
 
     def scratch(self, phase: Phase) -> Scratch:
-        if phase.kind == "wgrad":
+        if phase.kind == "wgrad" or self.stored == "logits":
             return super().scratch(phase)
         logits = floats(round_up(phase.tokens, GEMM.block_m), self._logits_width(phase))
         return super().scratch(phase)._replace(own=CublasScratch(logits))
@@ -166,9 +172,6 @@ class CublasBackend(TiledBackend):
             return 0
         classes = len(phase.wgrad_classes) if phase.kind == "wgrad" else phase.width
         return matmul.widened_bytes(round_up(phase.tokens, GEMM.block_m), self.hidden, classes)
-
-    def can_slice(self, with_dgrad: bool) -> bool:
-        return super().can_slice(with_dgrad) and (self.has_row_scale or not with_dgrad)
 
     def variants(self, phase: Phase) -> Iterable[Phase]:
         phase = phase._replace(split_k_rows=round_up(phase.tokens, GEMM.block_m) * phase.with_dgrad)
@@ -184,11 +187,8 @@ class CublasBackend(TiledBackend):
 
     def _logits_width(self, phase: Phase) -> int:
         whole = round_up(phase.width, GEMM.block_n)
-        if (
-            self.gradient_mode == "from logits"
-            and phase.kind == "softmax"
-            and phase.makes_gradients
-        ):
+        is_held = self.gradient_mode == "from logits" and phase.kind == "softmax"
+        if self.stored == "logits" or (is_held and phase.makes_gradients):
             return whole
         return min(whole, phase.logits_width or self._logits_widths(phase)[0])
 

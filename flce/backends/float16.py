@@ -21,7 +21,7 @@ def lift(
     unit: Tensor,  # gets what the gradients are then multiples of
 ) -> None:
     lifted.copy_(_lifting_grad_output(criterion, temperatures, options))
-    torch.div(scale, lifted, out=unit)
+    torch.div(scale.expand_as(unit), lifted, out=unit)
 
 
 def lift_arguments(workspace: Workspace, options: Options) -> tuple[Any, ...]:

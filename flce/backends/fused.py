@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flce.backends.tiled import MOST_ROUNDED_SMOOTHING, WRITE_STEPS_A_BYTE, Scratch, TiledBackend
-from flce.backends.tiled_steps import TiledSteps
+from flce.backends.tiled_steps import Projection, TiledSteps
 from flce.integers import ceil_div, round_up
 from flce.kernels.config import GEMM, MOST_SPLITS, STEPS_TO_WRITE_A_TILE
 from flce.kernels.gemm.dgrad import dgrad
@@ -42,6 +42,7 @@ class FusedScratch(NamedTuple):
     splits: Array  # that dgrad has chosen
     redo: RedoScratch | None
     fp8: Any = None
+    float16: Any = None
 
 
 class FusedSteps(TiledSteps):
@@ -53,12 +54,12 @@ class FusedSteps(TiledSteps):
     def chosen_splits(self) -> Array:
         return self.scratch.own.splits
 
-    def logits_gemm(self, classes: range, out: Array) -> None:
+    def logits_gemm(self, projection: Projection, classes: range, out: Array) -> None:
+        rows, weight, transform, statistics = projection
         self.steps.append(
             logits_gemm(
-                self.chunk, self.scratch.rows, self.head.weight, classes, self.transform,
-                self.shard_criterion, self.statistics, out, not self.has_objective,
-                self.backend.stores_logs, self.sms,
+                self.chunk, rows, weight, classes, transform, self.shard_criterion, statistics, out,
+                not self.has_objective, self.backend.stored, self.sms,
             )
         )  # fmt: skip
 
@@ -76,8 +77,13 @@ class FusedSteps(TiledSteps):
         self.steps.append(dgrad(self.chunk, exps, weight, self.split_k, add, self.sms))
 
     def wgrad_gemm(self, exps: Array, out: Array, smoothing: SmoothingTerm | None) -> None:
-        inputs = self.scratch.rows.inputs
-        self.steps.append(wgrad(self.chunk, exps, inputs, out, self.adds, smoothing, self.sms))
+        inputs, factor = self.scratch.rows.inputs, self.wgrad_factor(out)
+        self.steps.append(
+            wgrad(self.chunk, exps, inputs, out, self.adds, smoothing, factor, self.sms)
+        )
+
+    def wgrad_factor(self, out: Array) -> Array:
+        return None
 
 
 class _Redo(FusedSteps):

@@ -24,15 +24,16 @@ def assert_labels(target: Tensor, vocab: int, ignore_index: int) -> None:
     _compat.assert_on_device(valid, "flce: a target is neither a class nor ignore_index")
 
 
-def _is_unsound(temperatures: Tensor, counted: Tensor) -> Tensor:
-    return counted & ~((temperatures > 0) & temperatures.isfinite())
+def _is_unsound(temperatures: Tensor, counted: Tensor | None) -> Tensor:
+    unsound = ~((temperatures > 0) & temperatures.isfinite())
+    return unsound if counted is None else counted & unsound
 
 
-def check_temperatures_on_cpu(temperatures: Tensor, counted: Tensor) -> None:
+def check_temperatures_on_cpu(temperatures: Tensor, counted: Tensor | None) -> None:
     if (bad := temperatures[_is_unsound(temperatures, counted)]).numel():
         raise ValueError(f"temperature must be positive and finite, got {float(bad[0])}")
 
 
-def assert_temperatures(temperatures: Tensor, counted: Tensor) -> None:
+def assert_temperatures(temperatures: Tensor, counted: Tensor | None) -> None:
     message = "flce: a temperature is not positive and finite"
     _compat.assert_on_device(~_is_unsound(temperatures, counted).any(), message)

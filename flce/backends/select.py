@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from flce.backends.base import HeadBackend
-from flce.options import BaseOptions, fp8_refusal
+from flce.options import BaseOptions, DivergenceOptions, Options, fp8_refusal
 from flce.problem import ALIGNMENT, GPU_MODELS, Device, Problem
 from flce.runtime.passes import BackendName
 from flce.runtime.workspace import Allocator, Buffer
@@ -39,26 +39,30 @@ def runs_kernels(device: Device, options: BaseOptions) -> bool:
 
 def head_backend(problem: Problem) -> HeadBackend:
     backend, reason = row_backend(problem.device, problem.options)
-    if problem.operands.teacher_weight is not None:
-        from flce.backends.portable.distillation import DistillationBackend
-
-        if backend == "fused":
-            backend, reason = "cublas", "a divergence needs both softmaxes before its terms"
-        return DistillationBackend(problem, backend, reason)
+    has_teacher = problem.operands.teacher_weight is not None
     if backend == "fused":
-        weight = HeadBackend.read_weight(problem, Allocator(problem))
-        reason = "the head is bfloat16, on a Hopper GPU or its interpreter"
-        if obstacle := _why_not_fused(problem.device, weight, problem.options):
-            backend, reason = "cublas", obstacle
-    kind = _sampled(backend, problem.is_backward) if problem.is_sampled else _exact(backend)
+        reason = "the head is 16-bit, on a Hopper GPU or its interpreter"
+        for of_teacher in (False, True)[: 1 + has_teacher]:
+            weight = HeadBackend.read_weight(problem, Allocator(problem), of_teacher)
+            if obstacle := _why_not_fused(problem.device, weight, problem.options):
+                backend, reason = "cublas", obstacle
+    if has_teacher:
+        kind = _distillation(backend, problem.options)
+    elif problem.options.top_k:
+        kind = _top_k(backend)
+    elif problem.is_sampled:
+        kind = _sampled(backend, problem.is_backward)
+    else:
+        kind = _exact(backend, problem.options.compute_dtype)
     return kind(problem, backend, reason)
 
 
-def _exact(backend: BackendName) -> type[HeadBackend]:
+def _exact(backend: BackendName, dtype: torch.dtype) -> type[HeadBackend]:
     if backend == "fused":
         from flce.backends.fused import FusedBackend
+        from flce.backends.fused_float16 import Float16Backend
 
-        return FusedBackend
+        return Float16Backend if dtype == torch.float16 else FusedBackend
     if backend == "cublas":
         from flce.backends.cublas import CublasBackend
 
@@ -66,6 +70,32 @@ def _exact(backend: BackendName) -> type[HeadBackend]:
     from flce.backends.portable.linear import PortableBackend
 
     return PortableBackend
+
+
+def _distillation(backend: BackendName, options: DivergenceOptions) -> type[HeadBackend]:
+    if backend not in ("fused", "cublas"):
+        from flce.backends.portable.distillation import PortableDistillation
+
+        return PortableDistillation
+    from flce.backends.distillation import CublasDistillation, FusedDistillation
+    from flce.backends.kl import FusedKl
+
+    if backend == "cublas":
+        return CublasDistillation
+    is_kl = options.beta in (0, 1) and not options.cross_entropy_weight
+    return (
+        FusedKl if is_kl and options.teacher_dtype == options.compute_dtype else FusedDistillation
+    )
+
+
+def _top_k(backend: BackendName) -> type[HeadBackend]:
+    if backend not in ("fused", "cublas"):
+        from flce.backends.portable.top_k import PortableTopK
+
+        return PortableTopK
+    from flce.backends import top_k
+
+    return top_k.FusedTopK if backend == "fused" else top_k.CublasTopK
 
 
 def _sampled(backend: BackendName, is_backward: bool) -> type[HeadBackend]:
@@ -86,6 +116,8 @@ def approximate_backend(exact: HeadBackend) -> Any:
         return None
     if exact.name != "fused":
         raise fp8_refusal(f"it needs the fused backend, and {exact.reason}")
+    if exact.dtype != torch.bfloat16:
+        raise fp8_refusal(f"it needs bfloat16, not {exact.dtype}")
     from flce.backends.fp8 import Fp8Backend
 
     return Fp8Backend(exact.problem, exact.name, exact.reason)
@@ -98,12 +130,12 @@ def _why_not_fused(device: Device, weight: Buffer, options: Any) -> str:
         if device.architecture not in GPU_MODELS:
             return f"this GPU, {device.architecture}, is unknown to flce and untested"
         return f"the fused GEMMs need a Hopper GPU, not {device.architecture}"
-    if weight.dtype != torch.bfloat16:
-        return f"the fused GEMMs need bfloat16, not {weight.dtype}"
+    if weight.itemsize != 2:
+        return f"the fused GEMMs need bfloat16 or float16, not {weight.dtype}"
     row_bytes, stride_bytes = weight.shape[1] * weight.itemsize, weight.stride(0) * weight.itemsize
     is_aligned = not any(x % ALIGNMENT for x in (weight.data_ptr(), row_bytes, stride_bytes))
     if weight.stride(1) != 1 or stride_bytes < row_bytes or not is_aligned:  # for TMA
         return "the fused GEMMs need dense, 16-byte aligned rows of the weight"
-    if options.label_smoothing and options.softcap:
+    if isinstance(options, Options) and options.label_smoothing and options.softcap:
         return "under a softcap, the fused GEMMs cannot smooth labels"
     return ""

@@ -77,9 +77,9 @@ class PhaseSteps(abc.ABC):
     def finish_softmax(self, classes: range) -> None:
         """Run it for the last slice. Then make the losses, run any objective, and finish E."""
 
-    @abc.abstractmethod
     def recompute(self, classes: range) -> None:
         """Run the logits GEMM for a slice whose softmax is known, and make its gradient."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def dgrad(self, classes: range) -> None:

@@ -15,7 +15,7 @@ from flce.backends.base import BYTES_A_SECOND, FLOPS, HeadBackend
 from flce.backends.tiled_pass import Chunking, record_pass, record_phase
 from flce.backends.tiled_steps import TiledSteps
 from flce.integers import ceil_div, even_size, round_up
-from flce.kernels.config import GEMM, SUMMED_ROWS
+from flce.kernels.config import GEMM, SUMMED_ROWS, Stored
 from flce.kernels.gemm.chunk import TokenOrder
 from flce.kernels.gemm.gather import ChunkRows
 from flce.kernels.gemm.logits_gemm import TileStatistics
@@ -64,6 +64,8 @@ class Scratch(NamedTuple):
     all_statistics: Array = None
     order: TokenOrder | None = None  # of an objective's chunk
     running_sums: Array = None  # of each row's tiles, for sampling
+    candidates: Array = None  # for the top k
+    distillation: Any = None  # a `DistillationScratch`
     own: Any = None  # of the fused or the cublas backend
 
 
@@ -79,6 +81,8 @@ class Saved(NamedTuple):
 class TiledBackend(HeadBackend):
     class_multiple, least_tokens, is_tiled = GEMM.block_n, GEMM.block_m, True
     steps: type[TiledSteps]
+    tile_classes = GEMM.block_n  # of the tiles whose statistics it keeps
+    checks_labels = True  # or else they only say which tokens to ignore
 
     @property
     def gradient_mode(self) -> Literal["row scale", "from exps", "from logits"]:
@@ -87,6 +91,10 @@ class TiledBackend(HeadBackend):
         Either that is E times one scale a row, or a kernel makes it from E or from float32 logits.
         """
         return "row scale"
+
+    @property
+    def stored(self) -> Stored:
+        return "shares" if self.gradient_mode == "from exps" else "exps"
 
     @functools.cached_property
     def has_row_scale(self) -> bool:
@@ -104,8 +112,9 @@ class TiledBackend(HeadBackend):
     @property
     def takes_log_of_exps(self) -> bool:
         """Whether the gradient needs the logits, and has only the logarithm of a 16-bit E."""
-        needs_logits = self.options.entropy or self.options.softcap is not None
-        return self.options.objective and needs_logits and self.dtype.itemsize == 2
+        options = self.options
+        needs_logits = options.objective and (options.entropy or options.softcap is not None)
+        return needs_logits and self.dtype.itemsize == 2
 
     def may_redo(self, phase: Phase) -> bool:
         return (phase.kind == "softmax" and self.takes_log_of_exps) or super().may_redo(phase)
@@ -127,10 +136,18 @@ class TiledBackend(HeadBackend):
         """E is (class tiles, rows, BLOCK_N). In dW, some classes' E must be one run of memory."""
         return Buffer(self.dtype, (ceil_div(classes, GEMM.block_n), rows, GEMM.block_n))
 
+    def stored_logits(self, classes: int, rows: int) -> Buffer:
+        logits = self.exps(classes, rows, in_dw=False)
+        return logits.recast(torch.float32, logits.shape, logits.strides)
+
+    def can_slice(self, with_dgrad: bool) -> bool:
+        return super().can_slice(with_dgrad) and (self.has_row_scale or not with_dgrad)
+
     def statistics(self, phase: Phase) -> TileStatistics:
         """Say which statistics a "softmax" phase keeps of each tile."""
         options = self.options
-        is_capped = bool(options.softcap) and self.has_row_scale and not options.objective
+        has_exps = self.gradient_mode != "from logits"
+        is_capped = bool(options.softcap) and has_exps and not options.objective
         return TileStatistics(
             peak=True, exp_sum=True, logit_sum=bool(options.label_smoothing),
             argmax=options.has_statistics, moment=options.entropy, shift=False,
@@ -177,7 +194,7 @@ class TiledBackend(HeadBackend):
 
     def _softmax_scratch(self, phase: Phase, rows: int, common: tuple[Any, Any, Any]) -> Scratch:
         hidden, shards, smooths = self.hidden, self.options.shards, self.has_rank_one_terms
-        groups, class_tiles = ceil_div(rows, SUMMED_ROWS), ceil_div(self.classes, GEMM.block_n)
+        groups, class_tiles = ceil_div(rows, SUMMED_ROWS), ceil_div(self.classes, self.tile_classes)
         has_scales = phase.makes_gradients and not phase.saves_exps
         wgrad_classes = len(phase.wgrad_classes) * (not phase.saves_exps)
         sums_inputs = smooths and wgrad_classes and self.wants_weight
@@ -325,7 +342,8 @@ class TiledBackend(HeadBackend):
             tokens = self.chunk_of_few_roundings
         # A float32 dW peaks when it is rounded. Until then, the rounded copy's memory is free.
         accumulator = self.accumulator_dtype(grad_weight_dtype, ceil_div(total, tokens))
-        if accumulator != grad_weight_dtype or self.dtype == torch.float16:
+        is_wide = self.dtype == torch.float16 and not self.sums_in_float16(ceil_div(total, tokens))
+        if accumulator != grad_weight_dtype or is_wide:
             tokens = max(tokens, hidden)
         return self._evened(tokens)
 

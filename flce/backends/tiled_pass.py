@@ -67,7 +67,8 @@ def complete_criterion(plan: PassPlan) -> Iterator[Step]:
 def _begin(plan: PassPlan) -> Iterator[Step]:
     """Yield what needs every token or every class."""
     workspace, options = plan.workspace, plan.problem.options
-    criterion, vocab = workspace.criterion, options.vocab or len(workspace.head.weight)
+    backend: Any = plan.backend
+    criterion, vocab = workspace.criterion, backend.vocab if backend.checks_labels else None
     everyone = TokenRange(0, TOKENS, plan.problem.tokens)
     yield from complete_criterion(plan)
     if (keys := workspace.own.sorted_targets) is not None:

@@ -4,7 +4,7 @@ Nothing here touches a tensor. It lists steps over the plan's buffers, for a `Pr
 """
 
 import abc
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,20 +18,30 @@ from flce.kernels.gemm.column_sums import UniformTerm, column_sums
 from flce.kernels.gemm.dgrad import SplitK
 from flce.kernels.gemm.finish_dgrad import Rounding, RowScales, finish_dgrad
 from flce.kernels.gemm.finish_rows import RowGradient, finish_rows
-from flce.kernels.gemm.gather import gather_rows
+from flce.kernels.gemm.gather import ChunkRows, gather_rows
 from flce.kernels.gemm.join_tiles import join_shard
 from flce.kernels.gemm.logits_gemm import TileStatistics
+from flce.kernels.gemm.normalize import normalize_tiles
 from flce.kernels.gemm.recompute_gemm import row_factors
 from flce.kernels.gemm.rescale import ExpSlice, rescale_slice
 from flce.kernels.gemm.scale_rows import scale_rows
 from flce.kernels.gemm.score_gradients import apply_score_gradients
 from flce.kernels.gemm.tiles import Exps
 from flce.kernels.gemm.wgrad import SmoothingTerm
-from flce.operands import Array
+from flce.operands import Array, Head, Transform
 from flce.runtime import shards
 from flce.runtime.launch import RUN, Call, Dynamic, Step, TokenRange, host_call
 from flce.runtime.passes import PassPlan, Phase, Run, WgradSlice
 from flce.runtime.workspace import Buffer
+
+
+class Projection(NamedTuple):
+    """What a logits GEMM reads, and the statistics that it makes."""
+
+    rows: ChunkRows
+    weight: Array
+    transform: Transform
+    statistics: TileStatistics
 
 
 def target_logprobs(plan: PassPlan, tokens: TokenRange) -> list[Step]:
@@ -76,11 +86,15 @@ class TiledSteps(PhaseSteps):
         if phase.with_dgrad:
             partials = scratch.shared.recast(torch.float32, (phase.split_k_rows, hidden))
             self.split_k = SplitK(partials, self.chosen_splits())
+        self.statistics, self.rounding_rows = TileStatistics.none(), self.head.weight
         if phase.kind == "softmax":
-            needed = self.backend.statistics(phase)
-            shape = (sum(needed), ceil_div(classes, GEMM.block_n), len(scratch.rows.labels))
+            needed, tiles = (
+                self.backend.statistics(phase),
+                ceil_div(classes, self.backend.tile_classes),
+            )
+            shape = (sum(needed), tiles, len(scratch.rows.labels))
             planes = (scratch.statistics or scratch.shared).recast(torch.float32, shape)
-            self.statistics = _in_planes(planes, needed)
+            self.statistics = in_planes(planes, needed)
         if scratch.weight_sum is not None:
             weights = self.shard_criterion.smoothing_weight
             steps += column_sums(self.head.weight, weights, scratch.shared, scratch.weight_sum)
@@ -88,8 +102,8 @@ class TiledSteps(PhaseSteps):
     # What a subclass supplies
 
     @abc.abstractmethod
-    def logits_gemm(self, classes: range, out: Array) -> None:
-        """Make a slice's statistics, and its E unless `out` is None."""
+    def logits_gemm(self, projection: Projection, classes: range, out: Array) -> None:
+        """Make a slice's statistics, and store what the backend stores unless `out` is None."""
 
     @abc.abstractmethod
     def recompute_gemm(self, classes: range, out: Array) -> None: ...
@@ -105,7 +119,14 @@ class TiledSteps(PhaseSteps):
 
     def finish_gradient(self, classes: range) -> None:
         """Make the last slice's logit gradient, where that is not E times a scale."""
-        raise NotImplementedError
+        scratch = self.scratch
+        self.row_factors(None)
+        self.steps.append(
+            normalize_tiles(
+                self.chunk, scratch.rows, scratch.row_factors, self.statistics, classes,
+                self.transform, self.shard_criterion, self.exps(classes), scratch.rounding,
+            )
+        )  # fmt: skip
 
     @staticmethod
     def finished(steps: list[Step]) -> list[Step]:
@@ -124,12 +145,16 @@ class TiledSteps(PhaseSteps):
             self.chunk = Chunk(order, 0, len(places))
         if self.phase.saves_exps:
             self._use_saved(slice(places.start, round_up(places.stop, GEMM.block_m)))
+        self.prepare_rows()
+
+    def gather(self, head: Head, target: Array, transform: Transform, out: ChunkRows) -> None:
+        first_class, all_rows = self.options.first_class, not self.backend.reads_count
         self.steps.append(
-            gather_rows(
-                self.chunk, self.head, self.criterion.target, self.options.first_class,
-                self.transform, self.scratch.rows, all_rows=not self.backend.reads_count,
-            )
-        )  # fmt: skip
+            gather_rows(self.chunk, head, target, first_class, transform, out, all_rows)
+        )
+
+    def prepare_rows(self) -> None:
+        self.gather(self.head, self.criterion.target, self.transform, self.scratch.rows)
         if self.phase.kind == "recompute":
             self.row_factors(self.scratch.rounding)
         elif self.options.shards:
@@ -154,12 +179,16 @@ class TiledSteps(PhaseSteps):
             )
         )  # fmt: skip
 
+    @property
+    def projection(self) -> Projection:
+        return Projection(self.scratch.rows, self.head.weight, self.transform, self.statistics)
+
     def exps(self, classes: range) -> Array:
         return self.scratch.exps[: ceil_div(len(classes), GEMM.block_n)]
 
     def _exponentiate(self, classes: range, keeps_exps: bool) -> ExpSlice | None:
         exps, scratch = self.exps(classes) if keeps_exps else None, self.scratch
-        self.logits_gemm(classes, exps)
+        self.logits_gemm(self.projection, classes, exps)
         if exps is None or not self.backend.has_row_scale:
             return None
         own = self.statistics.of_classes(classes)
@@ -190,15 +219,18 @@ class TiledSteps(PhaseSteps):
             self.finish_gradient(classes)
 
     def _join_the_shards(self) -> TileStatistics:
-        """Return statistics in which each rank stands as one tile."""
-        needed, rows = self.backend.shard_statistics(self.phase), self.scratch.rows
-        own, everyone = self.scratch.shard_statistics, self.scratch.all_statistics
-        first_class, out = self.options.first_class, _in_planes(own, needed)
-        self.steps.append(join_shard(self.chunk, rows, self.statistics, first_class, out))
+        needed, own = self.backend.shard_statistics(self.phase), self.scratch.shard_statistics
+        self.join(self.statistics, self.options.first_class, in_planes(own, needed))
+        return in_planes(self.of_all_shards(own, self.scratch.all_statistics), needed)
+
+    def join(self, statistics: TileStatistics, first_class: int, out: TileStatistics) -> None:
+        self.steps.append(join_shard(self.chunk, self.scratch.rows, statistics, first_class, out))
+
+    def of_all_shards(self, own: Buffer, everyone: Buffer) -> Buffer:
+        """Return planes of statistics in which each rank stands as one tile."""
         self.steps.append(host_call(shards.gather_into, own, everyone, self.options))
         ranks, planes, size = everyone.shape
-        by_plane = everyone.recast(torch.float32, (planes, ranks, size), (size, planes * size, 1))
-        return _in_planes(by_plane, needed)
+        return everyone.recast(torch.float32, (planes, ranks, size), (size, planes * size, 1))
 
     def _objective(self, classes: range) -> None:
         workspace, scratch = self.workspace, self.scratch
@@ -252,7 +284,7 @@ class TiledSteps(PhaseSteps):
             self.steps += column_sums(rows, scratch.uniform, groups, scratch.input_sum)
         sums = rounding = out = None
         if phase.with_dgrad:
-            rounding = Rounding(scratch.rounding, scratch.rows.labels, self.head.weight)
+            rounding = Rounding(scratch.rounding, scratch.rows.labels, self.rounding_rows)
             sums, out = self.dgrad_sums(), self.out.input
         self.steps.append(
             finish_dgrad(
@@ -317,7 +349,7 @@ class TiledSteps(PhaseSteps):
         self.wgrad_gemm(exps, self.weight_rows(classes), self.smoothing_term(classes))
 
 
-def _in_planes(planes: Buffer, needed: TileStatistics) -> TileStatistics:
+def in_planes(planes: Buffer, needed: TileStatistics) -> TileStatistics:
     """Give each statistic that is needed one plane of floats."""
     free = (planes[at] for at in range(len(planes)))
     statistics = TileStatistics._make([next(free) if is_needed else None for is_needed in needed])

@@ -3,6 +3,7 @@
 import torch
 
 from flce.operands import (
+    SAVED_OF_A_DIVERGENCE,
     Array,
     Criterion,
     Distillation,
@@ -65,18 +66,27 @@ def divergence_workspace(
 ) -> Workspace:
     options, target = problem.options, memory.dense(problem.operands.target, torch.int64)
     weight = float(options.cross_entropy_weight)
+    of_student = options.tempered(options.student_logit_scale, options.student_softcap)
+    of_teacher = options.tempered(options.teacher_logit_scale, options.teacher_softcap)
     distillation = Distillation(
-        Transform.of(student.bias, options.student_logit_scale, options.student_softcap),
-        Transform.of(teacher.bias, options.teacher_logit_scale, options.teacher_softcap),
-        1 / options.temperature,
+        Transform.of(student.bias, *of_student),
+        Transform.of(teacher.bias, *of_teacher),
+        float(options.temperature),
         Mixture.of(target, options),
         *((weight, 1 - weight) if weight else (None, None)),
     )
-    workspace = _workspace(problem, memory, student, target, None, made)
+    wide, workspace = options.loss_dtype, _workspace(problem, memory, student, target, None, made)
     if problem.is_backward:  # it is forward's pass again, so it writes the losses too
-        results = TokenResults(memory.per_token(options.loss_dtype), None)
-        workspace = workspace._replace(results=results)
-    return workspace._replace(teacher=teacher, distillation=distillation)
+        workspace = workspace._replace(results=TokenResults(memory.per_token(wide), None))
+    workspace = workspace._replace(teacher=teacher, distillation=distillation)
+    if student.weight is None:
+        return workspace
+    token_weights = memory.dense(problem.operands.token_weights, wide)
+    return workspace._replace(
+        transform=distillation.student,
+        criterion=Criterion(target, options.ignore_index, token_weights=token_weights),
+        softmaxes=memory.per_token(wide, SAVED_OF_A_DIVERGENCE),
+    )
 
 
 def _workspace(
@@ -97,7 +107,8 @@ def _workspace(
         divisor = memory.dense(operands.divisor)
         mean = Mean(target, options.ignore_index, weight, divisor, made.scale)
     if is_reduced or made.lse:
-        logprobs = made.loss if made.lse and options.scores and has_one_target else None
+        negates = made.lse and options.scores and has_one_target and not options.top_k
+        logprobs = made.loss if negates else None
         totals = Totals(
             token_loss, made.scale, made.loss if is_reduced else None, logprobs, made.softmax,
             made.lse, made.z_loss, made.counted,
@@ -106,7 +117,7 @@ def _workspace(
         grad_output = memory.per_token(wide)
     elif made.scale and (any(gradients) or made.softmax):
         grad_output = for_every_token(memory.new(wide) if made.unit else made.scale, problem.tokens)
-    results = TokenResults(token_loss, made.softmax, made.argmax, made.entropy)
+    results = TokenResults(token_loss, made.softmax, made.argmax, made.entropy, made.divergence)
     return Workspace(head, target, results, gradients, grad_output, mean, totals)
 
 

@@ -41,23 +41,18 @@ def divergence_loss(
         teacher, teacher_bias, teacher_logit_scale = with_positive_scale(
             teacher, teacher_bias, teacher_logit_scale
         )
-        entropy = flce.linear_logprobs(
-            student, weight, student.new_zeros(len(student), dtype=torch.long), linear_bias=bias,
-            logit_scale=student_logit_scale, softcap=student_final_logit_softcapping,
-            temperature=temperature, entropy=True, **hook_options,
-        ).entropy  # fmt: skip
-    assert entropy is not None
-    total = flce.linear_jsd(
+    stats = flce.linear_jsd(
         student, weight, teacher, teacher_weight, beta=beta, temperature=temperature,
-        reduction="sum", student_bias=bias, student_logit_scale=student_logit_scale,
+        reduction="sum", return_stats=True, student_bias=bias,
+        student_logit_scale=student_logit_scale,
         student_softcap=student_final_logit_softcapping, teacher_bias=teacher_bias,
         teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_final_logit_softcapping,
         **{name: value for name, value in hook_options.items() if name != "grad_samples"},
     )  # fmt: skip
     divisor = max(len(student), 1) if num_items_in_batch is None else num_items_in_batch
     if isinstance(divisor, Tensor):
-        divisor = divisor.to(total.device)
-    return total / divisor, entropy.sum(), counted.sum()
+        divisor = divisor.to(stats.loss.device)
+    return stats.loss / divisor, stats.entropy.sum(), counted.sum()
 
 
 def _whole_head(

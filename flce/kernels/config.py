@@ -1,6 +1,6 @@
 """The tile sizes of the kernels. This module imports no Triton, so any plan may read them."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from flce.integers import ceil_div, next_power_of_two
 
@@ -12,14 +12,21 @@ class GemmConfig(NamedTuple):
     block_n: int
     block_k: int
     num_warps: int
-    logits_stages: int  # one pipeline stage fewer, since the epilogue needs that shared memory
-    gradient_stages: int
+    num_stages: int
 
 
-GEMM = GemmConfig(128, 256, 64, num_warps=8, logits_stages=3, gradient_stages=4)
+# What the logits GEMM stores of each tile:
+#   "exps"    E
+#   "shares"  E over the tile's own sum, which float16 can hold. See `tile_shares`
+#   "logs"    the logarithm of E, for sampling. See `tile_logs`
+#   "logits"  the transformed logits in float32, for a job without targets
+Stored = Literal["exps", "shares", "logs", "logits"]
+
+GEMM = GemmConfig(128, 256, 64, num_warps=8, num_stages=4)
 # The epilogue subtile that fits in shared memory beside four pipeline stages of operands.
 STRIP_BYTES = 32768
 RECOMPUTE_GROUP_M = 16
+KL_TILE = GEMM.block_n // 2  # the classes that the epilogue of `kl_gemm` takes at once
 MOST_SPLITS = 64  # of dgrad's split-K
 STEPS_TO_WRITE_A_TILE = 8  # the cost of an epilogue, in mainloop iterations
 SUMMED_ROWS = 256  # the rows that one program of a column sum adds up

@@ -116,11 +116,17 @@ def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def without_underflow(residual: tl.tensor) -> tl.tensor:
+    """See `FLOAT16_UNDERFLOW`."""
+    return tl.where(tl.abs(residual) <= _FLOAT16_UNDERFLOW, 0.0, residual)
+
+
+@triton.jit
 def store_narrow(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Round to the pointers' dtype, store, and return the residual. See `FLOAT16_UNDERFLOW`."""
+    """Round to the pointers' dtype, store, and return the residual."""
     stored = narrow(values, pointers.dtype.element_ty)
     tl.store(pointers, stored, mask=mask)
     residual = values - widen(stored)
     if stored.dtype == tl.float16:
-        residual = tl.where(tl.abs(residual) <= _FLOAT16_UNDERFLOW, 0.0, residual)
+        residual = without_underflow(residual)
     return tl.where(mask, residual, 0.0)

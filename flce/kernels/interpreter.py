@@ -61,6 +61,28 @@ def split_bfloat16(values: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def split_float16(values: tl.tensor) -> tl.tuple:
+    """Like `split_bfloat16`."""
+    if INTERPRETED:
+        rounded = values.to(tl.float16)
+        return rounded, values - widen(rounded)
+    else:
+        return tl.inline_asm_elementwise(
+            """{
+            .reg .f16 low, high;
+            .reg .f32 wide;
+            cvt.rn.f16x2.f32 $0, $4, $3;
+            mov.b32 {low, high}, $0;
+            cvt.f32.f16 wide, low;
+            sub.f32 $1, $3, wide;
+            cvt.f32.f16 wide, high;
+            sub.f32 $2, $4, wide;
+            }""",
+            "=&r,=&r,=&r,r,r", [values], (tl.float16, tl.float32), is_pure=True, pack=2,
+        )  # fmt: skip
+
+
+@triton.jit
 def fast_log(values: tl.tensor) -> tl.tensor:
     """The hardware's logarithm. Near 1, its error of 1e-7 is absolute, not relative."""
     if INTERPRETED or compiler_option("backend_name") != "cuda":

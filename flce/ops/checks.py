@@ -151,9 +151,13 @@ def check_criterion(
     if weight is not None:
         check_tensor("weight", weight, FLOATS, input.device, (vocab,))
         _check_constant("weight", weight)
+    check_token_weights(token_weights, input)
+
+
+def check_token_weights(token_weights: Tensor | None, input: Tensor) -> None:
     if token_weights is not None:
         dtypes = (*FLOATS, *_INTEGERS, torch.bool)
-        check_tensor("token_weights", token_weights, dtypes, input.device, target.shape)
+        check_tensor("token_weights", token_weights, dtypes, input.device, input.shape[:-1])
         _check_constant("token_weights", token_weights)
 
 
@@ -280,15 +284,18 @@ def _check_choice(name: str, value: Any, choices: tuple[str | None, ...]) -> Non
         raise ValueError(f"{name} must be one of {choices}, got {value!r}")
 
 
-def _is_integer(value: Any) -> bool:
+def is_integer(value: Any) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
 
 
 def _check_base_options(options: BaseOptions) -> None:
     _check_choice("reduction", options.reduction, _REDUCTIONS)
     _check_choice("backend", options.backend, _BACKENDS)
-    if not _is_integer(options.ignore_index):
+    if not is_integer(options.ignore_index):
         raise TypeError(f"ignore_index must be an integer, got {options.ignore_index!r}")
+    check_positive("temperature", options.temperature)
+    check_flag("return_stats", options.return_stats)
+    check_flag("recompute", options.recompute)
     _check_chunk_size(options.chunk_size)
     _check_accum_dtype(options.accum_dtype, options.compute_dtype)
     if options.grad_samples is not None:
@@ -296,8 +303,8 @@ def _check_base_options(options: BaseOptions) -> None:
 
 
 def _check_grad_samples(samples: Any, is_sampled: bool) -> None:
-    if not (_is_integer(samples) and samples in _SAMPLES):
-        error = ValueError if _is_integer(samples) else TypeError
+    if not (is_integer(samples) and samples in _SAMPLES):
+        error = ValueError if is_integer(samples) else TypeError
         raise error(f"grad_samples must be a power of two from 16 to 4096 or None, got {samples!r}")
     if not is_sampled:
         raise ValueError(f"grad_samples={samples} needs grad_precision='sampled'")
@@ -312,7 +319,6 @@ def _check_transform(prefix: str, logit_scale: float, softcap: float | None) -> 
 def _check_divergence_options(options: DivergenceOptions) -> None:
     check_fraction("beta", options.beta)
     check_fraction("cross_entropy_weight", options.cross_entropy_weight)
-    check_positive("temperature", options.temperature)
     _check_transform("student_", options.student_logit_scale, options.student_softcap)
     _check_transform("teacher_", options.teacher_logit_scale, options.teacher_softcap)
 
@@ -338,12 +344,9 @@ def check_same_vocabulary(student: int, teacher: int) -> None:
 def _check_cross_entropy_options(options: Options) -> None:
     check_fraction("label_smoothing", options.label_smoothing)
     _check_transform("", options.logit_scale, options.softcap)
-    check_positive("temperature", options.temperature)
     _check_number("z_loss", options.z_loss)
     if not 0 <= options.z_loss < math.inf:
         raise ValueError(f"z_loss must be finite and not negative, got {options.z_loss}")
-    check_flag("return_stats", options.return_stats)
-    check_flag("recompute", options.recompute)
     check_flag("inplace_backward", options.inplace_backward)
     check_flag("entropy", options.entropy)
 
@@ -351,16 +354,16 @@ def _check_cross_entropy_options(options: Options) -> None:
 def _check_chunk_size(chunk_size: Any) -> None:
     if chunk_size is None:
         return None
-    if _is_integer(chunk_size) and chunk_size > 0:
+    if is_integer(chunk_size) and chunk_size > 0:
         return limits.check_limit("chunk_size", chunk_size, limits.MOST_CHUNK_TOKENS)
-    error = ValueError if _is_integer(chunk_size) or isinstance(chunk_size, str) else TypeError
+    error = ValueError if is_integer(chunk_size) or isinstance(chunk_size, str) else TypeError
     raise error(f"chunk_size must be a positive integer, 'auto' or None, got {chunk_size!r}")
 
 
 def _budget(max_scratch: Any) -> dict[str, Any]:
     if max_scratch is None or (isinstance(max_scratch, str) and max_scratch == "least"):
         return {"least_scratch": max_scratch is not None}
-    is_number = _is_integer(max_scratch) or isinstance(max_scratch, float)
+    is_number = is_integer(max_scratch) or isinstance(max_scratch, float)
     if not (is_number and 0 <= max_scratch < math.inf):
         error = ValueError if is_number or isinstance(max_scratch, str) else TypeError
         raise error(f"max_scratch must be a number of bytes, 'least' or None, got {max_scratch!r}")
@@ -370,10 +373,8 @@ def _budget(max_scratch: Any) -> dict[str, Any]:
 def _counting(max_counted: Any) -> dict[str, Any]:
     if max_counted is None or (isinstance(max_counted, str) and max_counted == "count"):
         return {"counting": "" if max_counted is None else "read"}
-    if not (_is_integer(max_counted) and 0 <= max_counted <= _LARGEST_INTEGER):
-        error = (
-            ValueError if _is_integer(max_counted) or isinstance(max_counted, str) else TypeError
-        )
+    if not (is_integer(max_counted) and 0 <= max_counted <= _LARGEST_INTEGER):
+        error = ValueError if is_integer(max_counted) or isinstance(max_counted, str) else TypeError
         raise error(f"max_counted must be a number of tokens, 'count' or None, got {max_counted!r}")
     return {"counting": "promised", "max_counted": max_counted}
 

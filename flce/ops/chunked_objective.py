@@ -123,7 +123,7 @@ def _copy(tensor: Tensor | None) -> Tensor | None:
 
 def _scores_of(exchange: Exchange, tokens: slice) -> TokenScores:
     """They have the bits that the pass will return."""
-    (loss, softmax, argmax, entropy), targets = exchange.results, exchange.targets
+    (loss, softmax, argmax, entropy, _), targets = exchange.results, exchange.targets
     assert argmax is not None
     return TokenScores(
         0 - loss[tokens] if targets is None else targets.logprobs[tokens],

@@ -7,7 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
-from flce.ops import cross_entropy, jsd, linear_logprobs, linear_objective, regions, vocab_parallel
+from flce.ops import (
+    cross_entropy,
+    jsd,
+    linear_logprobs,
+    linear_objective,
+    linear_topk,
+    regions,
+    vocab_parallel,
+    vocab_parallel_jsd,
+)
 from flce.ops.autograd import Call, wanted_gradients
 from flce.ops.linear_cross_entropy import check, linear_cross_entropy
 from flce.plan.explanation import Plan, explain_call, explain_objective
@@ -30,13 +39,15 @@ _CHECKS: dict[Any, Callable[..., Call]] = {
     cross_entropy.cross_entropy: cross_entropy.check,
     jsd.jsd: jsd.check_jsd,
     jsd.linear_jsd: jsd.check_linear_jsd,
+    vocab_parallel_jsd.vocab_parallel_linear_jsd: vocab_parallel_jsd.check_alone,
+    linear_topk.linear_topk: linear_topk.check,
 }
 
 
 def explain(
     input: Tensor,
     linear_weight: Tensor | None = None,
-    target: Tensor | None = None,
+    target: Tensor | int | None = None,
     *more: Any,
     of: Callable[..., Any] = linear_cross_entropy,
     **options: Any,
@@ -59,8 +70,9 @@ def explain(
     operands, checked, divisor = _CHECKS[of](**arguments.arguments)
     problem = Problem.of(operands, wanted_gradients(operands), checked)
     if checked.sequence_parallel:  # the gathered input
-        hidden = operands.input.shape[-1]
-        problem = problem.with_operands(Layout.dense("input", operands.input.dtype, hidden))
+        for name in ("input", "teacher_input"):
+            if (rows := getattr(operands, name)) is not None:
+                problem = problem.with_operands(Layout.dense(name, rows.dtype, rows.shape[-1]))
     if divisor is not None:
         problem = problem.with_operands(Layout.dense("divisor", checked.loss_dtype))
     if "objective" in arguments.arguments:

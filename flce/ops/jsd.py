@@ -1,6 +1,6 @@
 """The Jensen-Shannon divergence of a student from a teacher, with or without their heads."""
 
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from flce.operands import RETURNED, Operands, Results, Wanted
 from flce.ops import autograd, checks
 from flce.ops.autograd import Call
 from flce.ops.operators import Operator
+from flce.ops.reduction import DistillationStats, loss_or_distillation_stats
 from flce.ops.run import run_pass
 from flce.options import (
     Backend,
@@ -65,7 +66,22 @@ def check_jsd(log_q: Tensor, log_p: Tensor, target: Tensor | None, **values: Any
     return Call(Operands(log_q, target=target, teacher_input=log_p.detach()), options)
 
 
+@overload
 def linear_jsd(
+    student_input: Tensor, student_weight: Tensor, teacher_input: Tensor, teacher_weight: Tensor,
+    target: Tensor | None = ..., *, return_stats: Literal[False] = ..., **options: Any,
+) -> Tensor: ...  # fmt: skip
+@overload
+def linear_jsd(
+    student_input: Tensor, student_weight: Tensor, teacher_input: Tensor, teacher_weight: Tensor,
+    target: Tensor | None = ..., *, return_stats: Literal[True], **options: Any,
+) -> DistillationStats: ...  # fmt: skip
+@overload
+def linear_jsd(
+    student_input: Tensor, student_weight: Tensor, teacher_input: Tensor, teacher_weight: Tensor,
+    target: Tensor | None = ..., *, return_stats: bool, **options: Any,
+) -> Tensor | DistillationStats: ...  # fmt: skip
+def linear_jsd(  # type: ignore[misc]
     student_input: Tensor,
     student_weight: Tensor,
     teacher_input: Tensor,
@@ -77,7 +93,9 @@ def linear_jsd(
     cross_entropy_weight: float = 0.0,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
+    token_weights: Tensor | None = None,
     divisor: float | Tensor | None = None,
+    return_stats: bool = False,
     student_bias: Tensor | None = None,
     student_logit_scale: float = 1.0,
     student_softcap: float | None = None,
@@ -89,8 +107,9 @@ def linear_jsd(
     grad_precision: GradPrecision = None,
     chunk_size: ChunkSize = None,
     accum_dtype: torch.dtype | None = None,
+    recompute: bool = False,
     backend: Backend = "auto",
-) -> Tensor:
+) -> Tensor | DistillationStats:
     """Compute `jsd` between the softmaxes of two heads, chunk by chunk, from unrounded logits.
 
     Args:
@@ -101,20 +120,21 @@ def linear_jsd(
         temperature: Divides both sides' logits, after their bias, scale and softcap.
         cross_entropy_weight: With a weight `a` in [0, 1], the loss is `a * CE + (1 - a) * JSD`.
             CE takes the student's logits before the temperature, and needs a target.
+        return_stats: Return a `DistillationStats` instead of the loss alone. It costs no GEMM.
 
     The other arguments are those of `jsd` and, for each side, of `linear_cross_entropy`.
     """
     call = check_linear_jsd(
         student_input, student_weight, teacher_input, teacher_weight, target, student_bias,
-        teacher_bias, divisor, beta=beta, temperature=temperature,
+        teacher_bias, divisor, token_weights, beta=beta, temperature=temperature,
         cross_entropy_weight=cross_entropy_weight, ignore_index=ignore_index,
         reduction=reduction, student_logit_scale=student_logit_scale,
         student_softcap=student_softcap, teacher_logit_scale=teacher_logit_scale,
         teacher_softcap=teacher_softcap, chunk_size=chunk_size, accum_dtype=accum_dtype,
         backend=backend, max_scratch=max_scratch, max_counted=max_counted,
-        grad_precision=grad_precision,
+        grad_precision=grad_precision, return_stats=return_stats, recompute=recompute,
     )  # fmt: skip
-    return autograd.apply("linear_jsd", OPERATOR, call).loss
+    return loss_or_distillation_stats(autograd.apply("linear_jsd", OPERATOR, call))
 
 
 def check_linear_jsd(
@@ -126,6 +146,7 @@ def check_linear_jsd(
     student_bias: Tensor | None,
     teacher_bias: Tensor | None,
     divisor: float | Tensor | None = None,
+    token_weights: Tensor | None = None,
     **values: Any,
 ) -> Call:
     names = ("student_input", "student_weight", "student_bias")
@@ -145,9 +166,10 @@ def check_linear_jsd(
         checks.check_target(target, student_input)
     elif options.cross_entropy_weight > 0:
         raise ValueError("a cross_entropy_weight above 0 needs a target, got target=None")
+    checks.check_token_weights(token_weights, student_input)
     as_tensor, as_number = checks.split_divisor(divisor, options.reduction, student_input.device)
     operands = Operands(
-        student_input, student_weight, student_bias, target, divisor=as_tensor,
+        student_input, student_weight, student_bias, target, None, token_weights, as_tensor,
         teacher_input=teacher_input.detach(), teacher_weight=teacher_weight.detach(),
         teacher_bias=None if teacher_bias is None else teacher_bias.detach(),
     )  # fmt: skip

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flce.operands import Operands
+from flce.options import BaseOptions
 
 # A column sum takes 256 rows a program, along a dimension of the grid that holds 65535.
 MOST_TOKENS = MOST_CLASSES = 16_000_000
@@ -17,6 +18,7 @@ MOST_HIDDEN = 2**17
 # A first call also compiles for nine chunks, which must stay within `MOST_TOKENS`.
 MOST_CHUNK_TOKENS = 2**20
 MOST_TARGETS_A_TOKEN = 2**20
+MOST_TOP_K = 1024  # one program holds a token's candidates in registers
 # Kernels count tokens, classes and their own programs in 32 bits.
 MOST_INDICES = 2**30
 
@@ -46,6 +48,12 @@ def check_k_targets(target: Tensor) -> None:
         check_limit("the number of targets", target.numel(), MOST_INDICES)
 
 
+def check_top_k(input: Tensor, k: int) -> None:
+    check_limit("k", k, MOST_TOP_K)
+    if not torch.compiler.is_compiling():
+        check_limit("k times the number of tokens", k * math.prod(input.shape[:-1]), MOST_INDICES)
+
+
 def check_samples(input: Tensor, samples: int, k_targets: int) -> None:
     if not torch.compiler.is_compiling():
         terms = math.prod(input.shape[:-1]) * (1 + samples + k_targets)
@@ -58,12 +66,13 @@ def check_shards(sizes: list[int]) -> None:
     check_limit("the number of classes in all shards", sum(sizes), MOST_INDICES)
 
 
-def check_traced(operands: Operands, samples: int | None) -> None:
+def check_traced(operands: Operands, options: BaseOptions) -> None:
     check_rows(operands.input, operands.linear_weight)
+    check_top_k(operands.input, options.top_k)
     if operands.teacher_input is not None:
         check_rows(operands.teacher_input, operands.teacher_weight)
     if operands.gather_ids is not None:
         check_k_targets(operands.gather_ids)
-    if samples:
+    if samples := options.grad_samples:
         ids = operands.gather_ids
         check_samples(operands.input, samples, 0 if ids is None else ids.shape[-1])

@@ -1,5 +1,6 @@
 """Per-token scores of an LM head, without its logits."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -101,6 +102,10 @@ class LinearLogprobs(torch.autograd.Function):
 
     @staticmethod
     def save(ctx: Any, operands: Operands, results: Results, options: Options) -> None:
+        ctx.function = "linear_topk" if options.top_k else "linear_logprobs"
+        if options.top_k:  # for backward, the classes that it has picked are K targets
+            operands = operands._replace(gather_ids=results.argmax)
+            options = dataclasses.replace(options, top_k=0, has_k_targets=True)
         # Copies, since the caller may overwrite its own.
         wanted = (results.entropy, results.loss if options.has_k_targets else None)
         copies = tuple(None if x is None else x.clone() for x in wanted)
@@ -111,7 +116,7 @@ class LinearLogprobs(torch.autograd.Function):
         ctx: Any, of_logprobs: Tensor | None, of_lse: Tensor | None, of_entropy: Tensor | None,
         *_: Any,
     ) -> tuple[Tensor | None, ...]:  # fmt: skip
-        autograd.refuse_double_backward("linear_logprobs")
+        autograd.refuse_double_backward(ctx.function)
         if not ctx.options.entropy:
             of_entropy = None  # the operator's placeholder for an output nobody asked for
         backward = autograd.Backward(ctx, OPERATOR)

@@ -81,7 +81,7 @@ class Operator:
                 arguments[_OPERANDS + 1 :], self.is_float, operands.floats
             )
             operands, options = operands._replace(floats=None), self.options_type(*values)
-        limits.check_traced(operands, options.grad_samples)
+        limits.check_traced(operands, options)
         results = run_pass(operands, wanted, dataclasses.replace(options, traced=True))
         if not self.overwrites_input:
             return _outputs(results, operands.input)

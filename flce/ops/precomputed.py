@@ -69,9 +69,10 @@ class Precomputed:
 
     def _times_in_pytorch(self, grad_output: Tensor, is_traced: bool) -> list[Tensor | None]:
         # PyTorch would round a factor without dimensions to the 16 bits of the other operand.
-        factor = torch.atleast_1d(grad_output if self.unit is None else grad_output * self.unit)
-        scaled: list[Tensor | None] = []
-        for gradient, dtype in zip(self.gradients, self.dtypes, strict=True):
+        factor, scaled = torch.atleast_1d(grad_output), list[Tensor | None]()
+        for at, (gradient, dtype) in enumerate(zip(self.gradients, self.dtypes, strict=True)):
+            if self.unit is not None and gradient is not None:
+                factor = torch.atleast_1d(grad_output * self.unit[at])
             if gradient is None:
                 scaled.append(None)
             elif is_traced:  # the compiler reuses the memory by itself

@@ -98,16 +98,19 @@ def counted_tokens(operands: Operands, options: BaseOptions) -> Any:
 
 def _check_tokens(operands: Operands, options: Any) -> None:
     """On a GPU the kernels check the labels and the temperatures."""
-    ids = operands.target if operands.gather_ids is None else operands.gather_ids
-    if ids is None or operands.grad_output is not None:
+    ids: Any = operands.target if operands.gather_ids is None else operands.gather_ids
+    if operands.grad_output is not None:
         return
-    if ids.is_cpu and (isinstance(options, Options) or options.cross_entropy_weight):
+    has_classes = ids is not None and (isinstance(options, Options) or options.cross_entropy_weight)
+    if has_classes and ids.is_cpu:
         weight = operands.linear_weight
         vocab = options.vocab or (operands.input.shape[-1] if weight is None else len(weight))
         check_labels_on_cpu(ids, vocab, options.ignore_index)
-        if operands.temperatures is not None:
-            check_temperatures_on_cpu(operands.temperatures, counted_tokens(operands, options))
+    if operands.temperatures is not None and operands.input.is_cpu:
+        check_temperatures_on_cpu(operands.temperatures, counted_tokens(operands, options))
     if options.shards:
+        if ids is None:  # only their number can be compared
+            ids = operands.input.new_zeros(operands.input.shape[:-1], dtype=torch.int64)
         shards.check_same_batch(ids, options)
 
 

@@ -64,6 +64,17 @@ def local_operands(
     return Head(input, weight, bias), target, group, layout
 
 
+def local_teacher(head: Head, group: "dist.ProcessGroup", sequence_parallel: bool) -> Head:
+    """Return a teacher's head as plain tensors. The student's has given the group."""
+    input, weight, bias = head
+    if not is_dtensor(weight):
+        return head
+    _layout_of(weight, group)
+    local = _rows if sequence_parallel and is_dtensor(input) else _whole
+    weights = _rows("teacher_weight", weight, weight), _rows("teacher_bias", bias, weight)
+    return Head(local("teacher_input", input, weight), *weights)
+
+
 def check_known_layout(input: Any, weight: Any, target: Any, sizes: Any) -> None:
     if is_dtensor(input) or is_dtensor(target):
         raise ValueError("explain gathers nothing, so input and target must be plain tensors")

@@ -31,6 +31,15 @@ def check(input: Any, target: Any, group: "dist.ProcessGroup", whole_gradient: A
         )
 
 
+def check_teacher(teacher_input: Any, student_input: Tensor) -> None:
+    checks.check_tensor("teacher_input", teacher_input, checks.FLOATS, student_input.device)
+    if teacher_input.shape[:-1] != student_input.shape[:-1]:
+        raise ValueError(
+            "under sequence_parallel=True, teacher_input must hold the tokens of student_input, "
+            f"{tuple(student_input.shape[:-1])}, got {tuple(teacher_input.shape[:-1])}"
+        )
+
+
 def gather(input: Tensor, group: "dist.ProcessGroup") -> Tensor:
     """Return all ranks' rows. The call sums their gradient, so backward only keeps this rank's."""
     return _gather(input, group.group_name, dist.get_rank(group), group.size())

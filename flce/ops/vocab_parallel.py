@@ -21,7 +21,7 @@ from flce.ops.autograd import Call
 from flce.ops.linear_logprobs import TokenScores
 from flce.ops.objective import Objective
 from flce.ops.reduction import LossStats, loss_or_stats
-from flce.ops.shard_layout import check_known_layout, local_operands
+from flce.ops.shard_layout import check_known_layout, local_operands, local_teacher
 from flce.options import Backend, ChunkSize, GradPrecision, MaxCounted, MaxScratch, Reduction
 
 
@@ -115,7 +115,7 @@ def vocab_parallel_linear_cross_entropy(
 
     The other arguments, and the result, are those of `linear_cross_entropy`.
     """
-    call = _check_shard(
+    call = check_shard(
         linear_cross_entropy.check, input, linear_weight, target, linear_bias, group, shard_sizes,
         whole_gradient, sequence_parallel, weight=weight, token_weights=token_weights,
         divisor=divisor, reduction=reduction, ignore_index=ignore_index,
@@ -151,7 +151,7 @@ def vocab_parallel_linear_logprobs(
     backend: Backend = "auto",
 ) -> TokenScores:
     """Compute `linear_logprobs`, with a head as in `vocab_parallel_linear_cross_entropy`."""
-    call = _check_shard(
+    call = check_shard(
         linear_logprobs.check, input, linear_weight, target, linear_bias, group, shard_sizes,
         whole_gradient, sequence_parallel, temperature=temperature, ignore_index=ignore_index,
         logit_scale=logit_scale, softcap=softcap, entropy=entropy, chunk_size=chunk_size,
@@ -189,7 +189,7 @@ def vocab_parallel_linear_objective(
 
     Every rank runs the objective, on the same scores and the same `per_row`.
     """
-    call = _check_shard(
+    call = check_shard(
         linear_objective.check, input, linear_weight, target, linear_bias, group, shard_sizes,
         whole_gradient, sequence_parallel, objective=objective, per_row=per_row,
         temperature=temperature, ignore_index=ignore_index, logit_scale=logit_scale,
@@ -200,7 +200,7 @@ def vocab_parallel_linear_objective(
     return linear_objective.apply("vocab_parallel_linear_objective", call, objective, per_row)
 
 
-def _check_shard(
+def check_shard(
     check: Callable[..., Call],
     input: Tensor,
     linear_weight: Tensor,
@@ -211,6 +211,7 @@ def _check_shard(
     whole_gradient: bool | None,
     sequence_parallel: bool,
     gathers: bool = True,
+    teacher: Head | None = None,
     **values: Any,
 ) -> Call:
     checks.check_flag("sequence_parallel", sequence_parallel := checks.plain(sequence_parallel))
@@ -218,9 +219,15 @@ def _check_shard(
     head, target, group, layout = local_operands(
         head, target, group, shard_sizes, sequence_parallel
     )
+    whole = token_slices.gather if gathers else token_slices.as_if_gathered
     if sequence_parallel:
         token_slices.check(head.input, target, group, whole_gradient)
-        whole = token_slices.gather if gathers else token_slices.as_if_gathered
+    if teacher is not None:
+        values["teacher"] = teacher = local_teacher(teacher, group, sequence_parallel)
+        if sequence_parallel:
+            token_slices.check_teacher(teacher.input, head.input)
+            values["teacher"] = teacher._replace(input=whole(teacher.input.detach(), group))
+    if sequence_parallel:
         head = head._replace(input=whole(head.input, group))
     call = check(head.input, head.weight, target, head.bias, **values, **layout)
     if sequence_parallel:
@@ -236,6 +243,6 @@ def planning(check: Callable[..., Call]) -> Callable[..., Call]:
     def check_alone(**arguments: Any) -> Call:
         names = ("input", "linear_weight", "target", "shard_sizes")
         check_known_layout(*map(arguments.__getitem__, names))
-        return _check_shard(check, **arguments, gathers=False)
+        return check_shard(check, **arguments, gathers=False)
 
     return check_alone

@@ -15,17 +15,19 @@ def plan_distillation(problem: Problem) -> PassPlan:
 class _DistillationPlanner(HeadPlanner):
     def by_rule(self, schedule: Schedule) -> Iterator[Choice]:
         backend, (with_dgrad, *head) = self.backend, self.problem.wanted
-        classes, tokens = range(backend.classes), backend.chunk(backend.quickest_chunk(None))
+        summed = backend.weight_dtype if backend.wants_weight and schedule != "loss" else None
+        classes, tokens = range(backend.classes), backend.chunk(backend.quickest_chunk(summed))
         phase = Phase("softmax", tokens, len(classes), classes)
         if schedule != "loss":
             phase = phase._replace(
                 wgrad_classes=classes if any(head) else NOTHING, with_dgrad=with_dgrad
             )
-        yield Choice(schedule, [phase])
+        yield Choice(schedule, [backend.quickest(phase)])
 
     def searched(self, schedule: Schedule, search: Search) -> Iterator[Phases]:
-        return (
-            search.loss_only()
-            if schedule == "loss"
-            else search.with_softmax(self.problem.wanted[0])
-        )
+        if schedule == "loss":
+            yield from search.loss_only()
+            return
+        with_dgrad = self.problem.wanted[0]
+        yield from search.with_softmax(with_dgrad)
+        yield from search.after_the_loss(with_dgrad)

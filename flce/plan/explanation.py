@@ -7,7 +7,7 @@ import torch
 
 from flce.integers import MIB
 from flce.operands import gradient_shapes
-from flce.plan.planner import backward_problem
+from flce.plan.objective import passes_of
 from flce.plan.ranges import plan_pass, plan_with_objective
 from flce.problem import Problem
 from flce.runtime.passes import BackendName, PassPlan, Run, bytes_of, peak_bytes
@@ -47,8 +47,7 @@ def explain_objective(problem: Problem) -> Plan:
 
 
 def explain_call(problem: Problem) -> Plan:
-    passes = plan_pass(problem).with_backward(lambda: plan_pass(backward_problem(problem)))
-    return _explained(problem, passes)
+    return _explained(problem, passes_of(problem, plan_pass))
 
 
 def _explained(problem: Problem, passes: list[PassPlan]) -> Plan:
@@ -75,6 +74,7 @@ def _launches_around_backward(forward: PassPlan) -> int:
     launches = 1 + options.entropy if getattr(options, "scores", False) else 0
     if operands.gather_ids is not None:  # a copy of them too, and mask and sum their gradient
         launches += 4 + (operands.gather_ids.dtype != torch.int64)
+    launches += 4 * bool(options.top_k)
     if not forward.makes_gradients:  # the mean's scale, and the random offsets of any samples
         return launches + (options.reduction == "mean") + forward.problem.is_sampled
     scales = forward.has_gradient_outputs
@@ -111,11 +111,7 @@ def _reasons(passes: list[PassPlan], runs: list[Run]) -> Iterator[str]:
     elif forward.problem.operands.linear_weight is None:
         yield "backward reads the rows again"
     else:
-        cause = (
-            "recompute=True"
-            if getattr(options, "recompute", False)
-            else "float16 needs the loss scale"
-        )
+        cause = "recompute=True" if options.recompute else "float16 needs the loss scale"
         if options.reduction == "none":
             cause = "each token's grad_output is unknown in forward"
         yield f"{cause}, so backward makes the logits again, {how}"

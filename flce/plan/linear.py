@@ -65,7 +65,7 @@ class LinearPlanner(HeadPlanner):
     def _may_save(self) -> bool:
         """Whether wgrad may wait for the E of all tokens, in forward or in backward."""
         options, backend = self.options, self.backend
-        cannot = self._is_fixed or options.accum_dtype or options.has_k_targets
+        cannot = self._is_fixed or options.accum_dtype or options.has_k_targets or options.top_k
         return backend.wants_weight and backend.shares_memory and not cannot
 
     def by_rule(self, schedule: Schedule) -> Iterator[Choice]:
@@ -145,8 +145,7 @@ class LinearPlanner(HeadPlanner):
         else:
             if not backend.needs_recompute:
                 yield from search.with_softmax(with_dgrad)
-            may_need_recompute = backend.needs_recompute or not backend.can_slice(with_dgrad)
-            if may_need_recompute and (loss := search.quickest(search.loss_only())):
-                yield from (loss + phases for phases in search.recomputed(with_dgrad))
+            if backend.needs_recompute or not backend.can_slice(with_dgrad):
+                yield from search.after_the_loss(with_dgrad)
             if self._may_save and not self.options.shards and not search.quick:
                 yield from in_place(search, with_dgrad)

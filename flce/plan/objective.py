@@ -1,6 +1,6 @@
 """Whether an objective can run inside the pass over a head, and that pass."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -84,5 +84,7 @@ class _ObjectivePlanner(LinearPlanner):
         return search.with_softmax(self.problem.wanted[0])
 
 
-def passes_of(problem: Problem) -> list[PassPlan]:
-    return plan_linear(problem).with_backward(lambda: plan_linear(backward_problem(problem)))
+def passes_of(
+    problem: Problem, planner: Callable[[Problem], PassPlan] = plan_linear
+) -> list[PassPlan]:
+    return planner(problem).with_backward(lambda: planner(backward_problem(problem)))

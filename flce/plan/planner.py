@@ -9,6 +9,8 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
+import torch
+
 from flce.backends.select import approximate_backend, head_backend
 from flce.integers import MIB, round_up
 from flce.operands import precomputes, samples_shape
@@ -221,6 +223,9 @@ class HeadPlanner(abc.ABC):
 
 def backward_problem(problem: Problem, with_scores: bool = False) -> Problem:
     """Return the problem of a backward that makes the gradients, for a dense grad_output."""
+    if k := problem.options.top_k:  # the classes that forward has picked are its K targets
+        problem = problem.with_operands(Layout.dense("gather_ids", torch.int64, k))
+        problem = problem.with_options(top_k=0, has_k_targets=True)
     options, wide, k = problem.options, problem.options.loss_dtype, problem.k_targets
     is_scalar = options.reduction != "none"
     layouts = [Layout.dense("grad_output", wide)._replace(token_stride=0 if is_scalar else 1)]

@@ -48,7 +48,7 @@ def widened(problem: Problem) -> Problem:
         row = round_up(row, _step(row))
         tokens = tokens // problem.row_tokens * row
     step = _step(tokens)
-    if problem.operands.teacher_weight is None and runs_kernels(problem.device, options):
+    if runs_kernels(problem.device, options):
         step = max(step, _SMALL_STEP if tokens <= _FEW_TOKENS else _STEP)
     steps = (step, options.chunk_size or step)  # a given size must give the same number of chunks
     most = min(round_up(tokens, x) for x in steps) // row * row
@@ -88,4 +88,4 @@ def _relatives(planner: Callable[[Problem], Any], problem: Problem) -> Iterator[
         if planner is plan_objective:
             yield from filter(None, [plan_objective(other).inside])
         else:
-            yield from [plan_linear(other)] if problem.is_backward else passes_of(other)
+            yield from [planner(other)] if problem.is_backward else passes_of(other, planner)

@@ -172,6 +172,11 @@ class Search:
         for shape in self._shapes("recompute", True):
             yield from self._completed(self._recompute_phases(shape))
 
+    def after_the_loss(self, with_dgrad: bool) -> Iterator[Phases]:
+        """Yield ways to make the loss alone, and then every gradient."""
+        if loss := self.quickest(self.loss_only()):
+            yield from (loss + phases for phases in self.recomputed(with_dgrad))
+
     def _recompute_phases(self, shape: Phase) -> Iterator[Phase]:
         def with_all_wgrad(width: int) -> Phase:
             return self.with_wgrad(shape._replace(width=width), range(self.vocab * self.has_wgrad))

@@ -313,8 +313,9 @@ def peak_bytes(passes: Sequence[PassPlan], tokens: int) -> int:
             allocated += rounded - summed.nbytes(tokens)
     problem, workspace = passes[0].problem, passes[0].workspace
     if isinstance(workspace, Workspace) and workspace.unit:  # they cannot be scaled in place
-        final = gradient_shapes(problem.operands, problem.wanted)
-        narrowed = [x for x in final if x and x.dtype != problem.options.loss_dtype]
+        final = gradient_shapes(problem.operands, problem.wanted)[-3:]
+        pairs = zip(final, workspace.gradients, strict=True)
+        narrowed = [x for x, made in pairs if x and x.dtype != made.dtype]
         peak = max(peak, allocated + bytes_of(narrowed, tokens) + passes[0].temporary_bytes)
     return peak
 

@@ -1,8 +1,11 @@
 """Calls of `linear_jsd`, and their comparison with float64."""
 
+import functools
+
 import torch
 from harness import (
     CUBLAS_BF16,
+    FUSED,
     GRADIENT_BOUND,
     PORTABLE,
     assert_near,
@@ -15,7 +18,8 @@ from harness import (
 import flce
 from flce import reference
 
-both_backends = on_routes(CUBLAS_BF16, PORTABLE)
+every_backend = on_routes(FUSED, CUBLAS_BF16, PORTABLE)
+HEADS = ("student_input", "student_weight", "teacher_input", "teacher_weight")
 STUDENT = ("student_input", "student_weight", "student_bias")
 OPTIONS = {
     "temperature": 2.5,
@@ -32,7 +36,7 @@ OPTIONS = {
 def make_call(dtype, tokens=10, vocab=100, hidden=24, **options):
     """Return the arguments of a call. The teacher's hidden size differs from the student's."""
     student = make_batch(dtype, tokens, hidden, vocab, options.get("student_bias"), ignored=0)
-    teacher = make_batch(dtype, tokens, hidden + 9, vocab, options.get("teacher_bias"))
+    teacher = make_batch(dtype, tokens, hidden + 8, vocab, options.get("teacher_bias"))
     student.target.view(-1)[1::4] = -100
     return {
         **options,
@@ -42,6 +46,17 @@ def make_call(dtype, tokens=10, vocab=100, hidden=24, **options):
         "teacher_bias": teacher.bias,
         "target": student.target,
     }
+
+
+def as_trained(call, route):
+    """Return the call's `explain`, the call itself, and the student's leaves."""
+    leaves = {
+        name: call[name].detach().requires_grad_() for name in STUDENT if call[name] is not None
+    }
+    options = {**call, **leaves, "backend": route.backend}
+    heads = [options.pop(name) for name in (*HEADS, "target")]
+    explain = functools.partial(flce.explain, *heads, of=flce.linear_jsd, **options)
+    return explain, functools.partial(flce.linear_jsd, *heads, **options), [*leaves.values()]
 
 
 def results_of(function, call, upstream=None, dtype=None, trained=STUDENT):
@@ -75,3 +90,20 @@ def check(call, route, upstream=None, trained=STUDENT, **execution):
     results = run(call, route, upstream, trained, **execution)
     assert all(map(torch.equal, before, tensors))
     assert_results(results, call, route.dtype, upstream, trained)
+
+
+def assert_stats(stats, call):
+    """Compare a `DistillationStats` with float64."""
+    wide = {k: v.double() if k.startswith(("student", "teacher")) and torch.is_tensor(v) else v
+            for k, v in call.items()}  # fmt: skip
+    plain = {"cross_entropy_weight": 0, "token_weights": None, "divisor": None, "reduction": "none"}
+    assert_near(stats.divergence, reference.linear_jsd(**{**wide, **plain}).detach(), 1e-5)
+    target = torch.zeros_like(stats.argmax) if call["target"] is None else call["target"]
+    *_, entropy, argmax = reference.linear_logprobs(
+        wide["student_input"], wide["student_weight"], target, linear_bias=wide["student_bias"],
+        logit_scale=call.get("student_logit_scale", 1), softcap=call.get("student_softcap"),
+        temperature=call.get("temperature", 1),
+    )  # fmt: skip
+    assert_near(stats.entropy, entropy.detach(), 1e-5)
+    assert torch.equal(stats.argmax, argmax)
+    assert not any(x.requires_grad for x in stats[1:])

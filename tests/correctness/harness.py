@@ -53,6 +53,7 @@ class Route(NamedTuple):
 
 
 FUSED = Route("fused", torch.bfloat16)
+FUSED_HALF = Route("fused", torch.float16)
 CUBLAS = Route("cublas", torch.float32)
 CUBLAS_BF16 = Route("cublas", torch.bfloat16)
 CUBLAS_HALF = Route("cublas", torch.float16)
@@ -62,12 +63,13 @@ PORTABLE_HALF = Route("torch", torch.float16)
 COMPILED = Route("compile", torch.bfloat16)
 FAST_ROUTES = [FUSED, CUBLAS, PORTABLE]
 ALL_DTYPES = [
+    FUSED_HALF,
     *FAST_ROUTES,
     CUBLAS_HALF,
     CUBLAS_BF16,
     *(Route("torch", dtype) for dtype in (torch.bfloat16, torch.float16, torch.float64)),
 ]
-UNFUSED_DTYPES = ALL_DTYPES[1:]
+UNFUSED_DTYPES = ALL_DTYPES[2:]
 
 both_schedules = pytest.mark.parametrize(
     "recompute", [False, True], ids=["precompute", "recompute"]

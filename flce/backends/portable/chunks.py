@@ -17,15 +17,14 @@ from flce.backends.portable.row_steps import STEP_LAUNCHES, row_steps, step_byte
 from flce.backends.steps import PhaseSteps
 from flce.integers import ceil_div, round_up
 from flce.kernels.config import SUMMED_ROWS
-from flce.operands import Array
+from flce.operands import SAMPLED_ROWS, Array
 from flce.problem import Problem
 from flce.runtime.passes import BackendName, PassPlan, Phase, Run
-from flce.runtime.workspace import Buffer, Workspace, floats
+from flce.runtime.workspace import Buffer, Workspace
 
-_SAMPLED_ROWS = 15  # of W, for its typical row
 _PART_LAUNCHES, _JOIN_LAUNCHES, _TARGET_LAUNCHES = 20, 60, 40  # about
 # Bounds on PyTorch's small temporaries.
-_BYTES_A_ROW, _BYTES_A_KERNELS_ROW, _BYTES_A_CLASS = 256, 24, 32
+_BYTES_A_ROW, _BYTES_A_CLASS = 256, 32
 _BYTES_A_PART = 192  # of a softmax: a slice or a shard
 
 
@@ -37,21 +36,19 @@ class Scratch(NamedTuple):
     exps: Array = None  # the logit gradient
     logits: Array = None  # or else they lie where their gradient will
     input_sums: Array = None
-    column_sums: Array = None
     # Of `linear_jsd`:
     teacher_rows: Array = None
     teacher_logits: Array = None
-    rounding: Array = None
 
 
 class ChunkedBackend(HeadBackend):
     class_multiple, least_tokens, token_multiple = matmul.ALIGNED_CLASSES, 8, 8
-    host_seconds = 12e-6
+    host_seconds, runs_kernels = 12e-6, False
     steps: type["ChunkSteps"]
 
     def __init__(self, problem: Problem, name: BackendName, reason: str) -> None:
         super().__init__(problem, name, reason)
-        self.runs_kernels, self.wide = name == "cublas", self.options.loss_dtype
+        self.wide = self.options.loss_dtype
         self.shares_memory = name != "compile"  # a compiled step must not write into a view
 
     def block(self, phase: Phase, dtype: torch.dtype) -> Buffer:
@@ -60,25 +57,23 @@ class ChunkedBackend(HeadBackend):
     def scratch(self, phase: Phase) -> Scratch:
         shape = (phase.tokens, self.hidden)
         has_saved_rows = phase.saved_at is None and (phase.saves_exps or phase.kind == "wgrad")
-        sums_bias = self.wants_bias and phase.wgrad_classes and self.runs_kernels
         return Scratch(
             None if has_saved_rows else Buffer(self.dtype, shape), self.accumulator(phase),
             input_sums=Buffer(self.wide, shape) if phase.with_dgrad else None,
-            column_sums=floats(ceil_div(phase.tokens, SUMMED_ROWS), phase.width, when=sums_bias),
         )  # fmt: skip
 
     def temporary_bytes(self, phase: Phase) -> int:
         rows, hidden, problem = phase.tokens, self.hidden, self.problem
         classes = len(phase.wgrad_classes) if phase.kind == "wgrad" else phase.width
-        largest, small = 0, rows * (_BYTES_A_KERNELS_ROW if self.runs_kernels else _BYTES_A_ROW)
+        largest, small = 0, rows * _BYTES_A_ROW
         if phase.kind != "wgrad":
             steps = phase.kind == "softmax", phase.makes_gradients
             largest = rows * classes * step_bytes(problem, self.name, *steps)
-            small += (not self.runs_kernels) * classes * _BYTES_A_CLASS
-            small += rows * problem.k_targets * BYTES_A_TARGET
+            small += classes * _BYTES_A_CLASS
+            small += rows * (problem.k_targets or self.options.top_k) * BYTES_A_TARGET
         elif self.wants_bias:
             small += classes * _BYTES_A_CLASS
-        if self.wants_bias and phase.wgrad_classes and not self.runs_kernels:  # its partial sums
+        if self.wants_bias and phase.wgrad_classes:  # its partial sums
             largest = max(largest, rows // SUMMED_ROWS * classes * self.wide.itemsize)
         if self.widens:
             largest = max(largest, matmul.widened_bytes(rows, hidden, classes))
@@ -86,7 +81,7 @@ class ChunkedBackend(HeadBackend):
             inputs = filter(None, [problem.operands.input, problem.operands.teacher_input])
             largest = max(largest, *(rows * x.shape[-1] * x.dtype.itemsize for x in inputs))
         if phase.with_dgrad and self.wide != self.dtype:
-            small += _SAMPLED_ROWS * hidden * 24
+            small += SAMPLED_ROWS * hidden * 24
         if phase.kind == "softmax" and phase.is_sliced:
             small += rows * ceil_div(len(phase.classes), phase.width) * _BYTES_A_PART
             largest = max(largest, phase.with_dgrad * rows * hidden * 3 * self.wide.itemsize)
@@ -206,12 +201,8 @@ class ChunkSteps(PhaseSteps, abc.ABC):
 
     @functools.cached_property
     def typical_row(self) -> Tensor:
-        """The row of W by which dX gets back what rounding took from a logit gradient's sum.
-
-        That sum is about 0, so a mean that W's rows share cancels from dX, unless the sum is off.
-        The median of a few rows has that mean, and no outlier's size.
-        """
-        rows = self.head.weight[:: ceil_div(len(self.head.weight), _SAMPLED_ROWS)].float()
+        """See `SAMPLED_ROWS`."""
+        rows = self.head.weight[:: ceil_div(len(self.head.weight), SAMPLED_ROWS)].float()
         return rows.sort(0).values[len(rows) // 2]
 
     def dgrad(self, classes: range) -> None:
@@ -238,7 +229,7 @@ class ChunkSteps(PhaseSteps, abc.ABC):
             matmul.run(matmul.wgrad(exps, self.rows, self.weight_rows(classes), add, self.widens))
         if self.out.bias is not None:
             out = self.out.bias[classes.start : classes.stop]
-            _sum_columns(exps, out, add, self.scratch.column_sums)
+            _sum_columns(exps, out, add)
 
     def copy(self, out: Tensor, source: Tensor) -> None:
         out.copy_(source)
@@ -249,18 +240,10 @@ def nan_unless_finite(inputs: Tensor) -> Tensor:
     return inputs.sum(1, dtype=torch.promote_types(inputs.dtype, torch.float32)) * 0
 
 
-def _sum_columns(gradient: Tensor, out: Tensor, add: bool, scratch: Tensor | None) -> None:
-    """With scratch, flce's kernel does it."""
-    if scratch is None:
-        # On a GPU, PyTorch's sum over long columns takes about 100 MB that no plan has counted.
-        groups = len(gradient) // SUMMED_ROWS
-        grouped, rest = gradient.tensor_split([groups * SUMMED_ROWS])
-        sums = grouped.unflatten(0, (groups, SUMMED_ROWS)).sum(1, dtype=out.dtype).sum(0)
-        sums += rest.sum(0, dtype=out.dtype)
-        out.copy_(out + sums if add else sums)
-        return
-    from flce.kernels.gemm.column_sums import column_sums
-    from flce.runtime.launch import run_now
-
-    for launch in column_sums(gradient, None, scratch, out, add):
-        run_now(launch)
+def _sum_columns(gradient: Tensor, out: Tensor, add: bool) -> None:
+    """On a GPU, PyTorch's sum over long columns takes about 100 MB that no plan has counted."""
+    groups = len(gradient) // SUMMED_ROWS
+    grouped, rest = gradient.tensor_split([groups * SUMMED_ROWS])
+    sums = grouped.unflatten(0, (groups, SUMMED_ROWS)).sum(1, dtype=out.dtype).sum(0)
+    sums += rest.sum(0, dtype=out.dtype)
+    out.copy_(out + sums if add else sums)

@@ -25,7 +25,7 @@ class PortableSteps:
         tokens = slice(first_token, first_token + logits.shape[0])
         target, token_weights, rest = split_criterion(criterion, tokens)
         assert_labels(target, logits.shape[1], criterion.ignore_index)
-        transform, temperatures = _split_transform(transform, tokens)
+        transform, temperatures = split_transform(transform, tokens)
         by_row = (logits, target, token_weights, temperatures)
         wanted = (results.argmax is not None, results.entropy is not None)
         store(self._call(_statistics, by_row, (transform, rest, *wanted), None), results, tokens)
@@ -48,7 +48,7 @@ class PortableSteps:
         grad_output = grad_output.expand(softmax.shape[0])[tokens]
         separate_out = None if out is logits else out
         factors = None if criterion.score_factors is None else criterion.score_factors[tokens]
-        transform, temperatures = _split_transform(transform, tokens)
+        transform, temperatures = split_transform(transform, tokens)
         by_row = (
             logits, separate_out, target, token_weights, temperatures, factors, softmax[tokens],
             grad_output,
@@ -70,7 +70,7 @@ def split_criterion(criterion: Criterion, tokens: slice) -> tuple[Tensor, Tensor
     return target[tokens], None if token_weights is None else token_weights[tokens], rest
 
 
-def _split_transform(transform: Transform, tokens: slice) -> tuple[Transform, Tensor | None]:
+def split_transform(transform: Transform, tokens: slice) -> tuple[Transform, Tensor | None]:
     return transform._replace(temperatures=None), transform.of_tokens(tokens).temperatures
 
 
@@ -144,13 +144,13 @@ def _statistics(
     logits = transformed(logits, classes, in_columns(transform._replace(temperatures=temperatures)))
     argmax = logits.argmax(1) if with_argmax else None
 
-    peak = _finite(logits.amax(1))  # a whole shard of the vocabulary may be masked
+    peak = finite(logits.amax(1))  # a whole shard of the vocabulary may be masked
     logits -= peak[:, None]
     gap = -logits.gather(1, labels[:, None])[:, 0]
     if criterion.smoothing is not None:
         weight = criterion.smoothing_weight
         mean_logit = (logits if weight is None else logits.where(weight != 0, 0) * weight).mean(1)
-    exponents = _finite(logits) if with_entropy else None
+    exponents = finite(logits) if with_entropy else None
     terms = logits.exp_()
     moment = None if exponents is None else exponents.mul_(terms).sum(1)
     # The target is left out of the sum, so that 1 - p[target] keeps its digits.
@@ -165,7 +165,7 @@ def _statistics(
     return token_results(softmax, uniform_nll, argmax, entropy, target, token_weights, criterion)
 
 
-def _finite(exponents: Tensor) -> Tensor:
+def finite(exponents: Tensor) -> Tensor:
     """Lift -inf, so that exp(x) * x is 0 for a masked logit, not NaN."""
     return exponents.clamp_min(torch.finfo(exponents.dtype).min)
 
@@ -240,7 +240,7 @@ def _gradient(
     logits = transformed(products, classes, transform)
     slope = softcap_slope(logits, transform)
     log_probability = logits.sub_(shift).sub_(log_total)
-    exponents = None if score_factors is None else _finite(log_probability)
+    exponents = None if score_factors is None else finite(log_probability)
     probability, of_scores = log_probability.exp_(), None
     if score_factors is not None and exponents is not None:
         constant, of_log = (score_factors * given(transform.scale, 1.0)).split(1, 1)

@@ -1,66 +1,116 @@
-"""`linear_jsd`: both heads' float32 logits for a chunk, and row steps on them."""
-
-from typing import Any
+"""`linear_jsd` in PyTorch: both heads' wide logits for a chunk, and three steps on them."""
 
 import torch
 from torch import Tensor
 
 from flce.backends import matmul
+from flce.backends.labels import assert_labels
+from flce.backends.portable import divergence
 from flce.backends.portable.chunks import ChunkedBackend, ChunkSteps, Scratch, nan_unless_finite
-from flce.backends.workspaces import divergence_workspace
-from flce.operands import SAVED_OF_A_CROSS_ENTROPY, SAVED_OF_A_DIVERGENCE, Head, Results
-from flce.runtime.passes import Phase, Schedule
-from flce.runtime.workspace import Allocator, Buffer, Workspace
+from flce.backends.portable.compiled import caller_for
+from flce.backends.portable.cross_entropy import store
+from flce.operands import Distillation, TokenResults
+from flce.runtime import shards
+from flce.runtime.passes import Phase
+from flce.runtime.workspace import Buffer
 
-_CHUNK_LOGITS, _PORTABLE_CHUNK_LOGITS, _MOST_TOKENS = 2**27, 2**25, 8192  # of each side
+_CHUNK_LOGITS = 2**25  # of each side
 
 
 class DistillationSteps(ChunkSteps):
     def load(self, index: int, places: range) -> None:
         super().load(index, places)
-        self.teacher_rows = self.counted_rows(
-            self.workspace.teacher.input, self.scratch.teacher_rows
+        workspace, self.call = self.workspace, caller_for(self.backend.name)
+        self.teacher_rows = self.counted_rows(workspace.teacher.input, self.scratch.teacher_rows)
+        self.saved, target = workspace.softmaxes[self.tokens], workspace.target
+        self.counted = divergence.counted_in(
+            self.saved, self.tokens, workspace.distillation.mixture
         )
+        self.labels = target[self.tokens] if self.options.cross_entropy_weight else None
 
-    def _logits(self, classes: range) -> tuple[Tensor, Tensor]:
+    def _of_classes(self, classes: range) -> tuple[Distillation, Tensor | None]:
+        """Return the options of a slice, with nothing of size N, and the labels as its columns."""
+        student, teacher, *_ = sides = self.workspace.distillation
+        sides = sides._replace(
+            student=student.of_classes(classes), teacher=teacher.of_classes(classes),
+            mixture=sides.mixture._replace(target=None),
+        )  # fmt: skip
+        first_class = self.options.first_class + classes.start
+        return sides, None if self.labels is None else self.labels - first_class
+
+    def _logits(self, classes: range, sides: Distillation) -> tuple[Tensor, Tensor]:
         scratch = self.scratch
         student, teacher = (
             self.block(x, classes) for x in (scratch.logits, scratch.teacher_logits)
         )
         self.project(self.rows, self.head.weight, classes, student)
         self.project(self.teacher_rows, self.workspace.teacher.weight, classes, teacher)
-        if scratch.exps is not None:
-            self.exps = self.block(scratch.exps, classes)
-        elif self.phase.makes_gradients:
-            self.exps = self.block(scratch.teacher_logits.view(self.options.compute_dtype), classes)
+        for logits, transform in ((student, sides.student), (teacher, sides.teacher)):
+            if any(x is not None for x in transform):
+                self.call(divergence.transform_in_place, (logits,), (transform,), 0)
         return student, teacher
 
+    def _softmax(self, logits: Tensor, out: Tensor, with_argmax: bool) -> Tensor | None:
+        """Write each row's largest logit and log-total, over all shards."""
+        peak, total, argmax = self.call(divergence.softmax_of, (logits,), (with_argmax,), None)
+        if self.options.shards:
+            group = shards.group_of(self.options)
+            peaks, totals = shards.gather(torch.stack([peak, total]), group).unbind(1)
+            peak, rank = peaks.max(0)
+            total = (totals * (peaks - peak).exp()).sum(0)
+            if with_argmax:
+                argmax = shards.gather(argmax + self.options.first_class, group)
+                argmax = argmax.gather(0, rank[None])[0]
+        out[:, 0], out[:, 1] = peak, total.log()
+        return argmax
+
     def finish_softmax(self, classes: range) -> None:
-        workspace, rounding = self.workspace, self.scratch.rounding
-        loss, sides = workspace.results.loss, workspace.distillation
-        self.rounding = None if rounding is None else rounding[: len(self.rows)]
-        student, teacher = self._logits(classes)
-        self.row_steps.distillation(
-            student, teacher, self.exps, self.tokens.start, sides, loss, workspace.grad_output,
-            self.rounding, workspace.softmaxes,
-        )  # fmt: skip
+        results, saved, (sides, labels) = (
+            self.workspace.results,
+            self.saved,
+            self._of_classes(classes),
+        )
+        if self.labels is not None:
+            assert_labels(self.labels, self.backend.vocab, self.options.ignore_index)
+        (student, teacher), has_stats = self._logits(classes, sides), results.argmax is not None
+        argmax = self._softmax(student, saved[:, :2], has_stats)
+        self._softmax(teacher, saved[:, 2:4], False)
+        by_row = (student, teacher, saved, labels)
+        (sums,) = self.call(divergence.sum_terms, by_row, (sides, has_stats), None)
+        if self.options.shards:
+            shards.add_up(sums, self.options)
         for rows, side in ((self.rows, sides.student), (self.teacher_rows, sides.teacher)):
             if side.softcap is not None:
-                loss[self.tokens] += nan_unless_finite(rows)
+                sums[:, 0] += nan_unless_finite(rows)
+        loss = self._weighted(divergence.finish_tokens(sums, saved, sides))
+        values = TokenResults(loss.where(self.counted, 0), None)
+        if argmax is not None:
+            own, entropy = (sums[:, at].where(self.counted, 0) for at in (0, -1))
+            values = TokenResults(values.loss, None, argmax.where(self.counted, -1), entropy, own)
+        store(values, results, self.tokens)
         self.compaction.return_results(self.tokens)
+        if self.phase.makes_gradients:
+            self._gradient((student, teacher), classes, sides, labels)
+
+    def _weighted(self, values: Tensor) -> Tensor:
+        weights = self.workspace.criterion.token_weights
+        return values if weights is None else values * weights[self.tokens]
 
     def recompute(self, classes: range) -> None:
-        (student, teacher), sides = self._logits(classes), self.workspace.distillation
-        sides = sides._replace(
-            student=sides.student.of_classes(classes), teacher=sides.teacher.of_classes(classes)
-        )
-        self.row_steps.distillation_gradient(
-            student, teacher, self.exps, (self.tokens.start, classes.start), sides,
-            self.workspace.softmaxes, self.workspace.grad_output,
-        )  # fmt: skip
+        sides, labels = self._of_classes(classes)
+        self._gradient(self._logits(classes, sides), classes, sides, labels)
+
+    def _gradient(
+        self, logits: tuple[Tensor, Tensor], classes: range, sides: Distillation,
+        labels: Tensor | None,
+    ) -> None:  # fmt: skip
+        self.exps = self.block(self.scratch.exps, classes)
+        scale = self._weighted(self.workspace.grad_output[self.tokens])
+        by_row = (*logits, self.exps, self.saved, labels, self.counted, scale)
+        (self.rounding,) = self.call(divergence.gradient_of_logits, by_row, (sides,), 2)
 
 
-class DistillationBackend(ChunkedBackend):
+class PortableDistillation(ChunkedBackend):
     """It needs both softmaxes of whole rows before any term, so it never slices or saves them."""
 
     steps, logits_gemms = DistillationSteps, 2
@@ -69,37 +119,14 @@ class DistillationBackend(ChunkedBackend):
         return False
 
     def quickest_chunk(self, grad_weight_dtype: torch.dtype | None) -> int:
-        logits = _CHUNK_LOGITS if self.runs_kernels else _PORTABLE_CHUNK_LOGITS
-        return min(max(128, logits // self.classes // 128 * 128), _MOST_TOKENS)
-
-    def workspace(self, memory: Allocator, made: Results, schedule: Schedule) -> Workspace:
-        operands, options = self.problem.operands, self.options
-
-        def head(input: Any, weight: Any, bias: Any, dtype: torch.dtype) -> Head:
-            bias = memory.dense(bias, dtype if options.autocast else None)
-            return Head(memory.rows(input), memory.weight(weight, dtype), bias)
-
-        student = head(operands.input, operands.linear_weight, operands.linear_bias, self.dtype)
-        given = operands.teacher_input, operands.teacher_weight, operands.teacher_bias
-        teacher = head(*given, options.teacher_dtype)
-        return divergence_workspace(self.problem, memory, student, teacher, made)
-
-    def for_search(self, workspace: Workspace, memory: Allocator) -> Workspace:
-        saved = SAVED_OF_A_DIVERGENCE + SAVED_OF_A_CROSS_ENTROPY * bool(
-            self.options.cross_entropy_weight
-        )
-        return workspace._replace(softmaxes=memory.per_token(self.wide, saved))
+        return self.tokens_for_logits(_CHUNK_LOGITS)
 
     def scratch(self, phase: Phase) -> Scratch:
         teacher_hidden = self.problem.operands.teacher_weight.shape[1]
-        # The kernel for whole rows writes the gradient over the teacher's logits that it has read.
-        has_exps = phase.makes_gradients and (phase.kind == "recompute" or not self.runs_kernels)
-        is_rounded = phase.with_dgrad and self.wide != self.dtype
         return super().scratch(phase)._replace(
             teacher_rows=Buffer(self.options.teacher_dtype, (phase.tokens, teacher_hidden)),
             logits=self.block(phase, self.wide), teacher_logits=self.block(phase, self.wide),
-            exps=self.block(phase, self.dtype) if has_exps else None,
-            rounding=Buffer(self.wide, (phase.tokens,)) if is_rounded else None,
+            exps=self.block(phase, self.dtype) if phase.makes_gradients else None,
         )  # fmt: skip
 
     def temporary_bytes(self, phase: Phase) -> int:

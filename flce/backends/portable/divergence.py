@@ -1,12 +1,17 @@
-"""The divergence steps in plain PyTorch, with the arguments of their Triton kernels."""
+"""The steps of the divergences in plain PyTorch. `kernels.divergence` has the same as kernels."""
 
 import torch
 from torch import Tensor
 
-from flce.backends.labels import assert_labels
 from flce.backends.portable.compiled import Caller
-from flce.backends.portable.cross_entropy import given, softcap_slope, store_gradient, transformed
-from flce.operands import SAVED_OF_A_DIVERGENCE, Distillation, Mixture
+from flce.backends.portable.cross_entropy import (
+    finite,
+    given,
+    softcap_slope,
+    store_gradient,
+    transformed,
+)
+from flce.operands import Distillation, Mixture, Transform
 
 
 def divergence_rows(
@@ -19,74 +24,18 @@ def divergence_rows(
     loss: Tensor,
     grad_output: Tensor | None,
 ) -> None:
-    tokens, counted, scale = _of_rows(log_q, first_token, mixture, loss, grad_output)
+    tokens = slice(first_token, first_token + log_q.shape[0])
+    counted = counted_in(log_q, tokens, mixture)
+    scale = None if grad_output is None else grad_output.expand_as(loss)[tokens]
     by_row = (log_q, log_p, out, counted, scale)
     (losses,) = call(_divergence, by_row, (mixture._replace(target=None),), 2)
     loss[tokens] = losses.where(counted, 0)
 
 
-def distillation_rows(
-    call: Caller,
-    student: Tensor,
-    teacher: Tensor,
-    out: Tensor | None,
-    first_token: int,
-    distillation: Distillation,
-    loss: Tensor,
-    grad_output: Tensor | None,
-    rounding: Tensor | None,
-    softmaxes: Tensor | None,
-) -> None:
-    tokens, counted, scale = _of_rows(student, first_token, distillation.mixture, loss, grad_output)
-    if (labels := _labels(distillation, tokens)) is not None:
-        assert_labels(labels, student.shape[1], distillation.mixture.ignore_index)
-    by_row = (student, teacher, out, counted, scale, labels)
-    losses, lost, saved = call(_distillation, by_row, (_without_target(distillation),), 2)
-    loss[tokens] = losses.where(counted, 0)
-    if rounding is not None and lost is not None:
-        rounding.copy_(lost)
-    if softmaxes is not None:
-        softmaxes[tokens] = saved
-
-
-def distillation_gradient(
-    call: Caller,
-    student: Tensor,
-    teacher: Tensor,
-    out: Tensor,
-    corner: tuple[int, int],
-    distillation: Distillation,
-    softmaxes: Tensor,
-    grad_output: Tensor,
-) -> None:
-    (first_token, first_class), mixture = corner, distillation.mixture
-    tokens, counted, scale = _of_rows(student, first_token, mixture, softmaxes[:, 0], grad_output)
-    if (labels := _labels(distillation, tokens)) is not None:
-        labels = labels - first_class
-    by_row = (student, teacher, out, counted, scale, labels, softmaxes[tokens])
-    call(_distillation_gradient, by_row, (_without_target(distillation),), 2)
-
-
-def _labels(distillation: Distillation, tokens: slice) -> Tensor | None:
-    """Return the tokens' labels, if there is a cross-entropy to use them."""
-    target = distillation.mixture.target
-    return None if target is None or distillation.cross_entropy_weight is None else target[tokens]
-
-
-def _without_target(distillation: Distillation) -> Distillation:
-    """Anything of size N would compile a step again for each N."""
-    return distillation._replace(mixture=distillation.mixture._replace(target=None))
-
-
-def _of_rows(
-    block: Tensor, first_token: int, mixture: Mixture, loss: Tensor, grad_output: Tensor | None
-) -> tuple[slice, Tensor, Tensor | None]:
-    """Return a block's tokens, which of them count, and their grad_output."""
-    tokens = slice(first_token, first_token + block.shape[0])
-    counted = torch.ones_like(loss[tokens], dtype=torch.bool)
-    if mixture.target is not None:
-        counted = mixture.target[tokens] != mixture.ignore_index
-    return tokens, counted, None if grad_output is None else grad_output.expand_as(loss)[tokens]
+def counted_in(rows: Tensor, tokens: slice, mixture: Mixture) -> Tensor:
+    if mixture.target is None:
+        return rows.new_ones(len(rows), dtype=torch.bool)
+    return mixture.target[tokens] != mixture.ignore_index
 
 
 def _terms(log_q: Tensor, log_p: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
@@ -135,111 +84,94 @@ def _divergence(
     return (terms.sum(1),)
 
 
-def _distillation(
+def transform_in_place(logits: Tensor, transform: Transform) -> None:
+    logits.copy_(transformed(logits, _columns(logits), transform))
+
+
+def softmax_of(logits: Tensor, with_argmax: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    peak = finite(logits.amax(1))  # a whole shard of the vocabulary may be masked
+    total = (logits - peak[:, None]).exp_().sum(1)
+    return peak, total, logits.argmax(1) if with_argmax else None
+
+
+def sum_terms(
     student: Tensor,
     teacher: Tensor,
-    out: Tensor | None,
-    counted: Tensor,
-    scale: Tensor,
+    saved: Tensor,
     labels: Tensor | None,
     distillation: Distillation,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    student, teacher = _transformed(student, teacher, distillation)
-    peaks = [logits.amax(1, keepdim=True) for logits in (student, teacher)]
-    log_q, log_p = (
-        ((logits - peak) * distillation.inverse_temperature).log_softmax(1)
-        for logits, peak in zip((student, teacher), peaks, strict=True)
-    )
-    terms, gradient = _terms(log_q, log_p, distillation.mixture)
-    losses = terms.sum(1)
-    of_labels: list[Tensor] = []
+    with_entropy: bool,
+) -> tuple[Tensor]:
+    """Return a column for each of `SUMS_OF_A_DIVERGENCE`, and a last one for any entropy."""
+    log_q, terms, gradient = _through_softmax(student, teacher, saved, distillation.mixture)
+    sums = [terms.sum(1), gradient.sum(1)]
     if labels is not None:
-        nll, *of_labels = _cross_entropy(student, peaks[0], labels)
-        losses = _weighted(losses, nll, distillation)
-    if out is None:
-        return losses, None, None
-    q = log_q.exp()
-    gradient = _centred(terms, gradient, q, distillation.mixture)
-    gradient_sum = gradient.sum(1, keepdim=True)
-    q_log_total, p_log_total = (-side.amax(1, keepdim=True) for side in (log_q, log_p))
-    saved = torch.cat([peaks[0], q_log_total, peaks[1], p_log_total, gradient_sum, *of_labels], 1)
-    gradient = gradient.sub(q * gradient_sum)
-    gradient = _with_cross_entropy(gradient, student, labels, saved, distillation)
-    gradient = _of_products(gradient, student, counted, scale, distillation)
-    return losses, store_gradient(out, gradient, out.dtype != gradient.dtype), saved
+        is_target = _columns(student) == labels[:, None]
+        gaps = (saved[:, :1] - student).mul_(distillation.temperature)
+        gap = gaps.where(is_target, 0).sum(1)
+        sums += [gaps.neg_().exp_().masked_fill_(is_target, 0).sum(1), gap]
+    if with_entropy:
+        sums.append(-finite(log_q).mul_(log_q.exp()).sum(1))
+    return (torch.stack(sums, 1),)
 
 
-def _distillation_gradient(
+def finish_tokens(sums: Tensor, saved: Tensor, distillation: Distillation) -> Tensor:
+    """Complete `saved`, and return the losses."""
+    divergence, saved[:, 4], *others = sums.unbind(1)
+    if distillation.cross_entropy_weight is None:
+        return divergence
+    rest, gap, *_ = others
+    total = rest + (-gap).exp()
+    saved[:, 5], saved[:, 6] = 1 / total, -rest / total
+    nll = torch.where(gap < 1, (rest * gap.exp()).log1p(), gap + total.log())
+    return _mixed(divergence.clone(), nll, distillation)
+
+
+def gradient_of_logits(
     student: Tensor,
     teacher: Tensor,
     out: Tensor,
+    saved: Tensor,
+    labels: Tensor | None,
     counted: Tensor,
     scale: Tensor,
-    labels: Tensor | None,
-    saved: Tensor,
     distillation: Distillation,
-) -> None:
-    q_peak, q_log_total, p_peak, p_log_total, gradient_sum, *_ = saved.split(1, 1)
-    student, teacher = _transformed(student, teacher, distillation)
-    log_q = (student - q_peak) * distillation.inverse_temperature - q_log_total
-    log_p = (teacher - p_peak) * distillation.inverse_temperature - p_log_total
-    terms, gradient = _terms(log_q, log_p, distillation.mixture)
-    q = log_q.exp()
-    gradient = _centred(terms, gradient, q, distillation.mixture)
-    gradient = gradient.sub(q * gradient_sum)  # apart, or the plan would need one more block
-    gradient = _with_cross_entropy(gradient, student, labels, saved, distillation)
-    out.copy_(_of_products(gradient, student, counted, scale, distillation))
+) -> tuple[Tensor | None]:
+    """Write the gradient of the student's GEMM. Return what rounding took from each row's sum."""
+    q_peak, *_, gradient_sum, inverse_total, at_target = saved.split(1, 1)
+    log_q, _, gradient = _through_softmax(student, teacher, saved, distillation.mixture)
+    gradient -= log_q.exp_().mul_(gradient_sum)
+    if labels is not None:
+        own = (student - q_peak).mul_(distillation.temperature).exp_().mul_(inverse_total)
+        torch.where(_columns(student) == labels[:, None], at_target, own, out=own)
+        gradient = _mixed(gradient, own.mul_(distillation.temperature), distillation)
+    if (slope := softcap_slope(student, distillation.student)) is not None:
+        gradient *= slope
+    scale = scale * given(distillation.student.scale, 1.0)
+    gradient.mul_(scale[:, None]).masked_fill_(~counted[:, None], 0)
+    return (store_gradient(out, gradient, out.dtype != gradient.dtype),)
 
 
-def _is_target(logits: Tensor, labels: Tensor) -> Tensor:
-    return torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
+def _columns(logits: Tensor) -> Tensor:
+    return torch.arange(logits.shape[1], device=logits.device)
 
 
-def _cross_entropy(logits: Tensor, peak: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the loss, one over the softmax's total, and the gradient at the target."""
-    rest = (logits - peak).exp_().masked_fill_(_is_target(logits, labels), 0).sum(1, keepdim=True)
-    gap = peak - logits.gather(1, labels.clamp(0, logits.shape[1] - 1)[:, None])
-    total = rest + (-gap).exp()
-    nll = torch.where(gap < 1, (rest * gap.exp()).log1p(), gap + total.log())
-    return nll[:, 0], 1 / total, -rest / total
+def _through_softmax(
+    student: Tensor, teacher: Tensor, saved: Tensor, mixture: Mixture
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return log(q), the terms and their gradient.
+
+    A softmax ignores a multiple of q in that gradient. This one makes it 0 for equal models.
+    """
+    q_peak, q_log_total, p_peak, p_log_total, *_ = saved.split(1, 1)
+    log_q = (student - q_peak).sub_(q_log_total)
+    terms, gradient = _terms(log_q, (teacher - p_peak).sub_(p_log_total), mixture)
+    if mixture.teacher_share is None:
+        gradient += log_q.exp()
+    return log_q, terms, terms if mixture.student_share is None else gradient
 
 
-def _weighted(divergence: Tensor, cross_entropy: Tensor, distillation: Distillation) -> Tensor:
+def _mixed(divergence: Tensor, cross_entropy: Tensor, distillation: Distillation) -> Tensor:
     """It uses both tensors up."""
     cross_entropy *= given(distillation.cross_entropy_weight, 0.0)
     return divergence.mul_(given(distillation.divergence_weight, 1.0)).add_(cross_entropy)
-
-
-def _with_cross_entropy(
-    gradient: Tensor, logits: Tensor, labels: Tensor | None, saved: Tensor, sides: Distillation
-) -> Tensor:
-    """Mix into the divergence's gradient, which is that of the logits over the temperature."""
-    if labels is None:
-        return gradient
-    inverse_total, at_target = saved[:, SAVED_OF_A_DIVERGENCE:].split(1, 1)
-    own = (logits - saved[:, :1]).exp_().mul_(inverse_total)
-    torch.where(_is_target(logits, labels), at_target, own, out=own)
-    return _weighted(gradient, own.div_(sides.inverse_temperature), sides)
-
-
-def _transformed(student: Tensor, teacher: Tensor, sides: Distillation) -> tuple[Tensor, Tensor]:
-    classes = torch.arange(student.shape[1], device=student.device)
-    student = transformed(student, classes, sides.student)
-    return student, transformed(teacher, classes, sides.teacher)
-
-
-def _centred(terms: Tensor, gradient: Tensor, q: Tensor, mixture: Mixture) -> Tensor:
-    """The softmax ignores a multiple of q; without it, equal models give exactly 0."""
-    if mixture.teacher_share is None:
-        return gradient + q
-    return terms if mixture.student_share is None else gradient
-
-
-def _of_products(
-    gradient: Tensor, student: Tensor, counted: Tensor, scale: Tensor, distillation: Distillation
-) -> Tensor:
-    """Take the gradient back through the student's temperature, softcap and scale."""
-    if (slope := softcap_slope(student, distillation.student)) is not None:
-        gradient *= slope
-    factor = given(distillation.student.scale, 1.0) * distillation.inverse_temperature
-    return gradient.mul_((scale * factor)[:, None]).masked_fill_(~counted[:, None], 0)

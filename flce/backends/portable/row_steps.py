@@ -13,7 +13,7 @@ from flce.options import DivergenceOptions
 from flce.problem import Problem
 from flce.runtime.passes import BackendName
 
-STEP_LAUNCHES = {"fused": 1, "cublas": 1, "torch": 35, "compile": 4}  # the last two are rough
+STEP_LAUNCHES = {"fused": 1, "torch": 35, "compile": 4}  # the last two are rough
 
 
 class RowSteps(NamedTuple):
@@ -25,8 +25,6 @@ class RowSteps(NamedTuple):
         [Tensor, Tensor, tuple[int, int], int, Tensor, Tensor, Transform, Criterion], Tensor | None
     ]
     divergence: Callable[..., None]
-    distillation: Callable[..., None]
-    distillation_gradient: Callable[..., None]
     mean_scale: Callable[[Mean, int, int, bool], None]
     total_tokens: Callable[[Totals, Criterion | None, int], None]
     smoothing_weights: Callable[[Tensor | None, Criterion], None]
@@ -34,7 +32,7 @@ class RowSteps(NamedTuple):
 
 @functools.cache
 def row_steps(backend: BackendName) -> RowSteps:
-    if backend in ("fused", "cublas"):
+    if backend == "fused":
         return RowSteps._make(map(_running, kernel_steps()))
     call = caller_for(backend)
     steps = cross_entropy.PortableSteps(call)
@@ -42,8 +40,6 @@ def row_steps(backend: BackendName) -> RowSteps:
         steps.statistics,
         steps.gradient,
         functools.partial(divergence.divergence_rows, call),
-        functools.partial(divergence.distillation_rows, call),
-        functools.partial(divergence.distillation_gradient, call),
         totals.mean_scale,
         totals.total_tokens,
         totals.smoothing_weights,
@@ -53,14 +49,12 @@ def row_steps(backend: BackendName) -> RowSteps:
 @functools.cache
 def kernel_steps() -> Any:
     """Return `RowSteps` that run nothing, and return their launches. It imports Triton."""
-    from flce.kernels.divergence.distillation import distillation_gradient, distillation_rows
     from flce.kernels.divergence.rows import divergence_rows
     from flce.kernels.rows.gradient import row_gradient
     from flce.kernels.rows.statistics import row_statistics
     from flce.kernels.rows.totals import mean_scale, smoothing_weights, total_tokens
 
-    launchers: list[Any] = [row_statistics, row_gradient, divergence_rows, distillation_rows]
-    launchers += [distillation_gradient]
+    launchers: list[Any] = [row_statistics, row_gradient, divergence_rows]
     launchers += [mean_scale, total_tokens, smoothing_weights]
     return RowSteps._make(launchers)
 
@@ -83,6 +77,8 @@ def step_bytes(problem: Problem, backend: BackendName, statistics: bool, gradien
         if has_head:
             return 9 * wide if is_kl else 14 * wide + 1
         return ((4 if is_kl else 10) + 2 * is_narrow) * wide + 1
+    if options.top_k:
+        return 2 * wide + 14
     has_weights = options.label_smoothing and (operands.class_weight or operands.linear_bias)
     in_statistics = 3 * wide if has_weights else (1 + options.entropy) * wide + 1
     # A CPU widens the rounded gradient, to find what rounding took.

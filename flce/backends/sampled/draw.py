@@ -9,7 +9,7 @@ from flce.backends.cublas import CublasBackend, CublasSteps
 from flce.backends.fused import FusedBackend, FusedSteps
 from flce.backends.sampled.base import join_corrections
 from flce.backends.tiled import Scratch, TiledBackend
-from flce.backends.tiled_steps import TiledSteps
+from flce.backends.tiled_steps import Projection, TiledSteps
 from flce.kernels.sparse.draw import draw, pack_samples
 from flce.operands import Array
 from flce.runtime.launch import host_call
@@ -25,8 +25,8 @@ class _DrawSteps(TiledSteps):
         if self.options.shards:
             self.steps.append(host_call(join_corrections, samples, self.options))
 
-    def logits_gemm(self, classes: range, out: Array) -> None:
-        super().logits_gemm(classes, self.scratch.exps)  # type: ignore[safe-super]
+    def logits_gemm(self, projection: Projection, classes: range, out: Array) -> None:
+        super().logits_gemm(projection, classes, self.scratch.exps)  # type: ignore[safe-super]
 
     def finish_softmax(self, classes: range) -> None:
         super().finish_softmax(classes)
@@ -40,7 +40,7 @@ class _DrawSteps(TiledSteps):
 class _DrawBackend(TiledBackend):
     """Its plans have one "softmax" phase, over the whole vocabulary."""
 
-    stores_logs, gradient_mode = True, "row scale"
+    stored, gradient_mode = "logs", "row scale"
 
     def scratch(self, phase: Phase) -> Scratch:
         scratch = super().scratch(phase)

@@ -154,7 +154,7 @@ def fp8_dgrad(
             *chunk, in_bytes(exps, torch.float8_e4m3fn, GEMM.block_n), tile_pitch(exps),
             TmaDescriptor(narrowed, GEMM.block_m, FP8_DEPTH), in_strips(split_k.partials),
             split_k.splits, len(split_k.partials), classes, hidden, RUN_STEPS=FP8_RUN_STEPS,
-            num_warps=GEMM.num_warps, num_stages=GEMM.gradient_stages, **PDL,
+            num_warps=GEMM.num_warps, num_stages=GEMM.num_stages, **PDL,
         ),
         Launch(
             _add_large_input_terms,

@@ -167,7 +167,7 @@ def fp8_wgrad(
         TmaDescriptor(narrowed, GEMM.block_n, FP8_DEPTH), centring,
         TmaDescriptor(out, FP8_DEPTH, STRIP_BYTES // (FP8_DEPTH * out.itemsize)), smoothing,
         *out.shape, SMOOTHED=smoothing is not None, ADD=add,
-        num_warps=GEMM.num_warps, num_stages=GEMM.gradient_stages, **PDL,
+        num_warps=GEMM.num_warps, num_stages=GEMM.num_stages, **PDL,
     )  # fmt: skip
 
 

@@ -54,7 +54,7 @@ def _order_tokens(
     order: TokenOrder,
     first_token: tl.tensor,
     stop: tl.tensor,
-    vocab: tl.tensor,
+    vocab: "tl.tensor | None",
     mean: Mean,  # None unless SCALED
     SCALED: tl.constexpr,
     MEAN: tl.constexpr,
@@ -64,8 +64,13 @@ def _order_tokens(
     for start in range(0, token_count, BLOCK):
         offsets = start + tl.arange(0, BLOCK)
         tokens, present = first_token + offsets, offsets < token_count
-        labels = tl.load(criterion.target + tokens, mask=present, other=criterion.ignore_index)
-        counted = check_labels(labels, criterion, vocab).to(tl.int32)
+        counted = present.to(tl.int32)
+        if criterion.target is not None:
+            labels = tl.load(criterion.target + tokens, mask=present, other=criterion.ignore_index)
+            if vocab is None:
+                counted = (labels != criterion.ignore_index).to(tl.int32)
+            else:
+                counted = check_labels(labels, criterion, vocab).to(tl.int32)
         if temperatures is not None:
             temperature = tl.load(temperatures + tokens, mask=counted == 1, other=1.0)
             is_valid = (temperature > 0.0) & (temperature < INFINITY)
@@ -87,7 +92,7 @@ def order_tokens(
     temperatures: Array | None,  # only validated
     order: TokenOrder,
     tokens: TokenRange,
-    vocab: int,
+    vocab: int | None,  # None if the labels only say which tokens to ignore
     mean: Mean | None = None,
     is_mean: bool = False,
     most_counted: Dynamic = TOKENS,  # the kernel asserts that no more tokens count

@@ -5,17 +5,15 @@ GEMM, over the rows that it multiplied (see `grid_for`). Rows that do not count 
 cuBLAS reads them in dgrad and wgrad.
 """
 
-import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from flce.integers import ceil_div
-from flce.kernels.config import GEMM
+from flce.kernels.config import GEMM, Stored
 from flce.kernels.elementwise import (
-    LOWEST,
-    exp,
+    INFINITY,
     load_wide,
     store_narrow,
     tempered,
@@ -25,19 +23,23 @@ from flce.kernels.elementwise import (
 )
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.gather import ChunkRows
-from flce.kernels.gemm.logits_gemm import TileStatistics, exponentiate, tile_logs, tile_shift
-from flce.kernels.gemm.recompute_gemm import load_factors, tile_gradient
+from flce.kernels.gemm.logits_gemm import (
+    TileStatistics,
+    exponentiate,
+    final_logits,
+    tile_logs,
+    tile_shares,
+    tile_shift,
+)
+from flce.kernels.gemm.recompute_gemm import tile_gradient
 from flce.kernels.gemm.tiles import BLOCK_N, Exps, exps_at, tile_pitch
 from flce.kernels.interpreter import INTERPRETED
-from flce.kernels.rows.token_terms import smoothing_weights
 from flce.operands import Array, Criterion, Transform
 from flce.runtime.launch import Dynamic, Launch
 
 _ROWS, _WARPS = tl.constexpr(GEMM.block_m if INTERPRETED else 16), 4
 _TILE_RANGE = ["first_tile", "tiles"]  # these differ between the launches of one slice
 _SLICE = ["pitch", "first_class", "width"]
-# An E that is shifted by its tile's max is scaled by this, to use all of float16's range.
-_FP16_SCALE, _LOG_FP16_SCALE = tl.constexpr(2.0**15), tl.constexpr(math.log(2**15))
 
 
 class Tiles(NamedTuple):
@@ -86,15 +88,13 @@ def _exp_tiles(
     gathered: ChunkRows,
     statistics: TileStatistics,
     statistics_stride: tl.tensor,
-    rounding: "tl.tensor | None",
     first_class: tl.tensor,
     width: tl.tensor,
     transform: Transform,
     criterion: Criterion,
     STORES: tl.constexpr,
     SLOPED: tl.constexpr,
-    BY_MAX: tl.constexpr,
-    LOGS: tl.constexpr,
+    STORED: tl.constexpr,
 ) -> None:
     rows, j = _program_tile(first_tile, tiles)
     counted, classes = rows < live_rows(order, start, size), j * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -109,19 +109,16 @@ def _exp_tiles(
     )  # fmt: skip
     tl.store(statistics.peak + at, tile_max)
     tl.store(statistics.exp_sum + at, exp_sum)
-    if LOGS:
+    if STORED == "logs":
         logs = tile_logs(shifted, tile_max - tile_shift(tile_max, target_logit), exp_sum)
         store_narrow(_tile_of(out, pitch, j, rows), logs, counted[:, None])
     elif STORES:
         is_stored = counted[:, None] & (terms != 0.0)
-        if BY_MAX:
-            terms = exp(logits - tl.maximum(tile_max, LOWEST)[:, None]) * _FP16_SCALE
         if SLOPED:
             terms = through_softcap(terms, untempered(logits, transform, rows, True), transform)
         terms = tl.where(is_stored, terms, 0.0)
-        residual = store_narrow(_tile_of(out, pitch, j, rows), terms, True)
-        if rounding is not None:
-            tl.store(rounding + at, tl.sum(residual, 1))
+        stored = tile_shares(terms, exp_sum) if STORED == "shares" else terms
+        store_narrow(_tile_of(out, pitch, j, rows), stored, True)
         if statistics.capped_sum is not None:
             tl.store(statistics.capped_sum + at, tl.sum(terms, 1))
 
@@ -137,77 +134,68 @@ def exp_tiles(
     statistics: TileStatistics,
     out: Array | None,
     sloped: bool,
-    by_peak: bool,  # whether to shift each tile of E by its own max, for `rescale_tiles`
-    rounding: Array | None,  # (class tiles, rows), with `by_peak`: gets each tile's residual
-    logs: bool,
+    stored: Stored,
 ) -> Launch:
     """The epilogue of `logits_gemm`."""
     statistics = statistics.of_classes(classes)
     return Launch(
         _exp_tiles, *tiles, *chunk, products, products.stride(0),
         *((None, 0) if out is None else (Exps.of(out), tile_pitch(out))), gathered, statistics,
-        statistics.peak.stride(0), rounding, classes.start, len(classes),
+        statistics.tile_stride, classes.start, len(classes),
         gathered.transform(transform).of_classes(classes), criterion.of_classes(classes),
         STORES=out is not None, SLOPED=sloped and transform.softcap is not None,
-        BY_MAX=by_peak, LOGS=logs, num_warps=_WARPS,
+        STORED=stored, num_warps=_WARPS,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=[*_TILE_RANGE, *CHUNK_BOUNDS, "pitch", "width"])
-def _rescale_tiles(
+@triton.jit(do_not_specialize=[*_TILE_RANGE, *CHUNK_BOUNDS, "first_class", "width"])
+def _logit_tiles(
     first_tile: tl.tensor,
     tiles: tl.tensor,
     order: TokenOrder,
     start: tl.tensor,
     size: tl.tensor,
-    exps: Exps,
-    pitch: tl.tensor,
-    gathered: ChunkRows,
-    factors: tl.tensor,
-    maxes: tl.tensor,
-    rounding: "tl.tensor | None",
-    stride: tl.tensor,
+    source: tl.tensor,
+    source_stride: tl.tensor,
+    statistics: TileStatistics,
+    statistics_stride: tl.tensor,
+    first_class: tl.tensor,
     width: tl.tensor,
     transform: Transform,
-    criterion: Criterion,
+    TRANSFORMS: tl.constexpr,
 ) -> None:
     rows, j = _program_tile(first_tile, tiles)
     counted, classes = rows < live_rows(order, start, size), j * BLOCK_N + tl.arange(0, BLOCK_N)
-    at, elements = j.to(tl.int64) * stride + rows, _tile_of(exps, pitch, j, rows)
-    shift, log_total, p_coeff, _, target_grad, uniform = load_factors(factors, rows)
-    factor = p_coeff * exp(tl.load(maxes + at) - shift - (log_total + _LOG_FP16_SCALE))
-    target_logit = untempered(tl.load(gathered.target_logit + rows), transform, rows, True)
-    target_grad = through_softcap(target_grad, target_logit, transform)
-    is_target = classes[None, :] == tl.load(gathered.labels + rows)[:, None]
-    gradient = load_wide(elements, counted[:, None]) * factor[:, None]
-    gradient = tl.where(is_target, target_grad[:, None], gradient)
-    if criterion.smoothing is not None:
-        weights = tl.where(classes < width, 1.0, 0.0)
-        if criterion.smoothing_weight is not None:
-            weights = smoothing_weights(classes, criterion, width)
-        gradient -= uniform[:, None] * weights[None, :]
-    residual = store_narrow(elements, gradient, counted[:, None])
-    if rounding is not None:
-        tl.store(rounding + at, tl.load(rounding + at) * factor + tl.sum(residual, 1))
+    logits = _load_logits(source, source_stride, rows, counted, j)
+    logits = final_logits(logits, rows, classes, width, transform, True)
+    if TRANSFORMS or (j + 1) * BLOCK_N > width:
+        tl.debug_barrier()  # threads that share an element must all read it first
+        tl.store(source + rows[:, None] * source_stride + classes[None, :], logits)
+    if statistics.peak is not None:
+        at, no_target = j.to(tl.int64) * statistics_stride + rows, tl.zeros(rows.shape, tl.float32)
+        tile_max, _, _, _, exp_sum = exponentiate(
+            logits, None, j, at, no_target - INFINITY, None, statistics, first_class, width, None,
+            False, 1,
+        )  # fmt: skip
+        tl.store(statistics.peak + at, tile_max)
+        tl.store(statistics.exp_sum + at, exp_sum)
 
 
-def rescale_tiles(
+def logit_tiles(
     tiles: Tiles,
     chunk: Chunk,
     gathered: ChunkRows,
-    factors: Array,  # from `row_factors`
-    peaks: Array,
-    classes: range,  # starts at class 0
+    products: Array,  # of the whole slice; they become its logits
+    classes: range,
     transform: Transform,
-    criterion: Criterion,  # no smoothing with a softcap, since its slope is already in E
-    exps: Array,
-    rounding: Array | None,
+    statistics: TileStatistics,
 ) -> Launch:
-    """Turn an E whose tiles are shifted by their own max into the logit gradient."""
+    """The epilogue of a `logits_gemm` that stores "logits"."""
+    transform = gathered.transform(transform).of_classes(classes)
     return Launch(
-        _rescale_tiles, *tiles, *chunk, Exps.of(exps), tile_pitch(exps), gathered, factors,
-        peaks, rounding, peaks.stride(0), len(classes), gathered.transform(transform), criterion,
-        num_warps=_WARPS,
+        _logit_tiles, *tiles, *chunk, products, products.stride(0), statistics.of_classes(classes),
+        statistics.tile_stride, classes.start, len(classes), transform,
+        TRANSFORMS=any(x is not None for x in transform), num_warps=_WARPS,
     )  # fmt: skip
 
 

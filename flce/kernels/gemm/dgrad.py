@@ -106,5 +106,5 @@ def dgrad(
         *chunk, *stacked(gradient, GEMM.block_n, GEMM.block_k),
         TmaDescriptor(weight, GEMM.block_k, GEMM.block_m),
         in_strips(split_k.partials), split_k.splits, split_k.partials.shape[0], *weight.shape,
-        ADD=add, num_warps=GEMM.num_warps, num_stages=GEMM.gradient_stages, **PDL,
+        ADD=add, num_warps=GEMM.num_warps, num_stages=GEMM.num_stages, **PDL,
     )  # fmt: skip

@@ -8,17 +8,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flce.integers import ceil_div
-from flce.kernels.elementwise import load_wide, store_narrow
+from flce.integers import ceil_div, next_power_of_two
+from flce.kernels.elementwise import INFINITY, load_wide, store_narrow
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows, present_rows
 from flce.kernels.gemm.dgrad import SplitK, split_count
 from flce.kernels.gemm.tiles import BLOCK_N
 from flce.kernels.interpreter import INTERPRETED, await_predecessor
-from flce.operands import Array
+from flce.operands import SAMPLED_ROWS, Array
 from flce.runtime.launch import PDL, Launch, strides_of
 
 _BLOCK_ROWS = 64 if INTERPRETED else 8
 _BLOCK_COLUMNS = 256
+_TYPICAL_COLUMNS = 256 if INTERPRETED else 32
 _RESIDUAL_TILES = tl.constexpr(32)
 
 
@@ -125,4 +126,36 @@ def finish_dgrad(
         *chunk, split_k, rounding, *layout, out, scales, hidden,
         SCALED=scales is not None, ZEROES_IGNORED=zeroes_ignored, BLOCK_ROWS=_BLOCK_ROWS,
         BLOCK_COLUMNS=_BLOCK_COLUMNS, **PDL,
+    )  # fmt: skip
+
+
+@triton.jit
+def _typical_row(
+    weight: tl.tensor,
+    row_stride: tl.tensor,
+    column_step: tl.tensor,
+    count: tl.tensor,
+    hidden: tl.tensor,
+    out: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    await_predecessor()
+    rows = tl.arange(0, ROWS).to(tl.int64)[:, None]
+    columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    at, sampled = weight + rows * row_stride + columns[None, :] * column_step, rows < count
+    values = tl.where(sampled, load_wide(at, sampled & (columns < hidden)[None, :]), INFINITY)
+    below = tl.sum((values[None, :, :] < values[:, None, :]).to(tl.int32), 1)
+    median = tl.max(tl.where(below <= count // 2, values, -INFINITY), 0)
+    tl.store(out + columns, median, mask=columns < hidden)
+
+
+def typical_row(weight: Array, out: Array) -> Launch:
+    """Write the row of W for a `Rounding` without targets. See `SAMPLED_ROWS`."""
+    (classes, hidden), (row_stride, column_step) = weight.shape, strides_of(weight)
+    step = ceil_div(classes, SAMPLED_ROWS)
+    return Launch(
+        _typical_row, (ceil_div(hidden, _TYPICAL_COLUMNS),),
+        weight, step * row_stride, column_step, ceil_div(classes, step), hidden, out,
+        ROWS=next_power_of_two(SAMPLED_ROWS), COLUMNS=_TYPICAL_COLUMNS, **PDL,
     )  # fmt: skip

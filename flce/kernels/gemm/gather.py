@@ -1,6 +1,7 @@
 """Gather a chunk's counted rows of X into a dense buffer, and compute their target logits.
 
-The GEMMs read that buffer by TMA, and the logits GEMM shifts each row by its target logit.
+The GEMMs read that buffer by TMA, and the logits GEMM shifts each row by its target logit. Without
+targets that logit is -inf, so that each tile is shifted by its own max.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import triton.language as tl
 
 from flce.integers import round_up
 from flce.kernels.config import GEMM
-from flce.kernels.elementwise import load_wide, tempered, transform_logits
+from flce.kernels.elementwise import INFINITY, load_wide, tempered, transform_logits
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.tiles import BLOCK_M
 from flce.kernels.interpreter import INTERPRETED, await_predecessor, narrow, widen
@@ -45,7 +46,7 @@ def _gather_rows(
     weight_stride: tl.tensor,
     weight_step: tl.tensor,
     hidden: tl.tensor,
-    target: tl.tensor,
+    target: "tl.tensor | None",
     first_class: tl.tensor,
     classes: tl.tensor,
     transform: Transform,
@@ -63,7 +64,9 @@ def _gather_rows(
         rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
         counted = rows < live
         tokens = tl.load(order.tokens + start + rows, mask=counted, other=0)
-        labels = tl.load(target + tokens, mask=counted, other=0) - first_class
+        labels = tl.full(rows.shape, -1, tl.int64)
+        if target is not None:
+            labels = tl.load(target + tokens, mask=counted, other=0) - first_class
         in_shard = counted & (labels >= 0) & (labels < classes)
         acc = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
         for first in range(0, hidden, BLOCK_COLUMNS):
@@ -83,14 +86,15 @@ def _gather_rows(
             tl.store(out.temperatures + rows, temperature)
         if transform.softcap is not None:  # make a NaN, or the softcap would hide an infinite input
             target_logit += raw_logit * 0.0
-        tl.store(out.target_logit + rows, tl.where(in_shard, target_logit, 0.0))
+        elsewhere = 0.0 if target is not None else raw_logit - INFINITY  # NaN unless X is finite
+        tl.store(out.target_logit + rows, tl.where(in_shard, target_logit, elsewhere))
         tl.store(out.labels + rows, tl.where(in_shard, labels, -1))
 
 
 def gather_rows(
     chunk: Chunk,
     head: Head,
-    target: Array,
+    target: Array | None,
     first_class: int,  # the class of the weight's first row
     transform: Transform,
     out: ChunkRows,

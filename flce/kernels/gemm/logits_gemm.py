@@ -2,7 +2,7 @@
 
 A row's shift is its target logit, which is known in advance, so tiles need no shared running max.
 Only a tile that would come near overflow shifts by its own max, and `finish_rows` then rescales
-the row. The target's element of E is left at 0. For sampling, it stores `tile_logs` instead.
+the row. The target's element of E is left at 0. `Stored` lists what it can store instead.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flce.kernels.config import GEMM, logits_group_m, tiles_of
+from flce.kernels.config import GEMM, Stored, logits_group_m, tiles_of
 from flce.kernels.elementwise import (
     INFINITY,
     LOG2_E,
@@ -20,12 +20,21 @@ from flce.kernels.elementwise import (
     tempered,
     through_softcap,
     transform_logits,
+    transform_stored_logits,
     untempered,
 )
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.gather import ChunkRows
-from flce.kernels.gemm.tiles import BLOCK_M, BLOCK_N, halves, logit_tile, stacked, tile_at
-from flce.kernels.interpreter import INTERPRETED, await_predecessor, fast_log, narrow
+from flce.kernels.gemm.tiles import (
+    BLOCK_M,
+    BLOCK_N,
+    halves,
+    logit_tile,
+    stacked_strips,
+    store_in_strips,
+    tile_at,
+)
+from flce.kernels.interpreter import INTERPRETED, await_predecessor, fast_log
 from flce.kernels.rows.token_terms import smoothing_weights
 from flce.operands import Array, Criterion, Transform
 from flce.runtime.launch import PDL, Launch, TmaDescriptor
@@ -33,7 +42,8 @@ from flce.runtime.launch import PDL, Launch, TmaDescriptor
 # exp(32) = 2^46 leaves most of the exponent range to the sums and scales that follow.
 _HEADROOM = tl.constexpr(32.0)
 # In the accumulator, a thread holds the same two columns of every group of this many.
-_GROUP = tl.constexpr(BLOCK_N.value // 2 if INTERPRETED else 8)
+THREAD_GROUP = tl.constexpr(BLOCK_N.value // 2 if INTERPRETED else 8)
+FLOAT16_SCALE = tl.constexpr(2.0**15)  # lifts numbers up to 1 to the top of float16's range
 
 
 class TileStatistics(NamedTuple):
@@ -46,6 +56,14 @@ class TileStatistics(NamedTuple):
     moment: Array | None  # sum(E * log(E)), for the entropy
     shift: Array | None  # only a shard stores it; `tile_shift` computes a tile's
     capped_sum: Array | None  # sum(E * the softcap's slope), for dX
+
+    @classmethod
+    def none(cls) -> "TileStatistics":
+        return cls._make([None] * len(cls._fields))
+
+    @property
+    def tile_stride(self) -> int:
+        return 0 if self.peak is None else self.peak.stride(0)
 
     def of_classes(self, classes: range) -> "TileStatistics":
         tiles = tiles_of(classes)
@@ -80,6 +98,17 @@ def tile_logs(shifted: tl.tensor, top: tl.tensor, exp_sum: tl.tensor) -> tl.tens
 
 
 @triton.jit
+def share_scale(exp_sum: tl.tensor) -> tl.tensor:
+    return 1.0 / tl.maximum(exp_sum, 1e-30) * FLOAT16_SCALE
+
+
+@triton.jit
+def tile_shares(terms: tl.tensor, exp_sum: tl.tensor) -> tl.tensor:
+    """No shift that is known in advance keeps a whole row of E within float16's range."""
+    return terms * share_scale(exp_sum)[:, None]
+
+
+@triton.jit
 def _targets(gathered: ChunkRows, row_tile: tl.tensor) -> tl.tuple:
     rows = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)
     return tl.load(gathered.target_logit + rows), tl.load(gathered.labels + rows)
@@ -100,9 +129,9 @@ def _fetch_tile(
 
 
 @triton.jit
-def _argmax(logits: tl.tensor, tile_max: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
-    groups = logits.reshape(logits.shape[0], BLOCK_N // GROUP, GROUP)
-    starts = GROUP * tl.arange(0, BLOCK_N // GROUP)[None, :, None]
+def tile_argmax(logits: tl.tensor, tile_max: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    groups = logits.reshape(logits.shape[0], logits.shape[1] // GROUP, GROUP)
+    starts = GROUP * tl.arange(0, logits.shape[1] // GROUP)[None, :, None]
     first = tl.min(tl.where(groups == tile_max[:, None, None], starts, BLOCK_N), 1)
     return tl.min(first + tl.arange(0, GROUP)[None, :], 1)
 
@@ -118,13 +147,19 @@ def _fma_by_groups(sums: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def tile_moment(terms: tl.tensor, shifted: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    sums = tl.zeros((terms.shape[0], GROUP if GROUP > 1 else terms.shape[1]), tl.float32)
+    return tl.sum(_fma_by_groups(sums, terms, finite_exponent(shifted)), 1)
+
+
+@triton.jit
 def exponentiate(
     logits: tl.tensor,  # the j-th class tile, after `transform_logits`
     factors: "tl.tensor | None",  # a positive scale for each row, not yet applied to the logits
     j: tl.tensor,
     at: tl.tensor,  # the rows' offsets in `statistics`
     target_logit: tl.tensor,
-    labels: tl.tensor,
+    labels: "tl.tensor | None",
     statistics: TileStatistics,
     first_class: tl.tensor,
     vocab: tl.tensor,
@@ -153,20 +188,34 @@ def exponentiate(
         logits = tl.where(valid, logits, -INFINITY)
     tile_max = tl.max(logits, 1)
     if statistics.argmax is not None:
-        tl.store(
-            statistics.argmax + at, first_class + j * BLOCK_N + _argmax(logits, tile_max, GROUP)
-        )
+        argmax = tile_argmax(logits, tile_max, GROUP)
+        tl.store(statistics.argmax + at, first_class + j * BLOCK_N + argmax)
     if factors is not None:
         tile_max, logits = tile_max * factors, logits * factors[:, None]
     shift = tile_shift(tile_max, target_logit)[:, None]
     shifted = logits - shift
-    is_target = starts == (labels - (first_class + j * BLOCK_N))[:, None] - in_group
-    terms = tl.where(is_target, 0.0, exp(shifted))
+    terms = exp(shifted)
+    if labels is not None:
+        is_target = starts == (labels - (first_class + j * BLOCK_N))[:, None] - in_group
+        terms = tl.where(is_target, 0.0, terms)
     if statistics.moment is not None:
-        sums = tl.zeros((terms.shape[0], GROUP if GROUP > 1 else BLOCK_N), tl.float32)
-        sums = _fma_by_groups(sums, terms, finite_exponent(shifted))
-        tl.store(statistics.moment + at, tl.sum(sums, 1))
+        tl.store(statistics.moment + at, tile_moment(terms, shifted, GROUP))
     return tile_max, shift, shifted, terms, tl.sum(terms, 1)
+
+
+@triton.jit
+def final_logits(
+    logits: tl.tensor,
+    rows: tl.tensor,
+    classes: tl.tensor,
+    vocab: tl.tensor,
+    transform: Transform,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:
+    """Return what the softmax takes. Columns past the last class get -inf."""
+    logits = transform_stored_logits(logits, classes, classes < vocab, transform)
+    logits = tempered(logits, transform, rows, True)
+    return tl.where((classes < vocab)[None, :], logits, -INFINITY) if RAGGED else logits
 
 
 @triton.jit
@@ -185,31 +234,47 @@ def _finish_tile(
     transform: Transform,
     criterion: Criterion,
     SLOPED: tl.constexpr,
-    LOGS: tl.constexpr,
+    STORED: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> None:
     rows, columns = i * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
     classes, at = j * BLOCK_N + columns, tl.cast(j, tl.int64) * statistics_stride + rows
-    logits = transform_logits(logits, classes, classes < vocab, transform)
-    factors = None
-    if transform.temperatures is not None:
-        factors = tempered(tl.full((BLOCK_M,), 1.0, tl.float32), transform, rows, True)
-    tile_max, shift, shifted, terms, exp_sum = exponentiate(
-        logits, factors, j, at, target_logit, labels, statistics, first_class, vocab, criterion,
-        RAGGED, 1 if statistics.argmax is None else _GROUP,
-    )  # fmt: skip
-    if out is not None and not LOGS:
-        if SLOPED:  # recover the logits from E, since keeping them live would spill registers
-            logits = untempered(shift + finite_exponent(fast_log(terms)), transform, rows, True)
-            terms = through_softcap(terms, logits, transform)
-        out.store([j * pitch + i * BLOCK_M, 0], narrow(terms, out.dtype))
-        if statistics.capped_sum is not None:
-            tl.store(statistics.capped_sum + at, tl.sum(terms, 1))
-    tl.store(statistics.peak + at, tile_max)
-    tl.store(statistics.exp_sum + at, exp_sum)
-    if out is not None and LOGS:  # before the statistics, this would spill registers
-        logs = tile_logs(shifted, tile_max - tile_shift(tile_max, target_logit), exp_sum)
-        out.store([j * pitch + i * BLOCK_M, 0], narrow(logs, out.dtype))
+    GROUP: tl.constexpr = 1 if statistics.argmax is None else THREAD_GROUP
+    row = j * pitch + i * BLOCK_M
+    if STORED == "logits":
+        logits = final_logits(logits, rows, classes, vocab, transform, RAGGED)
+        left, right = halves(logits)
+        store_in_strips(out, row, 0, left)
+        if statistics.peak is not None:  # meanwhile the left half leaves shared memory
+            tile_max, _, _, _, exp_sum = exponentiate(
+                logits, None, j, at, target_logit, None, statistics, first_class, vocab, criterion,
+                False, GROUP,
+            )  # fmt: skip
+            tl.store(statistics.peak + at, tile_max)
+            tl.store(statistics.exp_sum + at, exp_sum)
+        store_in_strips(out, row, BLOCK_N // 2, right)
+    else:
+        logits = transform_logits(logits, classes, classes < vocab, transform)
+        factors = None
+        if transform.temperatures is not None:
+            factors = tempered(tl.full((BLOCK_M,), 1.0, tl.float32), transform, rows, True)
+        tile_max, shift, shifted, terms, exp_sum = exponentiate(
+            logits, factors, j, at, target_logit, labels, statistics, first_class, vocab, criterion,
+            RAGGED, GROUP,
+        )  # fmt: skip
+        tl.store(statistics.peak + at, tile_max)  # other orders of these stores spill registers
+        if out is not None:
+            if STORED == "logs":
+                terms = tile_logs(shifted, tile_max - tile_shift(tile_max, target_logit), exp_sum)
+            elif SLOPED:  # recover the logits from E, since keeping them live would spill too
+                logits = untempered(shift + finite_exponent(fast_log(terms)), transform, rows, True)
+                terms = through_softcap(terms, logits, transform)
+            if statistics.capped_sum is not None:
+                tl.store(statistics.capped_sum + at, tl.sum(terms, 1))
+            if STORED == "shares":
+                terms = tile_shares(terms, exp_sum)
+            store_in_strips(out, row, 0, terms)
+        tl.store(statistics.exp_sum + at, exp_sum)
 
 
 @triton.jit(do_not_specialize=[*CHUNK_BOUNDS, "pitch", "first_class"])
@@ -230,7 +295,7 @@ def _logits_gemm(
     transform: Transform,
     criterion: Criterion,
     SLOPED: tl.constexpr,
-    LOGS: tl.constexpr,
+    STORED: tl.constexpr,
     RAGGED: tl.constexpr,
     GROUP_M: tl.constexpr,
 ) -> None:
@@ -239,10 +304,11 @@ def _logits_gemm(
     programs, first = tl.num_programs(0), tl.program_id(0)
     if RAGGED:  # only the last column of tiles pays for a mask
         for i in range(first, row_tiles, programs):
-            logits = logit_tile(inputs, weight, i * BLOCK_M, class_tiles * BLOCK_N, hidden)
+            j = class_tiles + i // row_tiles  # with a constant, the hoisted mask would spill
+            logits = logit_tile(inputs, weight, i * BLOCK_M, j * BLOCK_N, hidden)
             _finish_tile(
-                logits, i, class_tiles, *_targets(gathered, i), out, pitch, statistics,
-                statistics_stride, first_class, vocab, transform, criterion, SLOPED, LOGS, True,
+                logits, i, j, *_targets(gathered, i), out, pitch, statistics,
+                statistics_stride, first_class, vocab, transform, criterion, SLOPED, STORED, True,
             )  # fmt: skip
         first = (first + programs - row_tiles % programs) % programs  # continue the round-robin
     tiles, epilogue_tile = row_tiles * class_tiles, first
@@ -256,7 +322,7 @@ def _logits_gemm(
             logits = logit_tile(inputs, weight, row_tile * BLOCK_M, class_tile * BLOCK_N, hidden)
             _finish_tile(
                 logits, i, j, target_logit, labels, out, pitch, statistics, statistics_stride,
-                first_class, vocab, transform, criterion, SLOPED, LOGS, False,
+                first_class, vocab, transform, criterion, SLOPED, STORED, False,
             )  # fmt: skip
             epilogue_tile += programs  # a separate counter lets Triton flatten the loops
             i, j, target_logit, labels = _fetch_tile(
@@ -274,20 +340,20 @@ def logits_gemm(
     statistics: TileStatistics,  # of the whole head
     out: Array | None,  # E of these classes; None stores nothing
     sloped: bool,  # whether to multiply E by the softcap's slope, if there is a softcap
-    logs: bool,  # whether to store `tile_logs` in place of E
+    stored: Stored,
     sms: int,
 ) -> Launch:
     weight, statistics = head_weight[classes.start : classes.stop], statistics.of_classes(classes)
     transform = gathered.transform(transform).of_classes(classes)
     criterion = criterion.of_classes(classes)
+    is_sloped = sloped and out is not None and transform.softcap is not None
     return Launch(
         _logits_gemm, (sms,),
         *chunk, TmaDescriptor(gathered.inputs, GEMM.block_m, GEMM.block_k),
         TmaDescriptor(weight, GEMM.block_n, GEMM.block_k),
-        *((None, 0) if out is None else stacked(out, GEMM.block_m, GEMM.block_n)),
-        gathered, statistics, statistics.peak.stride(0), classes.start, *weight.shape, transform,
-        criterion, SLOPED=sloped and out is not None and transform.softcap is not None,
-        LOGS=logs, RAGGED=len(classes) % GEMM.block_n != 0,
+        *((None, 0) if out is None else stacked_strips(out)),
+        gathered, statistics, statistics.tile_stride, classes.start, *weight.shape, transform,
+        criterion, SLOPED=is_sloped, STORED=stored, RAGGED=len(classes) % GEMM.block_n != 0,
         GROUP_M=logits_group_m(weight.shape[1]), num_warps=GEMM.num_warps,
-        num_stages=GEMM.logits_stages, **PDL,
+        num_stages=GEMM.num_stages, **PDL,
     )  # fmt: skip

@@ -8,11 +8,18 @@ import triton.language as tl
 
 from flce.integers import ceil_div
 from flce.kernels.config import GEMM, RECOMPUTE_GROUP_M
-from flce.kernels.elementwise import INFINITY, tempered, transform_logits
+from flce.kernels.elementwise import INFINITY, tempered, transform_logits, without_underflow
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
 from flce.kernels.gemm.gather import ChunkRows
-from flce.kernels.gemm.tiles import BLOCK_M, BLOCK_N, logit_tile, stacked, tile_at
-from flce.kernels.interpreter import await_predecessor, narrow, split_bfloat16
+from flce.kernels.gemm.tiles import (
+    BLOCK_M,
+    BLOCK_N,
+    logit_tile,
+    stacked_strips,
+    store_in_strips,
+    tile_at,
+)
+from flce.kernels.interpreter import await_predecessor, split_bfloat16, split_float16
 from flce.kernels.rows.token_terms import gradient_factors, logit_gradient
 from flce.operands import Array, Criterion, Transform
 from flce.runtime.launch import PDL, Launch, TmaDescriptor, token_stride
@@ -147,12 +154,16 @@ def _recompute_gemm(
             logits, rows, classes, labels, factors, vocab, transform, criterion
         )
         if rounding is None:
-            out.store([j * pitch + i * BLOCK_M, 0], narrow(gradient, out.dtype))
+            store_in_strips(out, j * pitch + i * BLOCK_M, 0, gradient)
         else:
             if RAGGED:
                 gradient = tl.where((classes < first_class + width)[None, :], gradient, 0.0)
-            stored, residuals = split_bfloat16(gradient)
-            out.store([j * pitch + i * BLOCK_M, 0], stored)
+            if out.dtype == tl.float16:
+                stored, residuals = split_float16(gradient)
+                residuals = without_underflow(residuals)
+            else:
+                stored, residuals = split_bfloat16(gradient)
+            store_in_strips(out, j * pitch + i * BLOCK_M, 0, stored)
             residual = tl.sum(residuals, 1)
             # One program owns each sum in a launch, so the atomic add is deterministic.
             tl.atomic_add(rounding + j * rounding_stride + rows, residual, sem="relaxed")
@@ -175,8 +186,8 @@ def recompute_gemm(
         _recompute_gemm, (sms,),
         *chunk, TmaDescriptor(gathered.inputs, GEMM.block_m, GEMM.block_k),
         TmaDescriptor(weight, GEMM.block_n, GEMM.block_k),
-        *stacked(out, GEMM.block_m, GEMM.block_n),
+        *stacked_strips(out),
         gathered.labels, factors, rounding, len(factors), classes.start, len(classes), vocab,
         hidden, gathered.transform(transform), criterion, RAGGED=vocab % GEMM.block_n != 0,
-        GROUP_M=RECOMPUTE_GROUP_M, num_warps=GEMM.num_warps, num_stages=GEMM.logits_stages, **PDL,
+        GROUP_M=RECOMPUTE_GROUP_M, num_warps=GEMM.num_warps, num_stages=GEMM.num_stages, **PDL,
     )  # fmt: skip

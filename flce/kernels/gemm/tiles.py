@@ -27,8 +27,14 @@ def stacked(exps: Array, rows: int, columns: int) -> tuple[TmaDescriptor, int]:
     Also return how many of its rows lie between one class tile and the next.
     """
     tiles, height, _ = exps.shape
-    tall = exps.recast(exps.dtype, ((tiles - 1) * tile_pitch(exps) + height, GEMM.block_n))
-    return TmaDescriptor(tall, rows, columns), tile_pitch(exps)
+    pitch = exps.stride(0) // exps.stride(1)
+    tall = exps.recast(exps.dtype, ((tiles - 1) * pitch + height, GEMM.block_n), exps.strides[1:])
+    return TmaDescriptor(tall, rows, columns), pitch
+
+
+def stacked_strips(exps: Array) -> tuple[TmaDescriptor, int]:
+    """Describe an E that `store_in_strips` writes, in subtiles that fit in shared memory."""
+    return stacked(exps, GEMM.block_m, STRIP_BYTES // (GEMM.block_m * exps.itemsize))
 
 
 def tile_pitch(exps: Array) -> int:
@@ -97,6 +103,21 @@ def logit_tile(
 def halves(tile: tl.tensor) -> tl.tuple:
     """Split a tile into its left and right columns. For an accumulator, this moves no data."""
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def store_in_strips(
+    out: tl.tensor_descriptor, row: tl.tensor, column: tl.tensor, tile: tl.tensor
+) -> None:
+    WIDTH: tl.constexpr = tile.shape[1]
+    if out.block_shape[1] < WIDTH:
+        left, right = halves(tile)
+        store_in_strips(out, row, column, left)
+        store_in_strips(out, row, column + WIDTH // 2, right)
+    elif tile.dtype == out.dtype:
+        out.store([row, column], tile)
+    else:
+        out.store([row, column], narrow(tile, out.dtype))
 
 
 @triton.jit

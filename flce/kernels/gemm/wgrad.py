@@ -39,6 +39,7 @@ def _wgrad(
     inputs: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
     smoothing: SmoothingTerm,  # None unless SMOOTHED
+    factor: "tl.tensor | None",
     classes: tl.tensor,
     hidden: tl.tensor,
     SMOOTHED: tl.constexpr,
@@ -50,6 +51,8 @@ def _wgrad(
     tiles, programs = hidden_tiles * class_tiles, tl.num_programs(0)
     if ADD:
         tiles = tl.where(steps > 0, tiles, 0)
+    if factor is not None:
+        factor = tl.load(factor)
     epilogue_tile = tl.program_id(0) - programs
     for tile in tl.range(tl.program_id(0), tiles, programs, flatten=True):
         i, j = hidden_tile_at(tile, hidden_tiles, class_tiles)
@@ -66,6 +69,8 @@ def _wgrad(
             if smoothing.weights is not None:
                 term *= load_wide(smoothing.weights + columns, columns < classes)[None, :]
             acc -= term
+        if factor is not None:
+            acc *= factor
         write_transposed(out, j * BLOCK_N, i * BLOCK_M, acc, ADD)
 
 
@@ -76,12 +81,13 @@ def wgrad(
     out: Array,  # (classes, H)
     add: bool,
     smoothing: SmoothingTerm | None,
+    factor: Array | None,  # a scalar that multiplies the chunk's part
     sms: int,
 ) -> Launch:
     return Launch(
         _wgrad, (sms,),
         *chunk, *stacked(gradient, GEMM.block_k, GEMM.block_n),
         TmaDescriptor(inputs, GEMM.block_k, GEMM.block_m),
-        in_strips(out), smoothing, *out.shape, SMOOTHED=smoothing is not None,
-        ADD=add, num_warps=GEMM.num_warps, num_stages=GEMM.gradient_stages, **PDL,
+        in_strips(out), smoothing, factor, *out.shape, SMOOTHED=smoothing is not None,
+        ADD=add, num_warps=GEMM.num_warps, num_stages=GEMM.num_stages, **PDL,
     )  # fmt: skip

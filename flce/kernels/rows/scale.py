@@ -15,14 +15,14 @@ from flce.runtime.passes import PassPlan, Run
 from flce.runtime.workspace import Buffer
 
 _BLOCK = tl.constexpr(4096)
-_PROGRAMS_AN_SM = 8
+PROGRAMS_AN_SM = 8
 
 # A gradient's size, its dtype in forward, and its final dtype. The size of dX is per token.
 Precomputed = tuple[int, torch.dtype, torch.dtype] | None
 
 
 @triton.jit
-def _scale_one(values: tl.tensor, out: tl.tensor, size: tl.tensor, factor: tl.tensor) -> None:
+def scale_one(values: tl.tensor, out: tl.tensor, size: tl.tensor, factor: tl.tensor) -> None:
     # grad_output is usually 1, and then scaling in place has nothing to do.
     if (factor != 1.0) | (values.dtype != out.dtype):
         for block in range(tl.program_id(0), size // _BLOCK, tl.num_programs(0)):
@@ -45,14 +45,11 @@ def _scale(
     bias_size: tl.int64,
 ) -> None:
     factor = tl.load(grad_output)
-    if unit is not None:
-        factor *= tl.load(unit)
-    if source.input is not None:
-        _scale_one(source.input, out.input, input_size, factor)
-    if source.weight is not None:
-        _scale_one(source.weight, out.weight, weight_size, factor)
-    if source.bias is not None:
-        _scale_one(source.bias, out.bias, bias_size, factor)
+    sizes = (input_size, weight_size, bias_size)
+    for at in tl.static_range(3):
+        if source[at] is not None:
+            own = factor if unit is None else factor * tl.load(unit + at)
+            scale_one(source[at], out[at], sizes[at], own)
 
 
 def scaling(gradients: tuple[Precomputed, ...], has_unit: bool, sms: int) -> Launch:
@@ -67,7 +64,7 @@ def scaling(gradients: tuple[Precomputed, ...], has_unit: bool, sms: int) -> Lau
 
     width, *sizes = (each[0] if each else 0 for each in gradients)
     grad_output = Buffer(torch.float32, owner="grad_output")
-    unit = Buffer(torch.float32, owner="unit") if has_unit else None
+    unit = Buffer(torch.float32, (3,), owner="unit") if has_unit else None
     return Launch(
         _scale, Dynamic(_grid, (width, max(sizes), sms)), buffers("", 1),
         buffers("scaled " * has_unit, 2), grad_output, unit, Dynamic(_elements, (width,)), *sizes,
@@ -81,7 +78,7 @@ def _elements(run: Run, width: int) -> int:
 
 def _grid(run: Run, width: int, others: int, sms: int) -> tuple[int, int, int]:
     blocks = ceil_div(max(1, run.tokens * width, others), _BLOCK.value)
-    return min(blocks, _PROGRAMS_AN_SM * sms), 1, 1
+    return min(blocks, PROGRAMS_AN_SM * sms), 1, 1
 
 
 def scaling_after(plan: PassPlan) -> list[Launch]:

@@ -34,7 +34,7 @@ def check_labels(labels: tl.tensor, criterion: Criterion, vocab: tl.tensor) -> t
 
 
 @triton.jit
-def _mean_smoothing_weight(criterion: Criterion) -> tl.tensor:
+def mean_smoothing_weight(criterion: Criterion) -> tl.tensor:
     if criterion.mean_smoothing_weight is not None:
         return tl.load(criterion.mean_smoothing_weight)
     else:
@@ -74,7 +74,7 @@ def _token_loss(
     loss = coeff * nll
     if criterion.smoothing is not None:
         loss = tl.where(coeff == 0.0, 0.0, loss)  # under a smoothing of 1 the target may be masked
-        loss += criterion.smoothing * (_mean_smoothing_weight(criterion) * lse - mean_logit)
+        loss += criterion.smoothing * (mean_smoothing_weight(criterion) * lse - mean_logit)
     if criterion.z_loss is not None:
         loss += criterion.z_loss * lse * lse
     return _times_token_weight(loss, tokens, counted, criterion)
@@ -140,7 +140,7 @@ def gradient_terms(
     """Return `nll_coeff` and `lse_coeff`: the loss's derivatives in the nll and in the lse."""
     lse_coeff = tl.zeros(lse.shape, tl.float32)
     if criterion.smoothing is not None:
-        lse_coeff += criterion.smoothing * _mean_smoothing_weight(criterion)
+        lse_coeff += criterion.smoothing * mean_smoothing_weight(criterion)
     if criterion.z_loss is not None:
         lse_coeff += 2.0 * criterion.z_loss * lse
     return _nll_coeff(labels, counted, criterion), lse_coeff

@@ -15,7 +15,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 sys.path.insert(0, str(Path(__file__).parents[2] / "perf"))
 
 from static_gate import absent_gpu
-from static_gate.compiled import resources
+from static_gate.compiled import resources, waits_for_each_product
 
 import flce
 
@@ -50,6 +50,8 @@ def usual_losses(tokens, shift):
     yield flce.jsd(logits, logits, target)
     yield flce.linear_jsd(*head, *head, target, chunk_size=128)
     yield flce.linear_jsd(*head, *head, target, chunk_size=128, cross_entropy_weight=0.5, divisor=9)
+    yield flce.linear_jsd(*head, *head, target, chunk_size=128, beta=1, token_weights=weights)
+    yield flce.linear_topk(*head, 5, chunk_size=128).logprobs
 
 
 def weighted(scores):
@@ -93,6 +95,7 @@ def rare_losses():
     yield linear(100, label_smoothing=0.1, **options).loss
     yield linear(100, torch.float16, softcap=30.0, label_smoothing=0.1, **options).loss
     yield linear(100, torch.float16)
+    yield linear(100, torch.float16, backend="cublas")
     yield linear(100, torch.float32, max_counted=50)
     yield linear(3000, max_scratch="least", softcap=30.0, **options).loss
     logits, head = leaf(100, VOCAB), (leaf(100, HIDDEN), leaf(VOCAB, HIDDEN))
@@ -121,6 +124,12 @@ def rare_products():
     capped = dict(softcap=30.0, temperature=vector(100), entropy=True)
     yield flce.linear_objective(*head, labels(100), weighted, **capped)[0]
     yield weighted(flce.linear_logprobs(*head, labels(300).view(100, 3), **capped))
+    yield linear(100, torch.float16, softcap=30.0, recompute=True, **options).loss
+    sides = dict(student_bias=leaf(VOCAB), student_softcap=30.0, teacher_bias=leaf(VOCAB))
+    for beta in (0, 0.5):
+        yield flce.linear_jsd(*head, *head, beta=beta, return_stats=True, **sides).loss
+    yield flce.linear_topk(*head, 1024, softcap=30.0, temperature=vector(100)).logprobs
+    yield flce.linear_jsd(*head, *head, backend="cublas")
     wide = (leaf(8192, 4096), leaf(VOCAB, 4096), labels(8192))
     smoothed = dict(label_smoothing=0.1, weight=vector(VOCAB), accum_dtype=torch.float32)
     yield flce.linear_cross_entropy(*wide, grad_precision="fp8", **smoothed)
@@ -167,4 +176,8 @@ def compile_all(architecture):
 
 if __name__ == "__main__":
     kernels = compile_all(sys.argv[1])
-    print(json.dumps([{"call": name, **resources(kernel)} for kernel, name in kernels.items()]))
+    rows = [
+        {"call": name, **resources(kernel), "serialized": waits_for_each_product(kernel)}
+        for kernel, name in kernels.items()
+    ]
+    print(json.dumps(rows))

@@ -7,6 +7,7 @@ from harness import (
     CUBLAS_BF16,
     CUBLAS_HALF,
     FUSED,
+    FUSED_HALF,
     GRADIENT_BOUND,
     PORTABLE,
     PORTABLE_HALF,
@@ -44,7 +45,7 @@ def halve_the_cap(replan, explain):
     assert explain().scratch_bytes < 0.6 * uncapped
 
 
-@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE)
+@on_routes(FUSED, CUBLAS_BF16, FUSED_HALF, CUBLAS_HALF, PORTABLE)
 def test_cross_entropy(replan, route):
     batch = make_batch(route.dtype, 600, 64, 2000, bias=True)
     halve_the_cap(replan, lambda: planned(batch, route.backend))
@@ -52,7 +53,7 @@ def test_cross_entropy(replan, route):
 
 
 @pytest.mark.slow
-@on_routes(CUBLAS_HALF, PORTABLE_HALF)
+@on_routes(FUSED_HALF, CUBLAS_HALF, PORTABLE_HALF)
 def test_a_compiled_float16_call_keeps_its_results_in_smaller_chunks(replan, route):
     batch = make_batch(route.dtype, 600, 64, 2000)
     halve_the_cap(replan, lambda: planned(batch, route.backend))

@@ -11,6 +11,7 @@ from harness import (
     CUBLAS_HALF,
     FAST_ROUTES,
     FUSED,
+    FUSED_HALF,
     GRADIENT_BOUND,
     Batch,
     assert_near,
@@ -47,7 +48,7 @@ def reference_in_slices(batch, dtype):
 
 
 @large
-@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF)
+@on_routes(FUSED, CUBLAS_BF16, FUSED_HALF, CUBLAS_HALF)
 @pytest.mark.parametrize(
     ("tokens", "hidden", "vocab", "options"),
     [
@@ -86,7 +87,7 @@ def test_a_head_of_over_two_billion_weights(route, recompute):
 
 
 @large
-@on_routes(CUBLAS_HALF)
+@on_routes(FUSED_HALF, CUBLAS_HALF)
 def test_float16_with_a_grad_scaler_is_as_accurate_as_eager(route):
     batch = make_batch(route.dtype, 8192, 64, 128256, ignored=0)
     input, head, _ = batch.leaves(torch.float32)
@@ -99,7 +100,7 @@ def test_float16_with_a_grad_scaler_is_as_accurate_as_eager(route):
         assert_near(ours, expected * 65536 / 8192, 0.0, theirs)
 
 
-@on_routes(*FAST_ROUTES, CUBLAS_HALF)
+@on_routes(*FAST_ROUTES, FUSED_HALF, CUBLAS_HALF)
 @pytest.mark.parametrize("names", [[], ["bias", "weight", "label_smoothing"], ["none"]], ids=str)
 def test_a_cuda_graph_replays_with_other_labels(route, names):
     """Capture also fails on any host sync."""

@@ -9,18 +9,19 @@ from distillation import (
     OPTIONS,
     STUDENT,
     assert_results,
-    both_backends,
     check,
+    every_backend,
     make_call,
     results_of,
     run,
 )
 from harness import (
+    ALL_DTYPES,
     COMPILED,
     CUBLAS_BF16,
     DEVICE,
+    FUSED,
     LAYOUTS,
-    UNFUSED_DTYPES,
     Route,
     check_operators,
     on_routes,
@@ -30,14 +31,15 @@ import flce
 from flce.ops.jsd import OPERATOR, check_linear_jsd
 
 
-@on_routes(*UNFUSED_DTYPES)
-@pytest.mark.parametrize(("tokens", "vocab"), [((), 2), ((3, 2, 7), 33), (3, 4097)])
-def test_shapes(route, tokens, vocab):
+@on_routes(*ALL_DTYPES)
+@pytest.mark.parametrize(("tokens", "vocab"), [((), 2), ((3, 2, 7), 33), (3, 4097), (130, 384)])
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+def test_shapes(route, tokens, vocab, beta):
     loss_scale = torch.tensor(1024.0, device=DEVICE)
-    check(make_call(route.dtype, tokens, vocab), route, loss_scale)
+    check(make_call(route.dtype, tokens, vocab, beta=beta), route, loss_scale)
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize(
     "names", [n for size in (1, 2) for n in itertools.combinations(OPTIONS, size)], ids="+".join
 )
@@ -46,7 +48,7 @@ def test_each_option_alone_and_in_pairs(route, names):
 
 
 @pytest.mark.sanitizer
-@both_backends
+@every_backend
 @pytest.mark.parametrize("beta", [0, 1e-5, 0.5, 1])
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_options_together(route, beta, reduction):
@@ -61,10 +63,11 @@ def test_the_compile_backend(route):
     check(make_call(route.dtype, 9, **OPTIONS), route, chunk_size=4)
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("chunk_size", [1, 4, "auto"])
-def test_masks_that_differ_by_chunk(route, chunk_size):
-    call = make_call(route.dtype, 12)
+@pytest.mark.parametrize("beta", [0.5, 1])
+def test_masks_that_differ_by_chunk(route, chunk_size, beta):
+    call = make_call(route.dtype, 12, beta=beta)
     call["target"][4:8] = -100
     clean = run(call, route, chunk_size=chunk_size)
     assert_results(clean, call, route.dtype)
@@ -72,14 +75,15 @@ def test_masks_that_differ_by_chunk(route, chunk_size):
     assert all(map(torch.equal, clean, run(call, route, chunk_size=chunk_size)))
 
 
-@both_backends
-def test_no_labels_and_a_teacher_of_another_dtype(route):
-    call = {**make_call(route.dtype), "target": None}
+@every_backend
+@pytest.mark.parametrize("beta", [0.5, 1])
+def test_no_labels_and_a_teacher_of_another_dtype(route, beta):
+    call = {**make_call(route.dtype, beta=beta), "target": None}
     call.update({name: call[name].half() for name in ("teacher_input", "teacher_weight")})
     check(call, route)
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("beta", [0, 0.5, 1])
 def test_equal_models_give_zero(route, beta):
     call = make_call(route.dtype, beta=beta, temperature=0.7)
@@ -88,10 +92,10 @@ def test_equal_models_give_zero(route, beta):
 
 
 @pytest.mark.quick_cases(1)
-@on_routes(Route("torch", torch.bfloat16), CUBLAS_BF16)
+@on_routes(Route("torch", torch.bfloat16), FUSED, CUBLAS_BF16)
 @pytest.mark.parametrize("beta", [0.5, 1])
 def test_unscaled_weights_show_that_logits_are_never_rounded(route, beta):
-    tokens = 8 if route.backend == "triton" and DEVICE == "cpu" else 256
+    tokens = 8 if route.name != "torch" and DEVICE == "cpu" else 256
     call = make_call(route.dtype, tokens, 32000, 1024, beta=beta)
     call["student_weight"] = torch.randn_like(call["student_weight"])  # logits of deviation 32
     call["teacher_input"] = call["student_input"]
@@ -101,7 +105,7 @@ def test_unscaled_weights_show_that_logits_are_never_rounded(route, beta):
     assert_results(run(call, route), call, route.dtype, loss_bound=1e-4)
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("beta", [0, 0.5, 1])
 def test_classes_that_both_sides_mask(route, beta):
     call = make_call(route.dtype, 4, 2500, student_bias=True, teacher_bias=True, beta=beta)
@@ -109,31 +113,34 @@ def test_classes_that_both_sides_mask(route, beta):
     check(call, route)
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("softcap", [None, 4.0])
 @pytest.mark.parametrize("side", ["student", "teacher"])
 @pytest.mark.parametrize("value", [math.nan, -math.inf])
-def test_a_real_nan_or_infinity_shows_in_its_own_token(route, side, value, softcap):
-    call = make_call(route.dtype, reduction="none", **{f"{side}_softcap": softcap})
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+def test_a_real_nan_or_infinity_shows_in_its_own_token(route, side, value, softcap, beta):
+    call = make_call(route.dtype, beta=beta, reduction="none", **{f"{side}_softcap": softcap})
     call[f"{side}_input"][3, 5] = value
     assert (~run(call, route)[0].isfinite()).nonzero().tolist() == [[3]]
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("tokens", [0, 9])
-def test_nothing_counted(route, tokens):
-    call = make_call(route.dtype, tokens, student_bias=True)
+@pytest.mark.parametrize("beta", [0.5, 1])
+def test_nothing_counted(route, tokens, beta):
+    call = make_call(route.dtype, tokens, beta=beta, student_bias=True)
     call["target"].fill_(-100)
     assert not any(result.any() for result in run(call, route))
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("trained", STUDENT)
-def test_frozen_parts(route, trained):
-    check(make_call(route.dtype, student_bias=True), route, trained=[trained])
+@pytest.mark.parametrize("beta", [0, 0.5])
+def test_frozen_parts(route, trained, beta):
+    check(make_call(route.dtype, beta=beta, student_bias=True), route, trained=[trained])
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("layout", LAYOUTS[:-1])
 def test_layouts(route, layout):
     call = make_call(route.dtype, student_bias=True, teacher_bias=True)
@@ -145,7 +152,7 @@ def test_many_chunks_do_not_pile_up_rounding(route):
     check(make_call(route.dtype, 2048, 16), route, chunk_size=2)
 
 
-@on_routes(CUBLAS_BF16, Route("torch", torch.bfloat16))
+@on_routes(FUSED, CUBLAS_BF16, Route("torch", torch.bfloat16))
 def test_the_module_under_autocast_with_backward_twice(route):
     call = make_call(route.dtype, student_bias=True, temperature=2.0)
     wide = {k: v.float().requires_grad_() for k, v in call.items() if k.endswith(("put", "ght"))}
@@ -162,7 +169,7 @@ def test_the_module_under_autocast_with_backward_twice(route):
         assert_results([loss.detach(), *gradients[:3]], call, route.dtype, factor)
 
 
-@both_backends
+@every_backend
 def test_traces_whole_and_once_for_every_n(route):
     torch._dynamo.reset()
     step = torch.compile(flce.linear_jsd, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -173,10 +180,10 @@ def test_traces_whole_and_once_for_every_n(route):
         assert_results(results, call, route.dtype)
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_opcheck(route, reduction):
-    call = make_call(route.dtype, 5, 40)
+    call = make_call(route.dtype, 5, 40, return_stats=reduction == "sum")
     call["student_input"].requires_grad_()
     call["student_weight"].requires_grad_()
     call = {"student_bias": None, "teacher_bias": None, **call}
@@ -188,10 +195,10 @@ def test_opcheck(route, reduction):
     [
         (
             "teacher_weight",
-            (99, 33),
+            (99, 32),
             "must have the same vocabulary, got 100 and 99",
         ),
-        ("teacher_input", (9, 33), r"teacher_input must have shape \(10, 33\), got \(9, 33\)"),
+        ("teacher_input", (9, 32), r"teacher_input must have shape \(10, 32\), got \(9, 32\)"),
         ("student_input", (10, 5), r"student_input .*got \(10, 5\)"),
         ("teacher_bias", (5,), r"teacher_bias .*got \(5,\)"),
         ("temperature", 0, "temperature .*got 0"),
@@ -206,19 +213,21 @@ def test_bad_arguments(name, value, message):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("_most_of_the_memory")
-@on_routes(CUBLAS_BF16)
+@on_routes(FUSED, CUBLAS_BF16)
 @pytest.mark.parametrize(("tokens", "vocab"), [(1500, 128256), (2000, 50257), (70000, 100)])
-def test_real_sizes(route, tokens, vocab):
-    call = make_call(route.dtype, tokens, vocab, 256)
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+def test_real_sizes(route, tokens, vocab, beta):
+    call = make_call(route.dtype, tokens, vocab, 256, beta=beta)
     first, second = (run(call, route) for _ in range(2))
     assert all(map(torch.equal, first, second))
     assert_results(first, call, route.dtype)
 
 
 @pytest.mark.gpu
-@both_backends
-def test_a_cuda_graph_replays_with_other_labels(route):
-    call = make_call(route.dtype)
+@every_backend
+@pytest.mark.parametrize("beta", [0.5, 1])
+def test_a_cuda_graph_replays_with_other_labels(route, beta):
+    call = make_call(route.dtype, beta=beta)
     run(call, route)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -228,7 +237,7 @@ def test_a_cuda_graph_replays_with_other_labels(route):
     assert_results(results, call, route.dtype)
 
 
-@on_routes(CUBLAS_BF16, Route("torch", torch.bfloat16))
+@on_routes(FUSED, CUBLAS_BF16, Route("torch", torch.bfloat16))
 def test_accum_dtype_decides_how_often_dw_is_rounded(route):
     call = make_call(route.dtype, tokens=64, vocab=32)
     whole = run(call, route)[2]

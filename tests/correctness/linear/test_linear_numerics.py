@@ -10,6 +10,7 @@ from harness import (
     CUBLAS_HALF,
     DEVICE,
     FUSED,
+    FUSED_HALF,
     GRADIENT_BOUND,
     PORTABLE,
     PORTABLE_BF16,
@@ -211,7 +212,7 @@ def test_many_chunks_do_not_pile_up_rounding(route, chunks):
     check(make_batch(route.dtype, 2 * chunks, 32, 16, ignored=0), route, chunk_size=2)
 
 
-@on_routes(CUBLAS_HALF, Route("torch", torch.float16))
+@on_routes(FUSED_HALF, CUBLAS_HALF, Route("torch", torch.float16))
 @both_schedules
 def test_float16_gradients_survive_until_the_loss_scale(route, recompute):
     """The divisor stands in for the 1/N of a large batch."""
@@ -226,7 +227,7 @@ def test_float16_gradients_survive_until_the_loss_scale(route, recompute):
     assert_near(ours[2][others], exact[2][others], 1e-3, eager[2][others])
 
 
-@on_routes(CUBLAS_HALF, Route("torch", torch.float16))
+@on_routes(FUSED_HALF, CUBLAS_HALF, Route("torch", torch.float16))
 def test_float16_sums_do_not_overflow_before_the_mean(route):
     batch = make_batch(route.dtype, 128, ignored=0)
     batch.target[:] = 3
@@ -236,7 +237,7 @@ def test_float16_sums_do_not_overflow_before_the_mean(route):
 
 @pytest.mark.slow
 @pytest.mark.network
-@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE_BF16, PORTABLE)
+@on_routes(FUSED, CUBLAS_BF16, FUSED_HALF, CUBLAS_HALF, PORTABLE_BF16, PORTABLE)
 def test_a_pretrained_models_hidden_states_and_head(route, distilgpt2_batch):
     hidden, head, target = (tensor.to(DEVICE) for tensor in distilgpt2_batch)
     logits = hidden @ head.T

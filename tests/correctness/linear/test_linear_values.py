@@ -13,6 +13,7 @@ from harness import (
     DEVICE,
     FAST_ROUTES,
     FUSED,
+    FUSED_HALF,
     GRADIENT_BOUND,
     LOSS_OPTIONS,
     Route,
@@ -91,7 +92,7 @@ def test_options_together(route, rare, ending):
 
 
 @pytest.mark.sanitizer
-@on_routes(FUSED, CUBLAS_HALF)
+@on_routes(FUSED, FUSED_HALF, CUBLAS_HALF)
 @pytest.mark.parametrize("ending", ["divisor", "none"])
 def test_ragged_everywhere(route, ending):
     names = [*TOGETHER, "label_smoothing", ending]

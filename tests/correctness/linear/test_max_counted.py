@@ -105,7 +105,7 @@ def test_distillation_multiplies_only_counted_tokens(route, reduction):
     call = distillation.make_call(route.dtype, 64, reduction=reduction, cross_entropy_weight=0.3)
     call["teacher_input"], call["teacher_weight"] = -call["student_input"], call["student_weight"]
     with tokens_multiplied(call["student_weight"]) as work:
-        distillation.check(call, route, max_counted="count", chunk_size=20)
+        distillation.check(call, route, max_counted="count", chunk_size=32)
     assert sum(work) == pytest.approx((4 if reduction == "mean" else 6) * 48)
 
 

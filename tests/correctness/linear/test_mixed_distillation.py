@@ -14,21 +14,23 @@ from budgets import assert_within, is_interpreted, measured_scratch, phases_of, 
 from distillation import (
     OPTIONS,
     STUDENT,
+    as_trained,
     assert_results,
-    both_backends,
     check,
+    every_backend,
     make_call,
     results_of,
     run,
 )
 from harness import (
+    ALL_DTYPES,
     COMPILED,
     CUBLAS_BF16,
     DEVICE,
+    FUSED,
     GRADIENT_BOUND,
     LAYOUTS,
     PORTABLE,
-    UNFUSED_DTYPES,
     assert_near,
     on_routes,
 )
@@ -36,28 +38,15 @@ from harness import (
 import flce
 from flce import reference
 
-HEADS = ("student_input", "student_weight", "teacher_input", "teacher_weight")
-
 
 def mixed_call(dtype, *sizes, **options):
     return make_call(dtype, *sizes, **{"cross_entropy_weight": 0.3, "temperature": 2.0, **options})
 
 
-def as_trained(call, route):
-    """Return the call's `explain`, the call itself, and the student's leaves."""
-    leaves = {
-        name: call[name].detach().requires_grad_() for name in STUDENT if call[name] is not None
-    }
-    options = {**call, **leaves, "backend": route.backend}
-    heads = [options.pop(name) for name in (*HEADS, "target")]
-    explain = functools.partial(flce.explain, *heads, of=flce.linear_jsd, **options)
-    return explain, functools.partial(flce.linear_jsd, *heads, **options), [*leaves.values()]
-
-
 def random_options(choose):
     options = {name: value for name, value in OPTIONS.items() if choose.random() < 0.5}
     options["beta"] = choose.choice([0, 0.01, 0.5, 1])
-    options["cross_entropy_weight"] = choose.choice([1e-3, 0.3, 0.9, 1])
+    options["cross_entropy_weight"] = choose.choice([0, 0, 1e-3, 0.3, 0.9, 1])
     options["temperature"] = choose.choice([0.5, 1, 4.0])
     divisors = [{"divisor": 7.5}, {"divisor": torch.tensor(13, device=DEVICE)}]
     return options | choose.choice([{}, {"reduction": "sum"}, {"reduction": "none"}, *divisors])
@@ -65,7 +54,7 @@ def random_options(choose):
 
 def loss_scale(call):
     shape = call["target"].shape if call.get("reduction") == "none" else ()
-    return 64 * (1 + torch.rand(shape, device=DEVICE))
+    return 1024 * (1 + torch.rand(shape, device=DEVICE))
 
 
 def test_the_reference_is_the_weighted_sum_of_the_two_losses():
@@ -78,7 +67,7 @@ def test_the_reference_is_the_weighted_sum_of_the_two_losses():
     assert_near(reference.linear_jsd(**call, cross_entropy_weight=0.3, divisor=5), expected, 1e-12)
 
 
-@on_routes(*UNFUSED_DTYPES)
+@on_routes(*ALL_DTYPES)
 @pytest.mark.parametrize("seed", range(8))
 def test_random_calls(route, seed):
     choose = random.Random(f"{route} {seed}")
@@ -89,7 +78,7 @@ def test_random_calls(route, seed):
 
 
 @pytest.mark.sanitizer
-@both_backends
+@every_backend
 @pytest.mark.parametrize("seed", range(4))
 def test_random_calls_under_a_budget(route, seed):
     choose = random.Random(seed)
@@ -97,7 +86,8 @@ def test_random_calls_under_a_budget(route, seed):
     call = make_call(route.dtype, 40, 700, 64, **random_options(choose))
     explain, loss, leaves = as_trained(call, route)
     choices = quick_budgets(explain, route)
-    sliced = [x for x in choices if any(s.classes.start for s in phases_of(explain(max_scratch=x)))]
+    plans = {x: phases_of(explain(max_scratch=x)) for x in choices}
+    sliced = [x for x in choices if any(s.classes.start or s.is_sliced for s in plans[x])]
     budget = choose.choice(sliced)
     within = functools.partial(loss, max_scratch=budget)
     assert_within(budget, explain(max_scratch=budget), within, leaves)
@@ -120,7 +110,7 @@ def test_the_compile_backend(route, execution):
     check(mixed_call(route.dtype, 9, 200, **OPTIONS, divisor=3), route, **execution)
 
 
-@both_backends
+@every_backend
 def test_forward_alone(route):
     call = mixed_call(route.dtype, reduction="none")
     with torch.no_grad():
@@ -128,14 +118,14 @@ def test_forward_alone(route):
     assert_near(loss, results_of(reference.linear_jsd, call, dtype=torch.float64)[0], 1e-5)
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("layout", [*LAYOUTS, torch.Tensor.short])
 def test_layouts_of_the_labels(route, layout):
     call = mixed_call(route.dtype)
     check({**call, "target": layout(call["target"])}, route)
 
 
-@both_backends
+@every_backend
 def test_a_confident_target_keeps_its_digits(route):
     call = mixed_call(route.dtype, 4, student_bias=True, cross_entropy_weight=1)
     call["student_bias"].zero_()[5] = 30
@@ -149,7 +139,7 @@ def test_a_confident_target_keeps_its_digits(route):
     assert_near(grad_bias[5], -(rest / (1 + rest)).mean(), GRADIENT_BOUND[route.dtype])
 
 
-@both_backends
+@every_backend
 def test_a_hopeless_target_and_masked_classes(route):
     call = mixed_call(route.dtype, 4, 2500, student_bias=True, teacher_bias=True)
     call["student_bias"][:2100] = call["teacher_bias"][:2100] = -math.inf
@@ -160,7 +150,7 @@ def test_a_hopeless_target_and_masked_classes(route):
     assert run({**call, "reduction": "none"}, route)[0].isinf().tolist() == [True, *[False] * 3]
 
 
-@both_backends
+@every_backend
 def test_ignored_tokens_may_hold_anything(route):
     call = mixed_call(route.dtype, ignore_index=3)
     call["target"] = call["target"].where(call["target"] >= 0, 3)
@@ -170,7 +160,7 @@ def test_ignored_tokens_may_hold_anything(route):
     assert all(map(torch.equal, clean, run(call, route)))
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("tokens", [0, 9])
 def test_nothing_counted(route, tokens):
     call = mixed_call(route.dtype, tokens, divisor=torch.tensor(0, device=DEVICE))
@@ -178,23 +168,23 @@ def test_nothing_counted(route, tokens):
     assert not any(result.any() for result in run(call, route))
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("as_given", [float, functools.partial(torch.tensor, device=DEVICE)])
 def test_a_divisor_without_labels(route, as_given):
     check({**make_call(route.dtype), "target": None, "divisor": as_given(3)}, route)
 
 
-@both_backends
+@every_backend
 def test_it_takes_four_gemms_and_the_plain_calls_memory(route):
     call = mixed_call(route.dtype, 64, 2000)
     (explain, loss, leaves), plain = as_trained(call, route), {"cross_entropy_weight": 0}
-    assert explain() == explain(**plain)
+    assert explain().scratch_bytes <= explain(**plain).scratch_bytes + 1024  # two more sums a row
     assert explain().products == 4
     if not is_interpreted(route.name):
         assert measured_scratch(loss, leaves) <= explain().scratch_bytes
 
 
-@both_backends
+@every_backend
 def test_the_module(route):
     call = mixed_call(route.dtype, divisor=4)
     options = {name: call[name] for name in ("cross_entropy_weight", "temperature")}
@@ -212,7 +202,7 @@ def test_a_module_pickled_by_the_first_release_runs_and_takes_a_weight():
     assert_results(results_of(module, call), mixed, torch.float32)
 
 
-@both_backends
+@every_backend
 def test_one_graph_serves_every_n_weight_and_divisor(route):
     torch.compiler.reset()
     step = torch.compile(flce.linear_jsd, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -224,7 +214,7 @@ def test_one_graph_serves_every_n_weight_and_divisor(route):
 
 
 @pytest.mark.gpu
-@both_backends
+@every_backend
 def test_a_cuda_graph_replays_with_other_labels_and_divisor(route):
     call = mixed_call(route.dtype, divisor=torch.tensor(5, device=DEVICE))
     run(call, route)
@@ -239,7 +229,7 @@ def test_a_cuda_graph_replays_with_other_labels_and_divisor(route):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("_most_of_the_memory")
-@on_routes(CUBLAS_BF16)
+@on_routes(FUSED, CUBLAS_BF16)
 @pytest.mark.parametrize(
     ("tokens", "vocab", "max_scratch"), [(1500, 128256, None), (2000, 50257, "least")]
 )
@@ -251,7 +241,7 @@ def test_real_sizes(route, tokens, vocab, max_scratch):
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU asserts instead")
-@both_backends
+@every_backend
 @pytest.mark.parametrize("label", [100, -1])
 def test_a_label_must_be_a_class_once_it_is_used(route, label):
     call = mixed_call(route.dtype)
@@ -301,7 +291,7 @@ def test_unequal_vocabularies_say_which_head_to_slice(side):
         flce.linear_jsd(**{**call, f"{side}_weight": with_padded_head(call, side)})
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("side", ["student", "teacher"])
 def test_a_sliced_head_costs_no_copy(route, side):
     call = mixed_call(route.dtype, 8, 4096, 256)

@@ -9,6 +9,7 @@ from harness import (
     DEVICE,
     FAST_ROUTES,
     FUSED,
+    FUSED_HALF,
     PORTABLE,
     Batch,
     assert_near,
@@ -193,7 +194,7 @@ def test_a_flop_counter_sees_one_gemm_and_the_sparse_terms():
 
 
 @pytest.mark.gpu
-@on_routes(*FAST_ROUTES, CUBLAS_HALF)
+@on_routes(*FAST_ROUTES, FUSED_HALF, CUBLAS_HALF)
 @pytest.mark.parametrize("k_targets", [None, 3])
 def test_a_cuda_graph_replays_with_other_labels(route, k_targets):
     """Capture also fails on any host sync."""

@@ -14,6 +14,7 @@ from harness import (
     DEVICE,
     FAST_ROUTES,
     FUSED,
+    FUSED_HALF,
     GRADIENT_BOUND,
     LAYOUTS,
     LOSS_OPTIONS,
@@ -98,7 +99,7 @@ def test_large_terms_are_exact_through_every_score(route, compare, softcap, k_ta
     compare(batch, route, **options, **KEEPS_ALL)
 
 
-@on_routes(FUSED, CUBLAS_HALF)
+@on_routes(FUSED, FUSED_HALF, CUBLAS_HALF)
 @pytest.mark.parametrize("shrink", [1, 25], ids=["spread 0.25", "spread 0.01"])
 def test_the_entropys_gradient_alone_keeps_the_bound_on_a_flat_softmax(route, shrink):
     batch = batch_of_large_terms(route.dtype)
@@ -120,7 +121,7 @@ def test_a_smoothing_of_one_keeps_the_bound_on_a_flat_softmax(route):
     assert_bare_bound(results, batch, GRADIENT_BOUND[route.dtype], label_smoothing=1.0)
 
 
-@on_routes(FUSED, CUBLAS_HALF, PORTABLE)
+@on_routes(FUSED, FUSED_HALF, CUBLAS_HALF, PORTABLE)
 @pytest.mark.parametrize("lead", [25.0, -60.0], ids=["confident", "hopeless"])
 def test_large_terms_are_exact_beside_an_extreme_target(route, lead):
     batch = batch_of_large_terms(route.dtype, vocab=300, ignored=0)
@@ -191,7 +192,7 @@ def _as_softmax(samples, vocab):
     return dense.scatter_add_(1, classes.long() + 1, estimates)[:, 1:]
 
 
-@on_routes(*FAST_ROUTES, CUBLAS_HALF)
+@on_routes(*FAST_ROUTES, FUSED_HALF, CUBLAS_HALF)
 @pytest.mark.parametrize("count", [16, 128])
 def test_the_lists_are_those_of_systematic_sampling(route, count):
     batch = make_batch(route.dtype, 40, vocab=1300, bias=True, ignored=0)
@@ -220,7 +221,7 @@ def _errors_of_scores(batch, backend, upstreams, copies, options):
     return errors_of_the_mean(ours, exact_scores(copied, many, **options)[4:], copies)
 
 
-@on_routes(*FAST_ROUTES, CUBLAS_HALF)
+@on_routes(*FAST_ROUTES, FUSED_HALF, CUBLAS_HALF)
 @pytest.mark.parametrize("score", ["logprobs", "lse", "entropy", "capped", "k targets"])
 def test_the_mean_of_many_draws_converges_through_each_score(route, score):
     batch, options = make_batch(route.dtype, 16, vocab=600, bias=True, ignored=0), {}
@@ -298,7 +299,7 @@ def test_nothing_counted_gives_zeros(route, tokens, ignored):
     assert not any(x.any() for x in run_flce(batch, route.backend, **FEW_SAMPLES))
 
 
-@on_routes(*FAST_ROUTES, CUBLAS_HALF)
+@on_routes(*FAST_ROUTES, FUSED_HALF, CUBLAS_HALF)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("place", ["input", "head", "upstream"])
 def test_a_real_nan_reaches_the_gradients(route, place, value):
@@ -309,7 +310,7 @@ def test_a_real_nan_reaches_the_gradients(route, place, value):
     assert not any(gradient.isfinite().all() for gradient in gradients)
 
 
-@on_routes(CUBLAS_HALF)
+@on_routes(FUSED_HALF, CUBLAS_HALF)
 def test_float16_does_not_underflow_the_terms(route):
     """Each term is under float16's range, and their sum is not."""
     batch = batch_of_large_terms(route.dtype)

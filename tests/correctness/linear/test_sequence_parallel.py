@@ -12,6 +12,7 @@ from budgets import least_bytes
 from harness import (
     CUBLAS_HALF,
     FUSED,
+    FUSED_HALF,
     GRADIENT_BOUND,
     PORTABLE,
     assert_near,
@@ -79,7 +80,7 @@ def test_each_function(ranks, route, loss, options):
     ranks.run(check_function, route, loss, options)
 
 
-@on_routes(CUBLAS_HALF)
+@on_routes(FUSED_HALF, CUBLAS_HALF)
 def test_float16(ranks, route):
     ranks.run(check_function, route, cross_entropy, {})
 

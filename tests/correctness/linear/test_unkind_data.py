@@ -11,6 +11,7 @@ from harness import (
     DEVICE,
     FAST_ROUTES,
     FUSED,
+    FUSED_HALF,
     GRADIENT_BOUND,
     PORTABLE_BF16,
     PORTABLE_HALF,
@@ -40,7 +41,7 @@ def with_a_common_mean(head, times):
     return head + times * head.std() * torch.randn_like(head[0])
 
 
-@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE_BF16, PORTABLE_HALF)
+@on_routes(FUSED, CUBLAS_BF16, FUSED_HALF, CUBLAS_HALF, PORTABLE_BF16, PORTABLE_HALF)
 @both_schedules
 @pytest.mark.parametrize("sharpness", [0.1, 3, 30], ids=["flat", "peaked", "overflowing"])
 @pytest.mark.parametrize("times", [8, 60])
@@ -62,7 +63,7 @@ def test_a_common_mean_under_options(route, options):
     assert_within_the_bare_bound(batch, route, **options)
 
 
-@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE_BF16)
+@on_routes(FUSED, CUBLAS_BF16, FUSED_HALF, CUBLAS_HALF, PORTABLE_BF16)
 @pytest.mark.parametrize("sharpness", [0.3, 1, 2, 3, 20])
 def test_a_common_mean_over_many_tiles(route, sharpness):
     """Only some tiles of a row then hold a large probability."""
@@ -72,7 +73,7 @@ def test_a_common_mean_over_many_tiles(route, sharpness):
     assert_within_the_bare_bound(batch, route)
 
 
-@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE_BF16)
+@on_routes(FUSED, CUBLAS_BF16, FUSED_HALF, CUBLAS_HALF, PORTABLE_BF16)
 def test_one_huge_row_of_the_head_spoils_no_other_token(route):
     batch = make_batch(route.dtype, ignored=0, bias=True)
     batch.target.clamp_(min=1)
@@ -92,7 +93,7 @@ def test_a_student_with_a_large_common_mean(route):
         assert_near(actual, expected, GRADIENT_BOUND[route.dtype])
 
 
-@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE_BF16)
+@on_routes(FUSED, CUBLAS_BF16, FUSED_HALF, CUBLAS_HALF, PORTABLE_BF16)
 @pytest.mark.parametrize("smoothing", [0.5, 0.99, 1])
 @pytest.mark.parametrize("vocab", [10, 300])
 def test_heavy_smoothing_of_a_nearly_flat_softmax(route, smoothing, vocab):
@@ -146,7 +147,7 @@ def test_a_class_stays_masked_under_the_softcap_of_scores_and_divergences(route)
         assert_near(actual, expected, GRADIENT_BOUND[route.dtype])
 
 
-@on_routes(CUBLAS_HALF, PORTABLE_HALF)
+@on_routes(FUSED_HALF, CUBLAS_HALF, PORTABLE_HALF)
 @pytest.mark.parametrize("divisor", [100, 10_000])
 def test_a_float16_backward_without_a_loss_scale_underflows_no_worse_than_eager(route, divisor):
     batch = make_batch(route.dtype, 16, 32, 5000, ignored=0)
@@ -162,7 +163,7 @@ def test_a_float16_backward_without_a_loss_scale_underflows_no_worse_than_eager(
     assert_near(loss_and_gradients(loss, leaves)[1], exact[1], 1e-3, eager[1])
 
 
-@on_routes(CUBLAS_HALF, PORTABLE_HALF)
+@on_routes(FUSED_HALF, CUBLAS_HALF, PORTABLE_HALF)
 @pytest.mark.parametrize("absent", [1e8, 1e30, math.inf])
 def test_float16_with_huge_weights_on_absent_classes_and_ignored_tokens(route, absent):
     batch = make_batch(route.dtype, 256, 32, 1000)
@@ -178,7 +179,7 @@ def test_float16_with_huge_weights_on_absent_classes_and_ignored_tokens(route, a
     )
 
 
-@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE_BF16, PORTABLE_HALF)
+@on_routes(FUSED, CUBLAS_BF16, FUSED_HALF, CUBLAS_HALF, PORTABLE_BF16, PORTABLE_HALF)
 @both_schedules
 def test_a_float32_bias_on_a_16_bit_head_is_not_rounded(route, recompute):
     batch = make_batch(route.dtype)

@@ -11,6 +11,7 @@ from harness import (
     CUBLAS_HALF,
     DEVICE,
     FUSED,
+    FUSED_HALF,
     PORTABLE,
     assert_bare_bound,
     assert_near,
@@ -67,7 +68,7 @@ def test_loss_options(ranks, route, names):
     ranks.run(check_options, route, names.split())
 
 
-@on_routes(CUBLAS_HALF)
+@on_routes(FUSED_HALF, CUBLAS_HALF)
 def test_float16(ranks, route):
     ranks.run(check_options, route, ["weight", "sum"])
 

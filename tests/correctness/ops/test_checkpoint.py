@@ -9,6 +9,7 @@ from harness import (
     CUBLAS_HALF,
     DEVICE,
     FUSED,
+    FUSED_HALF,
     GRADIENT_BOUND,
     PORTABLE,
     assert_near,
@@ -118,7 +119,7 @@ def test_any_selective_policy_works(route, loss, products, policy):
     assert check(route, loss, POLICIES[policy]) <= products + is_objective
 
 
-@on_routes(PORTABLE, CUBLAS_HALF)
+@on_routes(PORTABLE, FUSED_HALF, CUBLAS_HALF)
 @each_loss
 @pytest.mark.parametrize("options", [{"frozen": True}, {"max_scratch": "least"}], ids=str)
 def test_other_schedules(route, loss, products, options):

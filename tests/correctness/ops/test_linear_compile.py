@@ -8,6 +8,7 @@ from harness import (
     DEVICE,
     FAST_ROUTES,
     FUSED,
+    FUSED_HALF,
     assert_results,
     check,
     check_operators,
@@ -44,7 +45,7 @@ def check_compiled_whole(route, names, compiler):
         assert_results(results, batch, route, upstream, **options)
 
 
-@on_routes(*FAST_ROUTES, CUBLAS_HALF)
+@on_routes(*FAST_ROUTES, FUSED_HALF, CUBLAS_HALF)
 @pytest.mark.parametrize(
     "names",
     [[], ["none", "token_weights"], ["bias", "weight", "softcap", "z_loss", "divisor"]],
@@ -76,7 +77,7 @@ def test_the_compile_backend_compiles_its_steps_once(route):
     assert counters["stats"]["unique_graphs"] - before == 2
 
 
-@on_routes(*FAST_ROUTES, CUBLAS_HALF)
+@on_routes(*FAST_ROUTES, FUSED_HALF, CUBLAS_HALF)
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_opcheck(route, reduction):
     batch = make_batch(route.dtype, 9, 16, 40, bias=True)

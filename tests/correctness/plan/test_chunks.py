@@ -29,7 +29,9 @@ def test_default_chunks_are_even_and_a_given_size_is_kept():
     assert planned_tokens(4097, chunk_size=2048) == 2048
 
 
-@pytest.mark.parametrize("wide", [{"dtype": torch.float16}, {"accum_dtype": torch.float32}])
+@pytest.mark.parametrize(
+    "wide", [{"dtype": torch.float16, "backend": "cublas"}, {"accum_dtype": torch.float32}]
+)
 def test_scratch_takes_the_place_of_the_rounded_copy_of_a_wide_dw(wide):
     assert planned_tokens(16384, 4096, 256000) == 2048
     assert planned_tokens(16384, 4096, 256000, **wide) == 4096

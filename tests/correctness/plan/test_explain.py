@@ -41,7 +41,8 @@ def forward_on(device, *sizes, **options):
     ("device", "changes", "route", "reason"),
     [
         (H100, {}, "fused", "Hopper"),
-        (H100, {"dtype": torch.float16}, "cublas", "need bfloat16"),
+        (H100, {"dtype": torch.float16}, "fused", "16-bit"),
+        (H100, {"dtype": torch.float32}, "cublas", "need bfloat16 or float16"),
         (H100, {"dtype": torch.float64}, "torch", "no float64"),
         (H100, {"softcap": 30.0, "label_smoothing": 0.1}, "cublas", "softcap"),
         (H100, {"backend": "cublas"}, "cublas", "asked for"),

@@ -74,7 +74,7 @@ def test_an_option_that_it_cannot_serve_raises_at_any_size(options, cause, hidde
 
 
 def test_another_gpu_or_dtype_raises():
-    with pytest.raises(ValueError, match=r"fp8.*need bfloat16, not torch\.float16"):
+    with pytest.raises(ValueError, match=r"fp8.*needs bfloat16, not torch\.float16"):
         flce.explain(*meta_call(dtype=torch.float16), **FP8)
     problem.describe.return_value = H100._replace(architecture="sm_89")
     with pytest.raises(ValueError, match=r"fp8.*need a Hopper GPU, not sm_89"):

@@ -131,7 +131,7 @@ def test_a_traced_call_has_no_guard_and_is_refused_when_it_runs(monkeypatch):
 
 def test_the_manual_states_the_limits():
     section = (ROOT / "docs/memory.md").read_text("utf-8").partition("## Limits")[2]
-    stated = {int(x.replace(",", "")) for x in re.findall(r"\d[\d,]{5,}\d", section)}
+    stated = {int(x.replace(",", "")) for x in re.findall(r"\d[\d,]{3,}\d", section)}
     assert stated == {value for name, value in vars(limits).items() if name.startswith("MOST_")}
 
 

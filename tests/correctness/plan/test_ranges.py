@@ -20,6 +20,7 @@ from harness import (
     CUBLAS_BF16,
     CUBLAS_HALF,
     FUSED,
+    FUSED_HALF,
     PORTABLE,
     check,
     make_batch,
@@ -84,7 +85,7 @@ def test_the_scratch_that_explain_gives_is_a_budget_for_the_same_plan():
 
 
 @pytest.mark.sanitizer
-@on_routes(FUSED, CUBLAS_BF16, CUBLAS_HALF, PORTABLE)
+@on_routes(FUSED, CUBLAS_BF16, FUSED_HALF, CUBLAS_HALF, PORTABLE)
 @pytest.mark.parametrize("tokens", [129, 255])
 def test_results_at_both_ends_of_a_range(route, tokens):
     batch = make_batch(route.dtype, tokens, bias=True)

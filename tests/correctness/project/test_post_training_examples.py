@@ -69,3 +69,32 @@ def test_an_example_has_its_formulas_loss_and_gradients(formula):
     pairs = zip(*map(torch.autograd.grad, (loss, expected), (leaves, exact[:2])), strict=True)
     for pair in pairs:
         assert_near(*pair, 1e-5)
+
+
+def test_a_student_distils_from_what_the_teacher_has_stored():
+    example = runpy.run_path(str(EXAMPLES / "top_k_distillation.py"))
+    student, teacher = (make_batch(torch.float32, (4, 9), hidden) for hidden in (16, 32))
+    stored = example["teacher_targets"](teacher.input, teacher.head, student.target, 6)
+    logprobs, ids = (teacher.input @ teacher.head.T).log_softmax(-1).topk(6)
+    ids = ids.masked_fill(student.target[..., None] == -100, -100)
+    expected = top_k((student.input @ student.head.T).log_softmax(-1), ids, logprobs)
+    assert_near(example["top_k_loss"](student.input, student.head, *stored), expected, 1e-5)
+
+
+def test_the_samplers_logprobs_are_those_of_transformers():
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    batch = make_batch(torch.float32, 60)
+    exact, leaves = batch.leaves(torch.float64)[:2], batch.leaves()[:2]
+    logits = exact[0] @ exact[1].T / 0.7
+    tokens = logits.softmax(-1).multinomial(1)
+    cut = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(20)(None, logits))
+    expected = cut.log_softmax(-1).gather(1, tokens)[:, 0]
+    example = runpy.run_path(str(EXAMPLES / "sampler_logprobs.py"))["sampler_logprobs"]
+    logprobs, possible = example(*leaves, tokens[:, 0], 20, 0.8, 0.7)
+    assert torch.equal(possible, expected.isfinite())
+    assert not possible.all()
+    losses = logprobs.sum(), expected[possible].sum()
+    assert_near(*(x.detach() for x in losses), 1e-5)
+    for pair in zip(*map(torch.autograd.grad, losses, (leaves, exact)), strict=True):
+        assert_near(*pair, 1e-5)

@@ -21,12 +21,25 @@ def resources(kernel):
     }
 
 
-def _of_a_cubin(code):
+def waits_for_each_product(kernel):
+    """Return whether ptxas has serialized a GEMM's wgmma instructions. Triton does not warn."""
+    if "wgmma" not in kernel.asm.get("ptx", ""):
+        return False
+    return "DEPBAR.LE gsb0, 0x1" not in _inspect(
+        kernel.asm, triton.knobs.nvidia.nvdisasm.path, "-c"
+    )
+
+
+def _inspect(code, *command):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(code["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        run = subprocess.run([*command, cubin.name], capture_output=True, text=True, check=True)
+    return run.stdout
+
+
+def _of_a_cubin(code):
+    usage = _inspect(code, triton.knobs.nvidia.cuobjdump.path, "-res-usage")
     return [int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK")]
 
 
