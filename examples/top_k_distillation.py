@@ -1,8 +1,16 @@
-"""Distil from a teacher's stored top-k log-probabilities, with no teacher in memory."""
+"""Store a teacher's top-k log-probabilities, and distil from them with no teacher in memory."""
 
+import torch
 from torch import Tensor
 
 import flce
+
+
+@torch.no_grad()
+def teacher_targets(hidden: Tensor, head: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Return the ids and the log-probabilities to store with a batch."""
+    logprobs, ids = flce.linear_topk(hidden, head, k)
+    return ids.masked_fill(labels[..., None] == -100, -100).int(), logprobs
 
 
 def top_k_loss(
