@@ -37,3 +37,7 @@ def test_linear_jsd_with_cross_entropy(gate):
 
 def test_linear_jsd_least_scratch(gate):
     gate(**two_heads(max_scratch="least"))
+
+
+def test_reverse_kl(gate):
+    gate(**two_heads(beta=1.0))

@@ -156,6 +156,15 @@ def test_float16(gate):
     gate(**beside_the_floor(make_inputs(Workload(*SHAPES[1], torch.float16), CUDA)))
 
 
+def test_float16_with_a_loss_scale(gate):
+    def scaled(loss):
+        return lambda *inputs: 65536 * loss(*inputs)
+
+    inputs = make_inputs(Workload(8192, *LLAMA_HEAD, torch.float16), CUDA)
+    losses = map(scaled, (flce.linear_cross_entropy, reference.linear_cross_entropy))
+    gate(**loss_case(*losses, inputs, floor(inputs, "full")))
+
+
 @pytest.mark.parametrize(
     ("ignored", "options"),
     [
