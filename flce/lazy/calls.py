@@ -8,7 +8,8 @@ from flce.ops.linear_cross_entropy import linear_cross_entropy
 from flce.ops.linear_logprobs import linear_logprobs
 from flce.ops.linear_objective import linear_objective
 
-FOR_EVERY_CALL = ("max_scratch", "grad_precision", "grad_samples", "chunk_size", "backend")
+FOR_A_FORWARD = ("max_scratch", "chunk_size", "backend")
+FOR_EVERY_CALL = (*FOR_A_FORWARD, "grad_precision", "grad_samples")
 _SHARDED: dict[Any, Callable[..., Any]] = {
     linear_cross_entropy: vocab_parallel.vocab_parallel_linear_cross_entropy,
     linear_logprobs: vocab_parallel.vocab_parallel_linear_logprobs,

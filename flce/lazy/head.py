@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flce.lazy.calls import FOR_EVERY_CALL, call
+from flce.lazy.calls import FOR_A_FORWARD, FOR_EVERY_CALL, call
 from flce.lazy.errors import NeedsValues
 from flce.lazy.guard import Guard
 from flce.lazy.rows import Rows
 from flce.ops.linear_cross_entropy import linear_cross_entropy
 from flce.ops.linear_logprobs import linear_logprobs
 from flce.ops.linear_objective import linear_objective
+from flce.ops.linear_topk import top_scores
 from flce.ops.shard_layout import dtensor_sizes
 
 _ROW_MULTIPLE = 8  # the fused backend's TMA loads need rows of a multiple of 16 bytes
@@ -237,6 +238,11 @@ class Head(NamedTuple):
 
     def objective(self, *args: Any, options: Mapping[str, Any], **own: Any) -> Any:
         return self._call(linear_objective, *args, **_among(options, FOR_EVERY_CALL) | own)
+
+    def top_scores(self, k: int, options: Mapping[str, Any]) -> Any:
+        """The results are detached, since `linear_topk` has no options for its gradients."""
+        with torch.no_grad():
+            return self._call(top_scores, k, **_among(options, FOR_A_FORWARD))
 
     def without_autocast(self) -> Any:
         """The operands are already cast."""

@@ -153,6 +153,21 @@ class Passes:
         logprobs: Any = None if losses is None else 0 - losses
         return TokenScores(logprobs, lse, entropies, argmax)
 
+    def top(self, formula: Formula, k: int) -> tuple[TokenScores, Tensor]:
+        """Return the scores of each token's k likeliest classes, and those classes."""
+        head, rows, _ = self._located(formula)
+        found = self._found_for(head)
+        found.draw = found.draw or Draw(head, self.options)
+        results = head.on_tokens(rows.take).top_scores(k, self.options)
+        ids = results.argmax
+        scores = TokenScores(results.loss, results.lse, None, ids[:, 0].contiguous())
+        found.add(rows, scores, is_whole=True)
+        if _is_trained(head):
+            attach = self._shared(head, found).attach
+            losses, lse = attach(rows, ids, IGNORED, 0 - scores.logprobs, scores.lse)
+            scores = scores._replace(logprobs=0 - losses, lse=lse)
+        return scores, ids
+
     def sum_of_logits(self, formula: Formula) -> Tensor:
         head, rows, _ = self._located(formula)
         if head.cap is not None or head.shards is not None:

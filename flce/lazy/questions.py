@@ -9,6 +9,9 @@ from flce.lazy.errors import FusionError, NeedsValues
 from flce.lazy.formula import Form, Formula
 from flce.lazy.logits import LazyLogits
 from flce.lazy.rules import Rule, check_along_classes, dimension, logits_first
+from flce.ops.checks import is_integer, plain
+from flce.ops.limits import MOST_INDICES, MOST_TOP_K
+from flce.ops.linear_logprobs import TokenScores
 
 _MOST_IDS = 1024  # a token; beyond it, a pass for each gradient is no longer cheap
 _MONOTONIC = (Form.LOGITS, Form.LOG_PROBS, Form.PROBS)
@@ -25,8 +28,8 @@ def answer(
         def refuse(_: Any = None) -> None:
             raise FusionError(message)
 
-        # `max` is mostly called for its indices, so it may fail only once its values are trained.
-        value.register_hook(refuse) if name == "max" else refuse()
+        # These are mostly called for their indices, so they fail only if their values are trained.
+        value.register_hook(refuse) if name in ("max", "topk") else refuse()
     return logits.answer(value)
 
 
@@ -34,6 +37,10 @@ def _at(logits: LazyLogits, formula: Formula, ids: Tensor) -> Tensor:
     if formula.form not in _MONOTONIC or not 0 < ids.shape[1] <= _MOST_IDS:
         raise NeedsValues
     scores = logits.state.passes.scores(formula, ids.to(formula.head.device, torch.long, copy=True))
+    return _values(formula, scores)
+
+
+def _values(formula: Formula, scores: TokenScores) -> Tensor:
     if formula.form is Form.LOGITS:
         return scores.logprobs + scores.lse[:, None]
     values = scores.logprobs if formula.form is Form.LOG_PROBS else scores.logprobs.exp()
@@ -98,9 +105,13 @@ def _logsumexp(logits: LazyLogits, formula: Formula) -> Tensor:
     return lse if formula.form is Form.LOGITS else 0 * lse
 
 
-def _argmax(logits: LazyLogits, formula: Formula) -> Tensor:
+def _check_ordered_like_logits(formula: Formula) -> None:
     if formula.form not in _MONOTONIC or formula.gain <= 0:
         raise NeedsValues
+
+
+def _argmax(logits: LazyLogits, formula: Formula) -> Tensor:
+    _check_ordered_like_logits(formula)
     with torch.no_grad():
         return logits.state.passes.scores(formula).argmax
 
@@ -150,6 +161,31 @@ def _max(function: Any, logits: LazyLogits, dim: Any = None, keepdim: bool = Fal
     return torch.return_types.max((answer(logits, "max", values, logits.dtype), indices))
 
 
+@logits_first
+def _topk(
+    _: Any, logits: LazyLogits, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    """The result is always sorted, which `sorted=False` allows."""
+    check_along_classes(logits, dim)
+    formula = logits.read()
+    _check_ordered_like_logits(formula)
+    if not largest:
+        raise NeedsValues("topk with largest=False")
+    if formula.head.shards is not None:
+        raise NeedsValues("topk of a sharded head's classes")
+    most = min(MOST_TOP_K, formula.head.classes, MOST_INDICES // max(formula.rows.count, 1))
+    if not (is_integer(k := plain(k)) and 0 < k <= most):
+        raise NeedsValues(f"topk with k={k}")
+    scores, ids = logits.state.passes.top(formula, k)
+    values, indices = (
+        x.view(*formula.rows.shape, k).movedim(-1, formula.axis).contiguous()
+        for x in (_values(formula, scores), ids)
+    )
+    return torch.return_types.topk(
+        (answer(logits, "topk", values, logits.dtype), answer(logits, "topk", indices, torch.long))
+    )
+
+
 def logprobs_and_entropy(logits: Any, target: Tensor) -> tuple[Tensor, Tensor]:
     """Return both from one pass, in float32 or wider. The logits may have become real ones."""
     is_lazy = isinstance(logits, LazyLogits) and not logits.has_foreign_node
@@ -175,4 +211,5 @@ RULES: dict[str, Rule] = {
     "amax": _amax,
     "max": _max,
     "argmax": _argmax_rule,
+    "topk": _topk,
 }

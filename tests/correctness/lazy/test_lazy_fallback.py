@@ -90,7 +90,10 @@ def with_the_retained_gradient(logits):
 
 USES = [
     (lambda z: torch.sigmoid(z), "sigmoid"),
-    (lambda z: z.topk(3).values, "topk"),
+    (lambda z: z.topk(2, 1).values, "topk"),
+    (lambda z: z.topk(3, largest=False).values, "topk with largest=False"),
+    (lambda z: (-z.softmax(-1)).topk(3).values, "topk"),
+    (lambda z: torch.topk(z.detach(), 3, out=(z.new_empty(0), torch.empty(0).long()))[0], "topk"),
     (lambda z: z.log_softmax(1).sum(), "log_softmax"),
     (lambda z: z.mean(0), "mean over tokens alone"),
     (lambda z: torch.cat([z, z], -1), "cat along the classes"),
@@ -154,7 +157,7 @@ def test_one_warning_names_the_operation_the_line_and_the_memory():
 def test_a_look_at_some_rows_leaves_the_rest_lazy():
     logits = flce.lazy_logits(torch.randn(2, 3, 8), torch.randn(CLASSES, 8))
     with pytest.warns(UserWarning, match=r"shape \(2, 11\)"):
-        logits[:, -1].topk(3)
+        logits[:, -1].sort()
     assert type(logits.log_softmax(-1)) is not torch.Tensor
 
 

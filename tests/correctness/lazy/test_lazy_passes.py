@@ -25,8 +25,11 @@ def passes():
     counts, call = [], Head._call
 
     def counting(head, function, target, *args, **options):
-        counted = target.view(len(target), -1) != options.get("ignore_index", -100)
-        counts.append(int(counted.any(1).sum()))
+        if isinstance(target, int):  # the k of a topk
+            counts.append(head.tokens)
+        else:
+            counted = target.view(len(target), -1) != options.get("ignore_index", -100)
+            counts.append(int(counted.any(1).sum()))
         return call(head, function, target, *args, **options)
 
     with mock.patch.object(Head, "_call", counting):
@@ -45,6 +48,14 @@ def logprobs(z, y):
 
 def accuracy(z, y):
     return 0 * (z.argmax(-1) == y).float().mean()
+
+
+def top_5_accuracy(z, y):
+    return 0 * (z.topk(5).indices == y[..., None]).any(-1).float().mean()
+
+
+def top_values(z):
+    return z.float().topk(8).values.square().mean()
 
 
 def mean(z, y):
@@ -76,6 +87,9 @@ LOSSES = {
     ),
     "accuracy, gather": (lambda z, y: accuracy(z, y) + logprobs(z, y), [96], [96]),
     "lse, mean": (lambda z, y: z.float().logsumexp(-1).mean() + mean(z, y), [96], [96]),
+    "mean, top 5": (lambda z, y: mean(z, y) + top_5_accuracy(z, y), [96, 96], []),
+    "top values, mean": (lambda z, y: top_values(z) + mean(z, y) + accuracy(z, y), [96], [96]),
+    "top values of pieces": (lambda z, y: sum(map(top_values, z.split(2))), [48, 48], [96]),
     "some rows": (lambda z, y: mean(z[:, 18:], y[:, 18:]), [24], []),
     "pieces": (in_pieces, [96], [96]),
     "summed pieces": (lambda z, y: in_pieces(z, half_ignored(y), "sum"), [96], [48]),

@@ -126,11 +126,17 @@ class Program:
             lambda: any_form.amax(dim, keepdim),
             lambda: torch.stack([x.to(z.dtype) for x in any_form.max(dim, keepdim)]),
             lambda: any_form.argmax(dim, keepdim=keepdim).to(z.dtype),
+            lambda: self.top(any_form, dim),
             lambda: any_form.sum(dim, keepdim),
             lambda: any_form.mean(),
             lambda: -(z.softmax(dim) * z.log_softmax(dim)).sum(dim),
             lambda: (z * z.softmax(dim)).sum(dim),
         )
+
+    def top(self, z, dim):
+        """PyTorch breaks ties as it likes, so the indices are compared through their values."""
+        values, indices = z.topk(self.choose.choice([1, 2, 5, CLASSES]), dim)
+        return torch.stack([values, z.gather(dim, indices)])
 
     def loss(self, z):
         target = self.ids([n for at, n in enumerate(z.shape) if at != min(1, z.ndim - 1)])

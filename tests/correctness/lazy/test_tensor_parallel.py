@@ -61,6 +61,7 @@ LOSSES = {
     "pieces": outside(in_pieces),
     "questions": outside(many_questions),
     "values": outside(lambda logits, labels: logits.cumsum(-1).sin().mean()),
+    "topk values": outside(lambda logits, labels: logits.topk(3).values.square().mean()),
 }
 
 
@@ -80,7 +81,7 @@ def check(style, architecture):
     warnings.simplefilter("ignore")
     for name, loss in LOSSES.items():
         stock = make_model(architecture)
-        model = flce.patch(parallelize(copy.deepcopy(stock), style), strict=name != "values")
+        model = flce.patch(parallelize(copy.deepcopy(stock), style), strict="values" not in name)
         assert_alike(results(model, loss), results(stock, loss))
     # Without gradients, transformers 5.17 needs shards of one size.
     stock.resize_token_embeddings(99, mean_resizing=False)
