@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from gemms import counted_gemms
 from harness import DEVICE, GRADIENT_BOUND, Products, assert_near, loss_and_gradients, make_batch
 
 import flce
@@ -159,6 +160,14 @@ def distil(beta, count, counted=0.7, scales=(1.3, 0.8), **options):
 @pytest.mark.parametrize(("beta", "count"), [(0.0, None), (0.3, 40), (1.0, torch.tensor(12.5))])
 def test_the_distillation_loss_and_its_gradients(trl_utils, beta, count):
     assert_same_when_patched(lambda: distil(beta, count))
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
+def test_the_distillation_loss_takes_four_gemms(trl_utils, beta):
+    hook.patch_trl()
+    with counted_gemms() as gemms:
+        distil(beta, None)
+    assert gemms.products == 4
 
 
 @pytest.mark.parametrize("scales", [(0.0, 0.8), (1.3, 0.0), (-1.3, 0.8), (1.3, -0.8)], ids=str)
