@@ -205,3 +205,17 @@ def check_zero(tied, fused_by):
 @pytest.mark.parametrize("tied", [False, True])
 def test_zero_3(ranks, tied, fused_by):
     ranks.run(check_zero, tied, fused_by)
+
+
+def check_topk_under_fsdp(layout):
+    stock, model = make_model(False, "patch")
+    model = fully_sharded(flce.patch(model, strict=True), layout, False)
+    for each, batch in zip((stock, model), batches(), strict=True):
+        each(batch["input_ids"]).logits.topk(5).values.square().mean().backward()
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        assert_near(ours.grad.full_tensor(), theirs.grad, 1e-5)
+
+
+@pytest.mark.parametrize("layout", ["root", "own unit"])
+def test_topk_under_fsdp(ranks, layout):
+    ranks.run(check_topk_under_fsdp, layout)
