@@ -42,7 +42,11 @@ class _Loss(torch.nn.Module):
 
 
 class LinearCrossEntropyLoss(_Loss):
-    """`linear_cross_entropy` with fixed options. The head stays in your model: pass it in."""
+    """`linear_cross_entropy` with fixed options. The head stays in your model.
+
+    Call it as `loss(input, linear_weight, target)`. A bias, `token_weights` and `divisor` go with
+    the call too. `flce.linear_cross_entropy` describes every argument.
+    """
 
     _later_options: ClassVar = dict.fromkeys(
         ("max_scratch", "max_counted", "grad_precision", "grad_samples")
@@ -94,7 +98,7 @@ class LinearCrossEntropyLoss(_Loss):
 
 
 class CrossEntropyLoss(_Loss):
-    """`cross_entropy` with fixed options."""
+    """`flce.cross_entropy` with fixed options. Call it as `loss(logits, target)`."""
 
     weight: Tensor | None
 
@@ -128,7 +132,7 @@ class CrossEntropyLoss(_Loss):
 
 
 class JSDLoss(_Loss):
-    """`jsd` with fixed options."""
+    """`flce.jsd` with fixed options. Call it as `loss(log_q, log_p)`, with the student first."""
 
     def __init__(
         self,
@@ -145,7 +149,11 @@ class JSDLoss(_Loss):
 
 
 class LinearJSDLoss(_Loss):
-    """`linear_jsd` with fixed options. The heads stay in your models: pass them in."""
+    """`linear_jsd` with fixed options. The heads stay in your models.
+
+    Call it as `loss(student_input, student_weight, teacher_input, teacher_weight)`. A target,
+    biases, `token_weights` and `divisor` go with the call too. `flce.linear_jsd` describes them.
+    """
 
     _later_options: ClassVar = {
         "max_scratch": None,

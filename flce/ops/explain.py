@@ -56,6 +56,13 @@ def explain(
 
     It checks the arguments as the call would, runs no kernel, and allocates nothing. Grad mode,
     autocast and each tensor's `requires_grad` count as they stand.
+
+    Args:
+        of: Any of flce's losses, `linear_logprobs` or `linear_topk`. The other arguments are that
+            function's, in its order. A `vocab_parallel_` one needs `shard_sizes` or a DTensor.
+
+    Returns:
+        A `Plan`. Print it to see the backend, the reason, the GEMMs and the memory.
     """
     if of not in _CHECKS:
         names = ", ".join(f"flce.{function.__name__}" for function in _CHECKS)

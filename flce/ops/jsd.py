@@ -117,12 +117,19 @@ def linear_jsd(  # type: ignore[misc]
         student_weight: The head, `(V, H)`.
         teacher_input: Hidden states of the same tokens. Their size and dtype may differ.
         teacher_weight: The teacher's head, over the same vocabulary. The teacher gets no gradient.
+        target: Labels, `(...)`, which say which tokens to ignore. Without them all tokens count.
+        beta: The teacher's share of the mixture. 0 means the forward `KL(teacher || student)`,
+            and 1 means the reverse `KL(student || teacher)`.
         temperature: Divides both sides' logits, after their bias, scale and softcap.
         cross_entropy_weight: With a weight `a` in [0, 1], the loss is `a * CE + (1 - a) * JSD`.
             CE takes the student's logits before the temperature, and needs a target.
         return_stats: Return a `DistillationStats` instead of the loss alone. It costs no GEMM.
+        grad_precision: Only None.
 
     The other arguments are those of `jsd` and, for each side, of `linear_cross_entropy`.
+
+    Returns:
+        The loss in float32, or in float64 for float64 input.
     """
     call = check_linear_jsd(
         student_input, student_weight, teacher_input, teacher_weight, target, student_bias,

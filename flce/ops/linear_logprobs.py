@@ -15,9 +15,13 @@ from flce.options import Backend, ChunkSize, GradPrecision, MaxCounted, MaxScrat
 
 
 class TokenScores(NamedTuple):
-    """`logprobs` is shaped like the target, and the rest have one number a token.
+    """What `linear_logprobs` gives. An ignored token has zeros, and an argmax of -1.
 
-    An ignored token has zeros, and an argmax of -1.
+    Attributes:
+        logprobs: The targets' log-probabilities, shaped like the target.
+        lse: Each token's log-sum-exp.
+        entropy: Each token's entropy, or None without `entropy=True`.
+        argmax: Each token's first likeliest class.
     """
 
     logprobs: Tensor
@@ -47,6 +51,8 @@ def linear_logprobs(
     """Compute each target's log-probability under a linear head, chunk by chunk.
 
     Args:
+        input: Hidden states, `(..., H)`.
+        linear_weight: The head, `(V, H)`.
         target: Class indices, `(...)`, or K of them a token, `(..., K)`.
         temperature: Divides the logits, after their bias, scale and softcap. A number, or a
             tensor with one for each token.
@@ -55,7 +61,7 @@ def linear_logprobs(
     The other arguments are those of `linear_cross_entropy`.
 
     Returns:
-        `logprobs`, `lse` and `entropy`, which are differentiable, and `argmax`.
+        `TokenScores`: `logprobs`, `lse` and `entropy`, which are differentiable, and `argmax`.
     """
     call = check(
         input, linear_weight, target, linear_bias, ignore_index=ignore_index,

@@ -54,6 +54,9 @@ def linear_objective(
     rows' scores. Any other objective gets the same result, more slowly than from `linear_logprobs`.
 
     Args:
+        input: Hidden states, `(..., H)`.
+        linear_weight: The head, `(V, H)`.
+        target: Class indices, `(...)`, or K of them a token, `(..., K)`.
         objective: Takes the `TokenScores` of all rows, and `per_row`, and returns a scalar. It is
             called once for each chunk, and only the last call has the true scores in every row.
             So it should have no side effects: take metrics from the returned scores.

@@ -12,7 +12,7 @@ from flce.options import Backend, ChunkSize, MaxScratch, Options
 
 
 class TopK(NamedTuple):
-    """Both are `(..., k)`, with the likeliest class first."""
+    """What `linear_topk` gives. Both fields are `(..., k)`, with the likeliest class first."""
 
     logprobs: Tensor
     indices: Tensor

@@ -6,13 +6,20 @@ from torch import Tensor
 
 
 class LossStats(NamedTuple):
-    """What `return_stats=True` gives. Only `loss` is differentiable."""
+    """What a cross-entropy gives with `return_stats=True`. Only `loss` is differentiable.
+
+    Attributes:
+        z_loss: The part of `loss` that `z_loss` added, reduced in the same way.
+        counted_tokens: The number of tokens that are not ignored, as an int64 scalar.
+        lse: Each token's log-sum-exp, or 0 where it is ignored.
+        argmax: Each token's first likeliest class, or -1 where it is ignored.
+    """
 
     loss: Tensor
-    z_loss: Tensor  # the part of `loss` that `z_loss` added, reduced in the same way
-    counted_tokens: Tensor  # an int64 scalar
-    lse: Tensor  # shaped like the target; 0 where it is ignored
-    argmax: Tensor  # likewise; -1 where it is ignored
+    z_loss: Tensor
+    counted_tokens: Tensor
+    lse: Tensor
+    argmax: Tensor
 
 
 def loss_or_stats(results: Any) -> Tensor | LossStats:
@@ -25,12 +32,17 @@ class DistillationStats(NamedTuple):
     """What `linear_jsd` gives with `return_stats=True`. Only `loss` is differentiable.
 
     The others have one unweighted number a token. An ignored token has 0, and an argmax of -1.
+
+    Attributes:
+        divergence: The divergence, without any cross-entropy.
+        entropy: The student's entropy, after the temperature.
+        argmax: The student's likeliest class.
     """
 
     loss: Tensor
-    divergence: Tensor  # without any cross-entropy
-    entropy: Tensor  # of the student, after the temperature
-    argmax: Tensor  # likewise
+    divergence: Tensor
+    entropy: Tensor
+    argmax: Tensor
 
 
 def loss_or_distillation_stats(results: Any) -> Tensor | DistillationStats:

@@ -15,13 +15,23 @@ from flce.runtime.passes import BackendName, PassPlan, Run, bytes_of, peak_bytes
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """How a call runs. Its figures are those of forward and one backward, if it needs any."""
+    """How a call runs. Its figures are those of forward and one backward, if it needs any.
 
-    route: BackendName  # the backend
-    reason: str  # why this backend and this schedule
-    products: float  # GEMMs of the head's size, with nothing ignored
-    scratch_bytes: int  # the peak, less the gradients and results that the call returns
-    peak_bytes: int  # above the inputs
+    Attributes:
+        route: The backend: `"fused"`, `"cublas"`, `"torch"` or `"compile"`.
+        reason: Why the call takes this backend and this schedule.
+        products: The number of GEMMs of the head's size, with no token ignored.
+        scratch_bytes: The peak, less the returned gradients and results. `max_scratch` limits it.
+        peak_bytes: The most memory above the inputs.
+        launches: The number of kernel launches, without collectives or an objective's own. A sort
+            or a call of cuBLAS counts as one. On the portable backends it is an estimate.
+    """
+
+    route: BackendName
+    reason: str
+    products: float
+    scratch_bytes: int
+    peak_bytes: int
     launches: int
     passes: tuple[PassPlan, ...] = dataclasses.field(repr=False, compare=False)
 
