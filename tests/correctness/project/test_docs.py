@@ -15,6 +15,7 @@ from flce import reference
 from flce.bench import cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SELF_CONTAINED = ["api", "gpus", "grad-precision", "jobs", "memory", "numerics", "post-training"]
 
 
 def small_head():
@@ -23,8 +24,8 @@ def small_head():
 
 def test_every_page_with_examples_has_a_test_here():
     with_examples = {page.stem for page in PAGES if blocks(page, "python")}
-    tested = {"README", "api", "distributed", "gpus", "integrations", "memory", "transformers"}
-    tested.add("grad-precision")
+    tested = {"README", "distributed", "integrations", "transformers", *SELF_CONTAINED}
+    tested.add("how-it-works")
     tested.add("lazy-logits")  # in lazy/test_any_module.py
     assert with_examples == tested
 
@@ -44,13 +45,19 @@ def test_the_readmes_one_line():
     assert_near(loss, reference.linear_cross_entropy(hidden, head.weight, labels), 1e-5)
 
 
-def test_the_api_examples():
-    assert run_examples("docs/api.md")["head"].grad.isfinite().all()
-
-
-@pytest.mark.parametrize("page", ["memory", "gpus", "grad-precision"])
-def test_the_examples_of_an_option(page):
+@pytest.mark.parametrize("page", SELF_CONTAINED)
+def test_the_examples_that_need_nothing_else(page):
     assert run_examples(f"docs/{page}.md")["head"].grad.isfinite().all()
+
+
+def test_the_example_of_a_plan(capsys):
+    run_examples("docs/how-it-works.md")
+    assert "in 4 chunks of 128 tokens" in capsys.readouterr().out
+
+
+def test_the_manual_names_all_that_is_public():
+    manual = "".join(page.read_text("utf-8") for page in PAGES)
+    assert [name for name in flce.__all__ if not re.search(rf"\b{name}\b", manual)] == []
 
 
 def test_the_transformers_example():
@@ -107,7 +114,14 @@ def test_the_commands_parse():
     assert {cli._parser().parse_args(words[1:]).command for words in commands} == {"bench", "plot"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
