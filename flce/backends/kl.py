@@ -5,7 +5,7 @@ import torch
 from flce.backends.distillation import DistillationSteps, FusedDistillation
 from flce.backends.fused import FusedSteps
 from flce.backends.tiled import Scratch
-from flce.kernels.config import KL_TILE
+from flce.kernels.config import KL_GEMM
 from flce.kernels.divergence.kl_gemm import TileTerms, kl_gemm
 from flce.kernels.divergence.kl_tiles import gradient_of_tiles, sum_tiles
 from flce.operands import Array
@@ -36,7 +36,7 @@ class _KlSteps(DistillationSteps, FusedSteps):
 
 
 class FusedKl(FusedDistillation):
-    steps, tile_classes = _KlSteps, KL_TILE
+    steps, tile_classes = _KlSteps, KL_GEMM.block_n
     stored_bytes, passed_bytes = 4.25, 6  # with the tiles' statistics
 
     def can_slice(self, with_dgrad: bool) -> bool:

@@ -23,10 +23,11 @@ class GemmConfig(NamedTuple):
 Stored = Literal["exps", "shares", "logs", "logits"]
 
 GEMM = GemmConfig(128, 256, 64, num_warps=8, num_stages=4)
+# The registers hold a tile of each side. A sixth stage fits, and is slower.
+KL_GEMM = GEMM._replace(block_n=128, num_stages=5)
 # The epilogue subtile that fits in shared memory beside four pipeline stages of operands.
 STRIP_BYTES = 32768
 RECOMPUTE_GROUP_M = 16
-KL_TILE = GEMM.block_n // 2  # the classes that the epilogue of `kl_gemm` takes at once
 MOST_SPLITS = 64  # of dgrad's split-K
 STEPS_TO_WRITE_A_TILE = 8  # the cost of an epilogue, in mainloop iterations
 SUMMED_ROWS = 256  # the rows that one program of a column sum adds up

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flce.kernels.config import GEMM, KL_TILE
+from flce.kernels.config import KL_GEMM, logits_group_m
 from flce.kernels.divergence.finish import Sides
 from flce.kernels.elementwise import LOWEST, exp, through_softcap
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
@@ -26,7 +26,6 @@ from flce.kernels.gemm.tiles import (
     BLOCK_K,
     BLOCK_M,
     BLOCK_N,
-    halves,
     stacked_strips,
     store_in_strips,
     tile_at,
@@ -35,9 +34,8 @@ from flce.kernels.interpreter import INTERPRETED, await_predecessor, dot
 from flce.operands import Array, Distillation, Head
 from flce.runtime.launch import PDL, Launch, TmaDescriptor
 
-WIDTH = tl.constexpr(KL_TILE)
-_GROUP = tl.constexpr(KL_TILE // 2 if INTERPRETED else 8)  # see `THREAD_GROUP`
-CONFIG = [256, 4, 8]
+WIDTH = tl.constexpr(KL_GEMM.block_n)
+_GROUP = tl.constexpr(KL_GEMM.block_n // 2 if INTERPRETED else 8)  # see `THREAD_GROUP`
 
 
 class TileTerms(NamedTuple):
@@ -57,18 +55,16 @@ def gradient_bound(own_kl: tl.tensor, distillation: Distillation) -> tl.tensor:
 
 
 @triton.jit
-def _softmax_terms(
-    logits: tl.tensor, statistics: TileStatistics, at: tl.tensor, exists: tl.tensor
-) -> tl.tuple:
+def _softmax_terms(logits: tl.tensor, statistics: TileStatistics, at: tl.tensor) -> tl.tuple:
     """Store a side's statistics. Return its max, log(E), E, and a sum of E that is never 0."""
     peak = tl.max(logits, 1)
     shifted = logits - tl.maximum(peak, LOWEST)[:, None]
     terms = exp(shifted)
     total = tl.sum(terms, 1)
-    tl.store(statistics.peak + at, peak, exists)
-    tl.store(statistics.exp_sum + at, total, exists)
+    tl.store(statistics.peak + at, peak)
+    tl.store(statistics.exp_sum + at, total)
     if statistics.moment is not None:
-        tl.store(statistics.moment + at, tile_moment(terms, shifted, _GROUP), exists)
+        tl.store(statistics.moment + at, tile_moment(terms, shifted, _GROUP))
     return peak, shifted, terms, tl.maximum(total, 1.0)
 
 
@@ -89,15 +85,15 @@ def _finish_tile(
     RAGGED: tl.constexpr,
 ) -> None:
     rows, classes = i * BLOCK_M + tl.arange(0, BLOCK_M), j * WIDTH + tl.arange(0, WIDTH)
-    at, exists = tl.cast(j, tl.int64) * stride + rows, j * WIDTH < vocab
+    at = tl.cast(j, tl.int64) * stride + rows
     FORWARD: tl.constexpr = distillation.mixture.teacher_share is None
     student = final_logits(student, rows, classes, vocab, distillation.student, RAGGED)
     teacher = final_logits(teacher, rows, classes, vocab, distillation.teacher, RAGGED)
     if statistics.student.argmax is not None:
         argmax = tile_argmax(student, tl.max(student, 1), _GROUP)
-        tl.store(statistics.student.argmax + at, j * WIDTH + argmax, exists)
-    _, log_p, p, p_total = _softmax_terms(teacher, statistics.teacher, at, exists)
-    q_peak, log_q, q, q_total = _softmax_terms(student, statistics.student, at, exists)
+        tl.store(statistics.student.argmax + at, j * WIDTH + argmax)
+    _, log_p, p, p_total = _softmax_terms(teacher, statistics.teacher, at)
+    q_peak, log_q, q, q_total = _softmax_terms(student, statistics.student, at)
     if FORWARD:
         weights, gaps, total, other_total = p, log_p - log_q, p_total, q_total
     else:
@@ -106,7 +102,7 @@ def _finish_tile(
         gaps = tl.where(weights > 0.0, gaps, 0.0)  # a masked class has no term
     mean_gap = tl.sum(weights * gaps, 1) / total
     own_kl = mean_gap + tl.log(tl.div_rn(other_total, total))
-    tl.store(own_kls + at, own_kl, exists)
+    tl.store(own_kls + at, own_kl)
     if shares_out is not None:
         lift = (1.0 / q_total * FLOAT16_SCALE)[:, None]
         if distillation.student.softcap is not None:
@@ -146,12 +142,11 @@ def _kl_gemm(
 ) -> None:
     """Triton cannot flatten a loop around two others, so this is one loop over all steps."""
     await_predecessor()
-    BN: tl.constexpr = student_weight.block_shape[0]
-    row_tiles, class_tiles = tl.cdiv(live_rows(order, start, size), BLOCK_M), tl.cdiv(vocab, BN)
+    row_tiles, class_tiles = tl.cdiv(live_rows(order, start, size), BLOCK_M), tl.cdiv(vocab, WIDTH)
     programs, first = tl.num_programs(0), tl.program_id(0)
     teacher_steps = tl.cdiv(teacher_hidden, BLOCK_K)
     steps = teacher_steps + tl.cdiv(student_hidden, BLOCK_K)
-    zeros = tl.zeros((BLOCK_M, BN), tl.float32)
+    zeros = tl.zeros((BLOCK_M, WIDTH), tl.float32)
     acc, teacher = zeros, zeros
     step, tile, epilogue_tile, i, j = -1, first - programs, first - programs, 0, 0
     for _ in range(tl.cdiv(tl.maximum(row_tiles * class_tiles - first, 0), programs) * steps):
@@ -164,20 +159,15 @@ def _kl_gemm(
         else:
             inputs, weight = student_inputs, student_weight
         at = tl.where(step < teacher_steps, step, step - teacher_steps) * BLOCK_K
-        acc = dot(inputs.load([i * BLOCK_M, at]), weight.load([j * BN, at]).T, acc)
+        acc = dot(inputs.load([i * BLOCK_M, at]), weight.load([j * WIDTH, at]).T, acc)
         if (step == teacher_steps - 1) | (step == steps - 1):
             if step == steps - 1:
                 epilogue_tile += programs
                 row_tile, class_tile = tile_at(epilogue_tile, row_tiles, class_tiles, GROUP_M)
-                students, teachers = (acc,), (teacher,)
-                if BN > WIDTH:
-                    students, teachers = halves(acc), halves(teacher)
-                for half in tl.static_range(BN // WIDTH):
-                    _finish_tile(
-                        students[half], teachers[half], row_tile, class_tile * (BN // WIDTH) + half,
-                        shares_out, gradient_out, pitch, statistics, own_kls, stride, vocab,
-                        distillation, RAGGED,
-                    )  # fmt: skip
+                _finish_tile(
+                    acc, teacher, row_tile, class_tile, shares_out, gradient_out, pitch, statistics,
+                    own_kls, stride, vocab, distillation, RAGGED,
+                )  # fmt: skip
                 teacher = zeros
             else:
                 teacher = acc + 0.0  # if the accumulator itself lived on, every step would wait
@@ -189,16 +179,18 @@ def kl_gemm(
     student: Head,  # with the chunk's gathered rows
     teacher: Head,
     distillation: Distillation,
-    statistics: Sides,  # of tiles that are `KL_TILE` wide
+    statistics: Sides,  # of tiles that are `WIDTH` wide
     own_kls: Array,  # laid out like those
     out: TileTerms | None,
     sms: int,
 ) -> Launch:
-    block_n, stages, group = CONFIG
-
     def operands(head: Head) -> tuple[TmaDescriptor, TmaDescriptor, int]:
-        inputs = TmaDescriptor(head.input, GEMM.block_m, GEMM.block_k)
-        return inputs, TmaDescriptor(head.weight, block_n, GEMM.block_k), head.weight.shape[1]
+        inputs = TmaDescriptor(head.input, KL_GEMM.block_m, KL_GEMM.block_k)
+        return (
+            inputs,
+            TmaDescriptor(head.weight, KL_GEMM.block_n, KL_GEMM.block_k),
+            head.weight.shape[1],
+        )
 
     shares = gradient = None
     pitch, vocab = 0, len(student.weight)
@@ -207,6 +199,7 @@ def kl_gemm(
     return Launch(
         _kl_gemm, (sms,),
         *chunk, *operands(student), *operands(teacher), shares, gradient, pitch, statistics,
-        own_kls, own_kls.stride(0), vocab, distillation, RAGGED=vocab % KL_TILE != 0,
-        GROUP_M=group, num_warps=GEMM.num_warps, num_stages=stages, **PDL,
+        own_kls, own_kls.stride(0), vocab, distillation, RAGGED=vocab % KL_GEMM.block_n != 0,
+        GROUP_M=logits_group_m(student.weight.shape[1] + teacher.weight.shape[1]),
+        num_warps=KL_GEMM.num_warps, num_stages=KL_GEMM.num_stages, **PDL,
     )  # fmt: skip

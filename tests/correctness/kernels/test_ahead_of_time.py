@@ -46,7 +46,4 @@ def test_kernels_compile_fit_and_serve_every_n(architecture):
     assert [kernel for kernel in kernels if not kernel["fp_fusion"]] == []
     assert [kernel for kernel in kernels if kernel["serialized"]] == []
     usual = [kernel for kernel in kernels if kernel["call"] == "usual"]
-    spilling = {
-        kernel["kernel"] for kernel in usual if kernel["tensor_cores"] and kernel["spilled"]
-    }
-    assert spilling <= {"_kl_gemm"}  # two tiles outgrow the registers, and it is quicker even so
+    assert [kernel for kernel in usual if kernel["tensor_cores"] and kernel["spilled"]] == []
