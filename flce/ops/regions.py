@@ -22,6 +22,12 @@ _VIEWS_AND_CASTS = frozenset({
     "Permute", "ReshapeAlias", "Select", "Slice", "Split", "SplitWithSizes", "Squeeze", "T",
     "ToCopy", "Transpose", "Unbind", "UnsafeView", "Unsqueeze", "View",
 })  # fmt: skip
+# Every rank computes these alike, so a share of their gradient stays a share above them.
+_ARITHMETIC = frozenset({
+    "Add", "Cat", "Clamp", "Div", "FusedRmsNorm", "Gelu", "LinalgVectorNorm", "MaskedFill", "Mean",
+    "Mul", "NativeDropout", "NativeLayerNorm", "Neg", "Pow", "Relu", "Rsqrt", "Rsub", "Sigmoid",
+    "Silu", "Sqrt", "Stack", "Sub", "Sum", "Tanh", "Where",
+})  # fmt: skip
 # The backward of Megatron's regions is an all-reduce, or a reduce-scatter.
 _COPY = "_CopyToModelParallelRegion"
 _GATHERS = frozenset({
@@ -89,6 +95,8 @@ def _shares_from(node: Any, ranks: set[int], running: list[Any]) -> int | None:
     while _is_view_or_cast(node):
         node = node.next_functions[0][0]
     name = _name(node)
+    if name in _ARITHMETIC:
+        return _shares_through(node, ranks, running)
     if name == "AccumulateGrad" and running:
         return _shares_outside(node.variable, ranks, running)
     if name == "CompiledFunction":
@@ -102,6 +110,26 @@ def _shares_from(node: Any, ranks: set[int], running: list[Any]) -> int | None:
         return shares if getattr(node, "tensor_parallel_output_grad", True) else 1
     above = _shares_from(node.next_functions[0][0], ranks, running)
     return above if shares == 1 else shares * (above or 1)
+
+
+def _shares_through(arithmetic: Any, ranks: set[int], running: list[Any]) -> int:
+    """One gradient feeds all the operands, so they must all want the same share of it."""
+    waiting, seen, found = [arithmetic], {arithmetic, None}, set()
+    while waiting:
+        node = waiting.pop()
+        if _name(node) in _ARITHMETIC or _is_view_or_cast(node):
+            above = {each for each, _ in node.next_functions} - seen
+            seen |= above
+            waiting += above
+        else:
+            found.add(_shares_from(node, ranks, running) or 1)
+    if len(found) > 1:
+        raise RuntimeError(
+            "flce: whole_gradient=None found arithmetic above the call, and the ranks sum the "
+            "gradient of only some of its operands. Move the region that sums it down to the call, "
+            f"or choose yourself. {_REMEDY}"
+        )
+    return found.pop()
 
 
 def _shares_outside(leaf: Tensor, ranks: set[int], running: list[Any]) -> int | None:

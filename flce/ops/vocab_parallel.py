@@ -107,7 +107,7 @@ def vocab_parallel_linear_cross_entropy(
             call, which waits for the device and breaks a compiled graph.
         whole_gradient: True gives each rank the whole gradient of `input`. False gives it a share,
             for the caller to add up over the group. None gives a share if `input` comes, through
-            views and casts alone, from a region that adds it up, as Megatron's do.
+            views, casts and arithmetic, from a region that adds it up, as Megatron's do.
         sequence_parallel: `input` holds only this rank's equal slice of dimension 0, and gets that
             slice's gradient. `target`, every other per-token argument and the results stay whole.
         linear_bias: Sharded like `linear_weight`.

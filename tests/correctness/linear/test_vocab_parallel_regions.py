@@ -360,3 +360,29 @@ def check_explain():
 
 def test_explain_says_what_each_rank_gets(ranks):
     ranks.run(check_explain)
+
+
+def check_arithmetic_below_a_region():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
+    loss = functools.partial(cross_entropy, shard_sizes=None)
+
+    def region(leaf):
+        return DTensor.from_local(leaf, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+
+    def normed(x):
+        return x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+    for between in (lambda x: x * 0.5, lambda x: 1 - x.tanh()[1:], normed):
+        assert_summed_once(loss, region, between=between)
+        assert_summed_once(loss, between=between)
+    gain = torch.ones((), device=DEVICE, requires_grad=True)
+    assert_summed_once(loss, lambda x: region(x * gain))
+    with pytest.raises(RuntimeError, match="only some of its operands"):
+        assert_summed_once(loss, region, between=lambda x: x * gain)
+
+
+def test_arithmetic_between_a_region_and_the_call(ranks):
+    ranks.run(check_arithmetic_below_a_region)
