@@ -109,9 +109,7 @@ def _check_tokens(operands: Operands, options: Any) -> None:
     if operands.temperatures is not None and operands.input.is_cpu:
         check_temperatures_on_cpu(operands.temperatures, counted_tokens(operands, options))
     if options.shards:
-        if ids is None:  # only their number can be compared
-            ids = operands.input.new_zeros(operands.input.shape[:-1], dtype=torch.int64)
-        shards.check_same_batch(ids, options)
+        shards.check_same_batch(ids, operands.input, options)
 
 
 def _with_count(plan: PassPlan, run: Run, operands: Operands, options: BaseOptions) -> Run:

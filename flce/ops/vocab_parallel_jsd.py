@@ -70,7 +70,17 @@ def vocab_parallel_linear_jsd(  # type: ignore[misc]
     hold this rank's slice of the tokens. Without a target, the call can check only that the ranks
     have the same number of tokens.
     """
-    call = check(**locals())
+    call = check(
+        student_input, student_weight, teacher_input, teacher_weight, student_bias, teacher_bias,
+        target=target, group=group, shard_sizes=shard_sizes, whole_gradient=whole_gradient,
+        sequence_parallel=sequence_parallel, beta=beta, temperature=temperature,
+        cross_entropy_weight=cross_entropy_weight, ignore_index=ignore_index, reduction=reduction,
+        token_weights=token_weights, divisor=divisor, return_stats=return_stats,
+        student_logit_scale=student_logit_scale, student_softcap=student_softcap,
+        teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_softcap,
+        max_scratch=max_scratch, max_counted=max_counted, grad_precision=grad_precision,
+        chunk_size=chunk_size, accum_dtype=accum_dtype, recompute=recompute, backend=backend,
+    )  # fmt: skip
     return loss_or_distillation_stats(
         autograd.apply("vocab_parallel_linear_jsd", jsd.OPERATOR, call)
     )

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from flce import _compat
 from flce.options import Options
+from flce.problem import dense_strides
+
+_COMPARED_ROWS, _SAME_ROW = 8, 0.05  # the second is a relative distance
 
 
 def gather(values: Tensor, group: "dist.ProcessGroup") -> Tensor:
@@ -66,17 +69,34 @@ def join_classes(own: Tensor, out: Tensor, options: Options) -> None:
     add_up(out, options)
 
 
-def check_same_batch(target: Tensor, options: Options) -> None:
+def check_same_batch(target: Tensor | None, input: Tensor, options: Options) -> None:
     """Ranks with batches of their own hold FSDP's shards, which look just like these."""
-    places = torch.arange(1, target.numel() + 1, device=target.device)
-    checksum = (target.flatten() * places).sum() + options.vocab
-    summary = torch.stack([torch.full_like(checksum, target.numel()), checksum])
-    summaries = gather(summary, group_of(options))
+    tokens, group = input.shape[:-1], group_of(options)
+    ids = input.new_zeros(tokens, dtype=torch.int64) if target is None else target
+    places = torch.arange(1, ids.numel() + 1, device=ids.device)
+    checksum = (ids.flatten() * places).sum() + options.vocab
+    summaries = gather(torch.stack([torch.full_like(checksum, ids.numel()), checksum]), group)
     same = (summaries == summaries[0]).all()
+    if target is None:
+        same &= _have_the_same_rows(input, group)
     message = (
         "flce: vocabulary parallelism needs the same tokens, targets and shard sizes on every "
         "rank of the group, got different ones; an FSDP shard is not for these functions"
     )
-    if target.is_cpu and not same:
+    if ids.is_cpu and not same:
         raise ValueError(message)
     _compat.assert_on_device(same, message)
+
+
+def _have_the_same_rows(input: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    """Compare a few tokens' hidden states. Those of replicas may differ in their last bits."""
+    tokens = input.shape[:-1]
+    rows = input.new_zeros(_COMPARED_ROWS, input.shape[-1], dtype=torch.float32)
+    if count := tokens.numel():
+        places = torch.arange(_COMPARED_ROWS, device=input.device) * (count - 1)
+        places //= _COMPARED_ROWS - 1
+        steps = zip(dense_strides(tuple(tokens)), tokens, strict=True)
+        rows.copy_(input.detach()[tuple(places // step % size for step, size in steps)])
+    everyone = gather(rows, group)
+    distances = (everyone - everyone[0]).norm(dim=-1)
+    return ~(distances > _SAME_ROW * everyone[0].norm(dim=-1)).any()

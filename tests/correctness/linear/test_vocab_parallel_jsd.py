@@ -115,3 +115,16 @@ def check_refusals():
 
 def test_a_teacher_that_is_cut_otherwise_is_refused(ranks):
     ranks.run(check_refusals)
+
+
+def check_batches_without_labels():
+    own, _ = own_part({**make_call(torch.float32, (2, 3), sum(SIZES)), "target": None})
+    noise = dist.get_rank() * torch.randn_like(own["student_input"])
+    assert loss_of(**{**own, "student_input": own["student_input"] + 1e-3 * noise}).isfinite()
+    with pytest.raises(ValueError, match="needs the same tokens"):
+        loss_of(**{**own, "student_input": own["student_input"] + noise})
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU asserts instead")
+def test_ranks_with_batches_of_their_own_are_refused_without_labels_too(ranks):
+    ranks.run(check_batches_without_labels)
