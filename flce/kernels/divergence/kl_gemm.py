@@ -186,11 +186,8 @@ def kl_gemm(
 ) -> Launch:
     def operands(head: Head) -> tuple[TmaDescriptor, TmaDescriptor, int]:
         inputs = TmaDescriptor(head.input, KL_GEMM.block_m, KL_GEMM.block_k)
-        return (
-            inputs,
-            TmaDescriptor(head.weight, KL_GEMM.block_n, KL_GEMM.block_k),
-            head.weight.shape[1],
-        )
+        weight = TmaDescriptor(head.weight, KL_GEMM.block_n, KL_GEMM.block_k)
+        return inputs, weight, head.weight.shape[1]
 
     shares = gradient = None
     pitch, vocab = 0, len(student.weight)

@@ -239,7 +239,7 @@ def _finish_tile(
 ) -> None:
     rows, columns = i * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
     classes, at = j * BLOCK_N + columns, tl.cast(j, tl.int64) * statistics_stride + rows
-    GROUP: tl.constexpr = 1 if statistics.argmax is None else THREAD_GROUP
+    GROUP: tl.constexpr = THREAD_GROUP if RAGGED or statistics.argmax is not None else 1
     row = j * pitch + i * BLOCK_M
     if STORED == "logits":
         logits = final_logits(logits, rows, classes, vocab, transform, RAGGED)
