@@ -198,6 +198,9 @@ def any_size(draw, most):
     return round(math.exp(draw.uniform(math.log(least), math.log(most))))
 
 
+WIDE = ("stride", "_size", "elements")  # kernels take arguments of these names in 64 bits
+
+
 def assert_launchable(launches, run):
     for launch in launches:
         grid = launch.grid
@@ -207,7 +210,7 @@ def assert_launchable(launches, run):
         for name, value in zip(launch.kernel.arg_names, launch.arguments, strict=False):
             if isinstance(value, TmaDescriptor):  # its coordinates have 32 bits
                 assert max(value.matrix.shape) < 2**31
-            elif type(value) is int and not name.endswith(("stride", "_size")):  # which may be wide
+            elif type(value) is int and not name.endswith(WIDE):
                 assert value < 2**31, name
 
 
