@@ -49,6 +49,11 @@ def logits_group_m(hidden: int) -> int:
     return min(max(16, ceil_div(_GROUP_ELEMENTS, GEMM.block_m * hidden)), 32)
 
 
+def kl_group_m(hidden: int) -> int:
+    """Likewise, for both sides' hidden sizes together. Its narrow tiles ask more of L2."""
+    return min(max(4, _GROUP_ELEMENTS // (2 * KL_GEMM.block_m * hidden)), 32)
+
+
 def row_block(vocab: int, elements: int) -> tuple[int, int]:
     """Return the rows and columns of a row kernel's block. Short rows share one block."""
     columns = min(next_power_of_two(vocab), elements)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flce.kernels.config import KL_GEMM, logits_group_m
+from flce.kernels.config import KL_GEMM, kl_group_m
 from flce.kernels.divergence.finish import Sides
 from flce.kernels.elementwise import LOWEST, exp, through_softcap
 from flce.kernels.gemm.chunk import CHUNK_BOUNDS, Chunk, TokenOrder, live_rows
@@ -197,6 +197,6 @@ def kl_gemm(
         _kl_gemm, (sms,),
         *chunk, *operands(student), *operands(teacher), shares, gradient, pitch, statistics,
         own_kls, own_kls.stride(0), vocab, distillation, RAGGED=vocab % KL_GEMM.block_n != 0,
-        GROUP_M=logits_group_m(student.weight.shape[1] + teacher.weight.shape[1]),
+        GROUP_M=kl_group_m(student.weight.shape[1] + teacher.weight.shape[1]),
         num_warps=KL_GEMM.num_warps, num_stages=KL_GEMM.num_stages, **PDL,
     )  # fmt: skip
