@@ -25,6 +25,8 @@ Stored = Literal["exps", "shares", "logs", "logits"]
 GEMM = GemmConfig(128, 256, 64, num_warps=8, num_stages=4)
 # The registers hold a tile of each side. A sixth stage fits, and is slower.
 KL_GEMM = GEMM._replace(block_n=128, num_stages=5)
+# With the entropy, the logits GEMM stores whole tiles, in the memory of its last stage.
+ENTROPY_STAGES = GEMM.num_stages - 1
 # The epilogue subtile that fits in shared memory beside four pipeline stages of operands.
 STRIP_BYTES = 32768
 RECOMPUTE_GROUP_M = 16

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flce.kernels.config import GEMM, Stored, logits_group_m, tiles_of
+from flce.kernels.config import ENTROPY_STAGES, GEMM, Stored, logits_group_m, tiles_of
 from flce.kernels.elementwise import (
     INFINITY,
     LOG2_E,
@@ -30,6 +30,7 @@ from flce.kernels.gemm.tiles import (
     BLOCK_N,
     halves,
     logit_tile,
+    stacked,
     stacked_strips,
     store_in_strips,
     tile_at,
@@ -194,10 +195,11 @@ def exponentiate(
         tile_max, logits = tile_max * factors, logits * factors[:, None]
     shift = tile_shift(tile_max, target_logit)[:, None]
     shifted = logits - shift
-    terms = exp(shifted)
-    if labels is not None:
+    if labels is None:
+        terms = exp(shifted)
+    else:  # compared after the exponentials, the mask would take 550 more instructions
         is_target = starts == (labels - (first_class + j * BLOCK_N))[:, None] - in_group
-        terms = tl.where(is_target, 0.0, terms)
+        terms = tl.where(is_target, 0.0, exp(shifted))
     if statistics.moment is not None:
         tl.store(statistics.moment + at, tile_moment(terms, shifted, GROUP))
     return tile_max, shift, shifted, terms, tl.sum(terms, 1)
@@ -262,7 +264,10 @@ def _finish_tile(
             logits, factors, j, at, target_logit, labels, statistics, first_class, vocab, criterion,
             RAGGED, GROUP,
         )  # fmt: skip
-        tl.store(statistics.peak + at, tile_max)  # other orders of these stores spill registers
+        # Other orders of these stores spill registers.
+        PEAK_FIRST: tl.constexpr = statistics.moment is None or STORED == "logs"
+        if PEAK_FIRST:
+            tl.store(statistics.peak + at, tile_max)
         if out is not None:
             if STORED == "logs":
                 terms = tile_logs(shifted, tile_max - tile_shift(tile_max, target_logit), exp_sum)
@@ -274,6 +279,8 @@ def _finish_tile(
             if STORED == "shares":
                 terms = tile_shares(terms, exp_sum)
             store_in_strips(out, row, 0, terms)
+        if not PEAK_FIRST:
+            tl.store(statistics.peak + at, tile_max)
         tl.store(statistics.exp_sum + at, exp_sum)
 
 
@@ -347,13 +354,16 @@ def logits_gemm(
     transform = gathered.transform(transform).of_classes(classes)
     criterion = criterion.of_classes(classes)
     is_sloped = sloped and out is not None and transform.softcap is not None
+    stores, stages = (None, 0) if out is None else stacked_strips(out), GEMM.num_stages
+    if out is not None and statistics.moment is not None and stored != "logits":
+        stores, stages = stacked(out, GEMM.block_m, GEMM.block_n), ENTROPY_STAGES
     return Launch(
         _logits_gemm, (sms,),
         *chunk, TmaDescriptor(gathered.inputs, GEMM.block_m, GEMM.block_k),
         TmaDescriptor(weight, GEMM.block_n, GEMM.block_k),
-        *((None, 0) if out is None else stacked_strips(out)),
+        *stores,
         gathered, statistics, statistics.tile_stride, classes.start, *weight.shape, transform,
         criterion, SLOPED=is_sloped, STORED=stored, RAGGED=len(classes) % GEMM.block_n != 0,
         GROUP_M=logits_group_m(weight.shape[1]), num_warps=GEMM.num_warps,
-        num_stages=GEMM.num_stages, **PDL,
+        num_stages=stages, **PDL,
     )  # fmt: skip
