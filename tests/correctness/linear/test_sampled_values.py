@@ -201,13 +201,17 @@ def test_the_lists_are_those_of_systematic_sampling(route, count):
     input, head, bias = (leaf.detach() for leaf in batch.leaves(torch.float64))
     others = (input @ head.T + bias).softmax(1).scatter(1, batch.target[:, None], 0)
     spacing = others.sum(1, keepdim=True) / count
-    points_so_far = (others.cumsum(1) / spacing - offsets[:, None]).ceil()
-    is_hit = points_so_far.diff(prepend=torch.zeros_like(spacing)) > 0
+    ends = others.cumsum(1) / spacing - offsets[:, None]  # the points lie at the whole numbers
+    is_hit = ends.ceil().diff(prepend=torch.zeros_like(spacing)) > 0
+    # Only a point within a rounding of a class's end may fall into its neighbour.
+    rounding = count * (2**-11 if route.dtype.itemsize == 2 else 1e-6)
+    bounds = torch.stack([ends, ends - others / spacing])
+    may_differ = ((bounds - bounds.round()).abs() < rounding).any(0)
 
     ours = _as_softmax(samples, 1300)
     assert_near(ours.sum(1), others.sum(1), 1e-6)
     ours.scatter_(1, batch.target[:, None], 0)
-    assert ((ours > 0) != is_hit).sum() <= 0.02 * is_hit.sum()  # rounding moves a few boundaries
+    assert (((ours > 0) == is_hit) | may_differ).all()
     assert (ours > 0)[others > 1.01 * spacing].all()
     assert_near(ours, others.maximum(spacing).where(ours > 0, 0), GRADIENT_BOUND[route.dtype])
 
