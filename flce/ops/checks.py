@@ -115,7 +115,11 @@ def has_k_targets(target: Tensor, input: Tensor) -> bool:
     return has_more
 
 
-def expand_temperatures(temperatures: Tensor, input: Tensor) -> Tensor:
+def pop_temperatures(values: dict[str, Any], input: Tensor) -> Tensor | None:
+    """Take a tensor `temperature` out of the options, and return it with one value a token."""
+    if not isinstance(values.get("temperature"), Tensor):
+        return None
+    temperatures: Tensor = values.pop("temperature")
     check_tensor("temperature", temperatures, FLOATS, input.device)
     _check_constant("temperature", temperatures)
     tokens, own = input.shape[:-1], temperatures.shape

@@ -80,9 +80,8 @@ def check(
     **values: Any,
 ) -> Call:
     dtype, autocast = checks.check_head(input, linear_weight, linear_bias)
-    has_k, temperatures = checks.has_k_targets(target, input), None
-    if isinstance(values.get("temperature"), Tensor):
-        temperatures = checks.expand_temperatures(values.pop("temperature"), input)
+    has_k = checks.has_k_targets(target, input)
+    temperatures = checks.pop_temperatures(values, input)
     options = checks.head_options(
         input, linear_weight, target.shape[-1] if has_k else 0, dtype, autocast=autocast,
         reduction="none", scores=True, has_k_targets=has_k, **values,

@@ -67,9 +67,7 @@ def check(
     if not 0 < k <= len(linear_weight):
         raise ValueError(f"k must be from 1 to the head's {len(linear_weight)} classes, got {k}")
     limits.check_top_k(input, k)
-    temperatures = None
-    if isinstance(values.get("temperature"), Tensor):
-        temperatures = checks.expand_temperatures(values.pop("temperature"), input)
+    temperatures = checks.pop_temperatures(values, input)
     options = checks.make_options(
         Options, dtype, autocast=autocast, reduction="none", scores=True, top_k=k, **values
     )

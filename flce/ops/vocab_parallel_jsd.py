@@ -67,8 +67,7 @@ def vocab_parallel_linear_jsd(  # type: ignore[misc]
     """Compute `linear_jsd`, with each head as in `vocab_parallel_linear_cross_entropy`.
 
     Every rank must hold the same classes of both heads. Under `sequence_parallel`, both inputs
-    hold this rank's slice of the tokens. Without a target, the call can check only that the ranks
-    have the same number of tokens.
+    hold this rank's slice of the tokens.
     """
     call = check(
         student_input, student_weight, teacher_input, teacher_weight, student_bias, teacher_bias,
