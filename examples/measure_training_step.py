@@ -1,7 +1,8 @@
 """Measure a whole training step of a random language model with its own loss, Liger's and flce's.
 
 A step is forward, backward and fused AdamW, all in bfloat16. Only the loss differs between the
-rows. It needs a GPU with 80 GB, transformers, and liger-kernel for Liger's row.
+rows. It needs a GPU with 80 GB, transformers, and liger-kernel for Liger's row. To fit
+llama-3-8b there, pass --batch 2 --checkpoint.
 """
 
 import argparse
@@ -50,7 +51,15 @@ QWEN_3_0_6B = {
     "num_attention_heads": 16,
     "head_dim": 128,
 }
+LLAMA_3_8B = {
+    **LLAMA_3_2_1B,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "tie_word_embeddings": False,
+}
 MODELS: dict[str, Any] = {
+    "llama-3-8b": LLAMA_3_8B,
     "llama-3.2-1b": LLAMA_3_2_1B,
     "qwen2.5-0.5b": QWEN_2_5_0_5B,
     "qwen3-0.6b": QWEN_3_0_6B,
@@ -72,6 +81,7 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="llama-3.2-1b", help="its shape")
     parser.add_argument("--batch", type=int, default=4, help="sequences (default: 4)")
     parser.add_argument("--length", type=int, default=4096, help="tokens each (default: 4096)")
+    parser.add_argument("--checkpoint", action="store_true", help="recompute each layer")
     parser.add_argument("--seconds", type=float, default=4.5, help="a row (default: 4.5)")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
@@ -83,6 +93,8 @@ def main() -> None:
         config = AutoConfig.for_model(**MODELS[arguments.model])
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
         tokens = torch.randint(config.vocab_size, (arguments.batch, arguments.length))
+    if arguments.checkpoint:
+        model.gradient_checkpointing_enable()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)  # every row sees one model
 
     def training_step(loss: Callable[[Any, Tensor], Tensor], name: str) -> Step:
