@@ -134,7 +134,8 @@ def _with_count(plan: PassPlan, run: Run, operands: Operands, options: BaseOptio
 
 def _check_promise(plan: PassPlan, operands: Operands, options: BaseOptions, most: int) -> None:
     on_cpu = operands.input.is_cpu
-    if plan.backend.is_tiled and not on_cpu:  # its first kernel checks it
+    has_labels = operands.target is not None or operands.gather_ids is not None
+    if plan.backend.is_tiled and has_labels and not on_cpu:  # its first kernel checks it
         return
     counted = counted_tokens(operands, options)
     if counted is not None and not on_cpu:
