@@ -15,8 +15,8 @@ from manual import ROOT
 from megatron_models import make_inputs, make_model, parallel_state
 from ranks import own_ranks
 
-import flce
 from flce.integrations.verl import patch_verl
+from flce.lazy.calls import call
 
 pytestmark = [
     pytest.mark.skipif(importlib.util.find_spec("verl") is None, reason="needs verl"),
@@ -97,9 +97,7 @@ def check_megatron_worker(settings):
         inputs = {name: x[:1] for name, x in inputs.items()}  # verl packs a batch into one row
         labels = inputs.pop("labels")
         logits = stock(**inputs, runtime_gather_output=True)
-        with mock.patch.object(
-            flce, "vocab_parallel_linear_logprobs", wraps=flce.vocab_parallel_linear_logprobs
-        ) as spy:
+        with mock.patch("flce.integrations.verl.call", wraps=call) as spy:
             output = model(
                 **inputs, labels=labels, output_processor=fused.fused_output_processor,
                 output_processor_context=fused.FusedOutputProcessorContext(TEMPERATURE),
