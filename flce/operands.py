@@ -57,6 +57,10 @@ class Operands(NamedTuple):
     # Of a forward that samples: one uniform random number a token.
     offsets: Tensor | None = None
 
+    @property
+    def labels(self) -> Tensor | None:
+        return self.target if self.gather_ids is None else self.gather_ids
+
 
 BY_TOKEN = frozenset(Operands._fields) - {
     "linear_weight", "linear_bias", "class_weight", "divisor", "teacher_weight", "teacher_bias",

@@ -91,14 +91,15 @@ def is_capturing(device: torch.device) -> bool:
 
 def counted_tokens(operands: Operands, options: BaseOptions) -> Any:
     """Return whether each token counts, or None without labels."""
-    if operands.gather_ids is not None:
-        return (operands.gather_ids.long() != options.ignore_index).any(-1)
-    return None if operands.target is None else operands.target.long() != options.ignore_index
+    if operands.labels is None:
+        return None
+    counted = operands.labels.long() != options.ignore_index
+    return counted if operands.gather_ids is None else counted.any(-1)
 
 
 def _check_tokens(operands: Operands, options: Any) -> None:
     """On a GPU the kernels check the labels and the temperatures."""
-    ids: Any = operands.target if operands.gather_ids is None else operands.gather_ids
+    ids: Any = operands.labels
     if operands.grad_output is not None:
         return
     has_classes = ids is not None and (isinstance(options, Options) or options.cross_entropy_weight)
@@ -134,9 +135,8 @@ def _with_count(plan: PassPlan, run: Run, operands: Operands, options: BaseOptio
 
 def _check_promise(plan: PassPlan, operands: Operands, options: BaseOptions, most: int) -> None:
     on_cpu = operands.input.is_cpu
-    has_labels = operands.target is not None or operands.gather_ids is not None
-    if plan.backend.is_tiled and has_labels and not on_cpu:  # its first kernel checks it
-        return
+    if plan.backend.is_tiled and operands.labels is not None and not on_cpu:
+        return  # its first kernel checks it
     counted = counted_tokens(operands, options)
     if counted is not None and not on_cpu:
         message = "flce: more tokens count than max_counted allows"
