@@ -193,6 +193,20 @@ def compiler_option(name: str, _semantic: Any = None) -> Any:
 vars(compiler_option)["__triton_builtin__"] = True
 
 
+def hash_callees_first(function: Any) -> None:
+    """Give a kernel the same key in Triton's cache in every process.
+
+    In Triton 3.6 a key covers the constants of only those callees that were hashed before it.
+    """
+    if function.hash is not None:
+        return
+    jitted = sys.modules["triton"].runtime.jit.JITCallable
+    for callee in map(function.fn.__globals__.get, function.fn.__code__.co_names):
+        if isinstance(callee, jitted) and callee is not function:
+            hash_callees_first(callee)
+    hash(function)
+
+
 def build_launcher(kernel: Any) -> None:
     """Build a kernel's launcher into Triton's cache. Triton 3.6 runs a C compiler for each."""
     sys.modules["triton"].runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)

@@ -170,6 +170,8 @@ def _load(launches: list[Launch], device: int) -> list[_compat.LoadedKernel]:
         return kernel
 
     triton.runtime.driver.active.get_current_target()  # set up once, not by every thread
+    for launch in launches:
+        _compat.hash_callees_first(launch.kernel)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         kernels = list(pool.map(build, launches))
     with torch.cuda.device(device):

@@ -13,7 +13,7 @@ from flce.kernels.rows.token_terms import rebase
 from flce.runtime.launch import Launch
 
 BLOCK_ROWS = 64 if INTERPRETED else 8
-_BLOCK_TILES = tl.constexpr(4 if INTERPRETED else 256)
+_JOINED_TILES = tl.constexpr(4 if INTERPRETED else 256)
 _NO_CLASS = tl.constexpr(2**31 - 1)
 
 
@@ -30,8 +30,8 @@ def join_tiles(
     shift = tl.maximum(target_logit, LOWEST)
     rest, logit_sum, moment = tl.zeros_like(shift), tl.zeros_like(shift), tl.zeros_like(shift)
     row_max, argmax = tl.full(rows.shape, -INFINITY, tl.float32), tl.zeros(rows.shape, tl.int32)
-    for first in range(0, tile_count, _BLOCK_TILES):
-        tiles = first + tl.arange(0, _BLOCK_TILES)[:, None]
+    for first in range(0, tile_count, _JOINED_TILES):
+        tiles = first + tl.arange(0, _JOINED_TILES)[:, None]
         at = tiles.to(tl.int64) * stride + rows[None, :]
         mask = (tiles < tile_count) & counted[None, :]
         maxes = tl.load(statistics.peak + at, mask=mask, other=-INFINITY)
