@@ -94,7 +94,7 @@ def _cells(outcome: Outcome | None) -> list[str]:
         moved("time_ratio"),
         f"{figures.peak_bytes / MIB:.1f}",
         moved("peak_bytes"),
-        f"{kernel.fraction:+.1%} of {kernel.limit:.1%}" if kernel else "",
+        f"{kernel.fraction:+.1%} (limit {kernel.limit:.1%})" if kernel else "",
         str(figures.launches),
         str(figures.syncs),
         f"{1e3 * (figures.host_seconds or 0):.3g}",
