@@ -42,6 +42,10 @@ _CUBLAS: dict[str, dict[str, Any]] = {
     "flce-cublas-least": {"max_scratch": "least"},
 }
 _LIGER = "liger_kernel.transformers.functional:liger_fused_linear_cross_entropy"
+_LIGER_CUTEDSL = (
+    "liger_kernel.ops.cutedsl.ops.fused_linear_cross_entropy_sm90"
+    ":LigerFusedLinearCrossEntropySM90Function.apply"
+)
 
 
 def make_inputs(workload: Workload, device: torch.device) -> Inputs:
@@ -190,6 +194,7 @@ LINEAR_CROSS_ENTROPY = Operation(
         **{f"auto-chunker-{n}": functools.partial(_auto_chunker, n) for n in _CHUNK_COUNTS},
         "liger": peer(_LIGER),
         "liger-large-chunks": _liger_large_chunks,
+        "liger-cutedsl": peer(_LIGER_CUTEDSL),
         "torch-chunked": _torch_chunked,
         "cut-cross-entropy": peer("cut_cross_entropy:linear_cross_entropy"),
         "quack": functools.partial(_quack, _QUACK_DEFAULT_CHUNK),
@@ -198,7 +203,7 @@ LINEAR_CROSS_ENTROPY = Operation(
     opt_in=FLCE_BACKENDS
     | FLCE_BUDGETS
     | set(_CUBLAS)
-    | {"flce-chunk-8192", "flce-fp8", "flce-sampled", "quack-chunk-8192"}
+    | {"flce-chunk-8192", "flce-fp8", "flce-sampled", "liger-cutedsl", "quack-chunk-8192"}
     | {f"auto-chunker-{n}" for n in _CHUNK_COUNTS if n != 8},
     sampling=frozenset({"flce-sampled"}),
     floor=floor,
