@@ -18,6 +18,7 @@ WINDOW_SECONDS = 1.0
 PROFILE_SECONDS = 0.5
 HOST_SECONDS = 0.15
 _MOST_CALLS = 50
+_GROUPS = 20
 # Each takes about 0.2 ms on an H100: longer than its launch, shorter than another process's turn.
 _PROBE_BYTES, _PROBES = 2**28, 160
 _LARGEST_ERROR = 0.5  # beyond it, the function or its reference is wrong
@@ -120,8 +121,11 @@ def _spread(calls: Sequence[float], probes: Sequence[float]) -> float:
     """Return the calls' interquartile range or the probes' mean delay, relative to their median.
 
     A steady load slows all long calls alike. It shows in the probes, of which it delays a few.
+    Many short calls count in groups: the host moves single ones by half, but not their median.
     """
-    low, median, high = statistics.quantiles(calls, method="inclusive")
+    size = max(1, len(calls) // _GROUPS)
+    medians = [statistics.median(calls[at : at + size]) for at in range(0, len(calls), size)]
+    low, median, high = statistics.quantiles(medians, method="inclusive")
     return max((high - low) / median, statistics.fmean(probes) / statistics.median(probes) - 1)
 
 

@@ -1,6 +1,7 @@
 """The third verdict: on a disturbed card, the gate says that it could not tell."""
 
 import json
+import random
 import subprocess
 from pathlib import Path
 
@@ -8,9 +9,16 @@ import pytest
 from gate_harness import COMPARE, RENEW, Project
 
 from flce.bench.gate.judge import SPREAD_MARGIN
+from flce.bench.gate.meter import _spread
 from flce.bench.gate.run import COULD_NOT_TELL
 
 ROOT = Path(__file__).parents[3]
+QUIET_PROBES = [2e-4] * 10
+# Their single calls spread by over 40%. The gate groups calls in an order that a baseline lacks.
+TWO_SPEEDS = {
+    ("NVIDIA-H100-80GB-HBM3", "test_small_calls[small model]"),
+    ("NVIDIA-H100-80GB-HBM3", "test_launch_bound"),
+}
 
 
 @pytest.fixture
@@ -68,9 +76,28 @@ def test_a_disturbed_run_renews_nothing(project):
 def test_the_calls_of_the_committed_baselines_are_far_from_disturbed():
     for path in ROOT.glob(".benchmarks/*/*_baseline.json"):
         for case in json.loads(path.read_text())["benchmarks"]:
+            if (path.parent.name, case["name"]) in TWO_SPEEDS:
+                continue
             stats = case["stats"]
             time_limit = 0.3 if "small" in case["name"] or "launch_bound" in case["name"] else 0.04
             assert stats["iqr"] / stats["median"] < 0.75 * (SPREAD_MARGIN + time_limit)
+
+
+def test_the_calls_that_the_host_limits_are_far_from_disturbed():
+    """The file has a sample of `test_launch_bound` on a quiet H100, in microseconds."""
+    calls = list(map(float, Path(__file__).with_name("host_bound_calls.txt").read_text().split()))
+    assert _spread(calls, QUIET_PROBES) < 0.75 * SPREAD_MARGIN
+    assert _spread(sorted(calls), QUIET_PROBES) > 2 * SPREAD_MARGIN
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_load_during_part_of_the_calls_shows_at_any_number_of_calls(seed):
+    generator = random.Random(seed)
+    count = generator.randrange(10, 1000)
+    loaded = round(count * generator.uniform(0.35, 0.65))
+    first = generator.randrange(count - loaded)
+    calls = [1.0] * first + [3.0] * loaded + [1.0] * (count - loaded - first)
+    assert _spread(calls, QUIET_PROBES) > SPREAD_MARGIN + 0.3
 
 
 @pytest.mark.parametrize("status", [0, 1, COULD_NOT_TELL])
