@@ -27,6 +27,7 @@ class Figures(NamedTuple):
     compile_ratio: float | None = None
     kernel_compile_seconds: dict[str, float] | None = None
     errors: dict[str, float] | None = None
+    spread: float | None = None  # the largest of its samples'; it is not compared
 
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value is not None}
@@ -62,6 +63,7 @@ def pooled(samples: Sequence[Sample], errors: dict[str, float] | None) -> Figure
         kernel_seconds={name: statistics.fmean(seconds) for name, seconds in kernels.items()},
         compilations=len(samples[-1].triton_kernels),
         errors=errors,
+        spread=max(each.spread for each in samples),
     )
 
 

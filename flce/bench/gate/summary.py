@@ -103,5 +103,5 @@ def _cells(outcome: Outcome | None) -> list[str]:
         moved("compile_ratio"),
         f"{max(figures.errors.values()):.1e}" if figures.errors else "",
         moved("errors"),
-        f"{max(sample.spread for sample in outcome.samples):.0%}",
+        f"{figures.spread:.0%}",
     ]

@@ -39,6 +39,7 @@ def test_the_baseline_is_pytest_benchmarks_format_with_versions_and_no_host(proj
         "compile_seconds": 6.0,
         "compile_ratio": 12.0,
         "kernel_compile_seconds": {"one": 2.0, "three": 4.0},
+        "spread": pytest.approx(0),
     }
     assert project.root.name not in text
     assert f'"{platform.node()}"' not in text

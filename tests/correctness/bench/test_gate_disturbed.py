@@ -68,6 +68,13 @@ def test_a_real_failure_comes_first(project, case, figure, value):
     assert project.run(*COMPARE).ret == 1
 
 
+def test_a_baseline_records_the_widest_of_the_quiet_samples(project):
+    project.meter.loads = [0.1, 0.5, 0.02]
+    assert project.run(*RENEW).ret == 0
+    cases = json.loads(project.baseline.read_text())["benchmarks"]
+    assert [case["extra_info"]["spread"] for case in cases] == pytest.approx([1 / 9, 0, 0])
+
+
 def test_a_disturbed_run_renews_nothing(project):
     before, project.meter.loads = project.baseline.read_bytes(), [0, 0.5, 0.5]
     assert (project.run(*RENEW).ret, project.baseline.read_bytes()) == (COULD_NOT_TELL, before)
