@@ -18,7 +18,7 @@ from flce.bench.gate.meter import GateMeter, Sample
 
 ATTEMPTS = 3
 # A sample is disturbed if its spread exceeds this plus the case's time limit. The calls on a quiet
-# H100 spread by up to 14%, both at its power cap and where the host sets the pace.
+# H100 spread by up to 14% at its power cap, and by up to 29% where the host sets the pace.
 SPREAD_MARGIN = 0.2
 _TIMED = ("time_ratio", "host_ratio", "kernel_seconds")
 

@@ -14,11 +14,6 @@ from flce.bench.gate.run import COULD_NOT_TELL
 
 ROOT = Path(__file__).parents[3]
 QUIET_PROBES = [2e-4] * 10
-# Their single calls spread by over 40%. The gate groups calls in an order that a baseline lacks.
-TWO_SPEEDS = {
-    ("NVIDIA-H100-80GB-HBM3", "test_small_calls[small model]"),
-    ("NVIDIA-H100-80GB-HBM3", "test_launch_bound"),
-}
 
 
 @pytest.fixture
@@ -83,11 +78,10 @@ def test_a_disturbed_run_renews_nothing(project):
 def test_the_calls_of_the_committed_baselines_are_far_from_disturbed():
     for path in ROOT.glob(".benchmarks/*/*_baseline.json"):
         for case in json.loads(path.read_text())["benchmarks"]:
-            if (path.parent.name, case["name"]) in TWO_SPEEDS:
-                continue
             stats = case["stats"]
+            spread = case["extra_info"].get("spread", stats["iqr"] / stats["median"])
             time_limit = 0.3 if "small" in case["name"] or "launch_bound" in case["name"] else 0.04
-            assert stats["iqr"] / stats["median"] < 0.75 * (SPREAD_MARGIN + time_limit)
+            assert spread < 0.75 * (SPREAD_MARGIN + time_limit)
 
 
 def test_the_calls_that_the_host_limits_are_far_from_disturbed():
