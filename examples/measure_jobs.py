@@ -177,16 +177,11 @@ def masked_over_cublas(workload: Workload, inputs: Inputs) -> Calls:
     return providers("flce-cublas-count cut-cross-entropy flce-cublas", workload, masked)
 
 
-def small_over_cublas(workload: Workload, inputs: Inputs) -> Calls:
-    return providers("flce-cublas eager flce", workload, inputs)
-
-
 JOBS: dict[str, tuple[Job, tuple[int, int, int]]] = {
     "frozen": (frozen, (8192, *LLAMA)),
     "autocast": (autocast, (8192, *LLAMA)),
     "cublas": (over_cublas, (8192, *LLAMA)),
     "cublas-masked": (masked_over_cublas, (8192, *LLAMA)),
-    "cublas-small": (small_over_cublas, (512, 576, 49152)),
     "float16": (float16, (8192, *LLAMA)),
     "accumulating": (accumulating, (2048, *LLAMA)),
     "many-losses": (many_losses, (2048, 2048, 32000)),
